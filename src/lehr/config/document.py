@@ -1,0 +1,146 @@
+"""YAML and overrides as one tree of text, with the place that each value came from.
+
+Scalars stay text until the schema knows their type, so YAML's guesses (`no`, `010`, `1e4`) never apply.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lehr.errors import Refusal
+from lehr.files import read_text
+
+MAX_FILE_MB = 2
+MAX_VALUES = 200_000  # counted after aliases are expanded
+MAX_DEPTH = 32
+
+# `lr: 1e-3` followed by `lr.warmup=10` keeps the scalar under this key of the new mapping.
+SHORTHAND = ""
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    label: str  # "run.yaml:12"
+    folder: Path  # what a relative path starts from
+
+
+@dataclass
+class Document:
+    tree: Any = field(default_factory=dict)
+    origins: dict[Key, Origin] = field(default_factory=dict)
+    _values_read: int = 0
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        document = cls(origins={(): Origin(str(path), path.absolute().parent)})
+        document.tree = document._parse(read_text(path, MAX_FILE_MB), (), path) or {}
+        if not isinstance(document.tree, dict):
+            raise Refusal(f"{path} is not a run file of `key: value` lines. To train on it, use --data.")
+        return document
+
+    def origin(self, key: Key) -> Origin:
+        """Where the key, or else its nearest parent, was written."""
+        known = (key[:depth] for depth in range(len(key), -1, -1) if key[:depth] in self.origins)
+        return self.origins.get(next(known, ()), Origin("settings", Path.cwd()))
+
+    def override(self, assignment: str) -> None:
+        """Applies one `dotted.key=value`."""
+        dotted, equals, text = assignment.partition("=")
+        key = tuple(dotted.strip().split("."))
+        if not equals or not all(key):
+            raise Refusal(f"`{assignment}` is not an override. Write key=value, like phases.0.steps=20.")
+        self.set(key, None if text.strip() in ("", "null", "~") else text.strip())
+        if text.lstrip().startswith(("{", "[", '"', "'")):
+            self._put(key, self._parse(text, key, None))
+
+    def set(self, key: Key, value: Any) -> None:
+        """Sets a value that was given on the command line."""
+        self.origins = {known: origin for known, origin in self.origins.items() if known[: len(key)] != key}
+        self._put(key, value)
+        self.origins[key] = Origin("command line", Path.cwd())
+
+    def _put(self, key: Key, value: Any) -> None:
+        self.tree = self._updated(self.tree, key, 0, value)
+
+    def _updated(self, node: Any, key: Key, depth: int, value: Any) -> Any:
+        if depth == len(key):
+            return value
+        part = key[depth]
+        self.origins.setdefault(key[: depth + 1], Origin("command line", Path.cwd()))
+        if isinstance(node, list) or (node is None and part == "0"):
+            items = list(node or [])
+            if not part.isdecimal() or int(part) > len(items):
+                raise Refusal(
+                    f"command line: `{'.'.join(key)}`: `{'.'.join(key[:depth])}` is a list of {len(items)}, "
+                    f"counted from 0. Use an index up to {len(items)}, which adds an entry."
+                )
+            old = items[int(part)] if int(part) < len(items) else None
+            items[int(part) : int(part) + 1] = [self._updated(old, key, depth + 1, value)]
+            return items
+        mapping = node if isinstance(node, dict) else {} if node is None else {SHORTHAND: node}
+        return {**mapping, part: self._updated(mapping.get(part), key, depth + 1, value)}
+
+    def _parse(self, text: str, key: Key, path: Path | None) -> Any:
+        try:
+            node = yaml.compose(text, yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            label = _origin(path, error.problem_mark).label
+            problem = ", ".join(filter(None, (error.context, error.problem)))
+            raise Refusal(
+                f"{label}: not valid YAML ({problem}). Indent with spaces, close every bracket, "
+                "and put single quotes around values with special characters."
+            ) from None
+        except yaml.YAMLError:
+            raise Refusal(f"{path or 'An override'} holds control characters. Save it as UTF-8.") from None
+        except RecursionError:
+            raise Refusal(f"{path or 'An override'} is nested deeper than {MAX_DEPTH} levels.") from None
+        return None if node is None else self._convert(node, key, path, 0)
+
+    def _convert(self, node: yaml.Node, key: Key, path: Path | None, depth: int) -> Any:
+        self._values_read += 1
+        if depth > MAX_DEPTH or self._values_read > MAX_VALUES:
+            raise Refusal(
+                f"{_origin(path, node.start_mark).label}: past the limit of {MAX_DEPTH} levels of nesting "
+                f"or {MAX_VALUES:,} values. Look for an alias that multiplies or contains itself."
+            )
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            label = _origin(path, node.start_mark).label
+            raise Refusal(f"{label}: a run file takes no YAML tags. Remove `{node.tag}`.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.MappingNode):
+            return self._convert_mapping(node, key, path, depth)
+        items = []
+        for index, item in enumerate(node.value):
+            self.origins[(*key, str(index))] = _origin(path, item.start_mark)
+            items.append(self._convert(item, (*key, str(index)), path, depth + 1))
+        return items
+
+    def _convert_mapping(self, node: yaml.MappingNode, key: Key, path: Path | None, depth: int) -> dict:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for name, value in node.value:
+            origin = _origin(path, name.start_mark)
+            if name.tag.endswith(":merge"):
+                for parent in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(parent, yaml.MappingNode):
+                        raise Refusal(f"{origin.label}: `<<` merges mappings only.")
+                    merged = self._convert(parent, key, path, depth + 1) | merged
+            elif not isinstance(name, yaml.ScalarNode) or not name.value:
+                raise Refusal(f"{origin.label}: a key must be a word.")
+            elif name.value in own:
+                raise Refusal(f"{origin.label}: `{name.value}` is set twice. Remove one of the two.")
+            else:
+                self.origins[(*key, name.value)] = origin
+                own[name.value] = self._convert(value, (*key, name.value), path, depth + 1)
+        return merged | own
+
+
+def _origin(path: Path | None, mark: Any) -> Origin:
+    if path is None:
+        return Origin("command line", Path.cwd())
+    return Origin(f"{path}:{mark.line + 1}", path.absolute().parent)

@@ -1,0 +1,71 @@
+"""From a file, overrides and shorthand flags to a `Run`, and back to YAML."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lehr.config.document import Document
+from lehr.config.run import Run
+from lehr.config.schema import build, to_plain
+from lehr.errors import Refusal
+
+
+def load_run(
+    path: str | os.PathLike | None = None,
+    *overrides: str,
+    data: Sequence[str] = (),
+    model: str | None = None,
+    tokenizer: str | None = None,
+    output: str | None = None,
+) -> Run:
+    """Defaults, then the file (or a run folder's), then the keywords, then `dotted.key=value` overrides."""
+    file = None if path is None else Path(path)
+    in_run_folder = file is not None and file.is_dir()
+    document = Document.read(file / "run.yaml" if in_run_folder else file) if file else Document()
+    if in_run_folder:
+        document.set(("output",), str(file))  # the folder may have moved since run.yaml was written
+    if data:
+        document.set(("sources",), _named(data))
+    for key, value in (("model", model), ("tokenizer", tokenizer), ("output", output)):
+        if value is not None:
+            document.set((key,), value)
+    for override in overrides:
+        document.override(override)
+    if "sources" not in document.tree:
+        build(Run, {**document.tree, "sources": {"data": "."}, "phases": [None]}, (), document)  # typos first
+        raise Refusal("There is no text to train on. Add `sources` to the run file, or pass --data FILE.")
+    run = replace(build(Run, document.tree, (), document), document=document)
+    name = file.stem if file else _stem(next(iter(run.sources)))
+    return replace(run, output=run.output or str(Path.cwd() / "runs" / name))
+
+
+def run_from_mapping(mapping: dict[str, Any]) -> Run:
+    return build(Run, mapping, (), Document())
+
+
+def run_to_mapping(run: Run) -> dict[str, Any]:
+    return to_plain(run)
+
+
+def dump_run(run: Run) -> str:
+    return yaml.safe_dump(to_plain(run), sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def _named(paths: Sequence[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for path in paths:
+        name = _stem(path)
+        sources[f"{name}-{len(sources) + 1}" if name in sources else name] = path
+    return sources
+
+
+def _stem(path: str) -> str:
+    """`books` for books.jsonl.zst, books/ and books/*.txt alike."""
+    parts = Path(os.path.normpath(Path.cwd() / path)).parts
+    names = (part.split(".")[0] for part in reversed(parts) if not re.search(r"[*?]", part))
+    return next(filter(None, (re.sub(r"[^\w-]+", "-", name).strip("-") for name in names)), "data")

@@ -1,0 +1,60 @@
+"""The learning rate as a function of the step: a warm-up, a plateau, a decay and a floor."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from lehr.config.values import Count, Natural, Positive, Share, Span
+from lehr.errors import Refusal
+
+# Progress through the decay, from 0 to 1 → what is left of the distance from floor to peak.
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "1-sqrt": lambda progress: 1 - math.sqrt(progress),
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shorthand: ClassVar[str] = "peak"
+
+    peak: Positive | None = None
+    warmup: Span | None = None
+    decay: Literal["none", "constant", "linear", "cosine", "1-sqrt"] | None = None
+    decay_span: Span | None = None  # a share is one of the steps after the warm-up
+    decay_start: Natural | None = None  # steps before the decay; by default it ends with the schedule
+    final: Share | None = None  # the floor, as a share of the peak
+    start_at_zero: bool = False  # the first step has rate 0, as in transformers
+    length: Count | None = None  # steps in the schedule, if not those of its phase or run
+    offset: Natural = 0  # steps of the schedule that are over when its phase begins
+
+    def __post_init__(self) -> None:
+        for name in ("decay_span", "decay_start", "final"):
+            if self.decay is not None and not self.decays and getattr(self, name) is not None:
+                raise Refusal(f"has no effect with `decay: {self.decay}`. Remove it, or name a decay.", name)
+
+    @property
+    def decays(self) -> bool:
+        return self.decay in _SHAPES
+
+    def rate(self, done: int, steps: int) -> float:
+        """The rate of the step that follows `done` of `steps` steps.
+
+        A step takes the decay's value at its own start, so the last step of a decay to 0 still learns.
+        """
+        assert self.peak is not None and self.warmup is not None, "the run is not resolved"
+        done, steps = done + self.offset, self.length or steps + self.offset
+        warmup = self.warmup.of(steps)
+        if done < warmup:
+            return self.peak * (done + (not self.start_at_zero)) / warmup
+        if not self.decays:
+            return self.peak
+        assert self.decay is not None and self.decay_span is not None and self.final is not None
+        span = self.decay_span.of(steps - warmup)
+        start = max(warmup, steps - span if self.decay_start is None else self.decay_start)
+        if done < start:
+            return self.peak
+        progress = min(1.0, (done - start) / span) if span else 1.0
+        return self.peak * (self.final + (1 - self.final) * _SHAPES[self.decay](progress))

@@ -1,0 +1,110 @@
+"""Small files and whole folders on disk. What is written here appears whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from lehr.errors import Refusal
+
+PARTIAL_SUFFIX = ".lehr-partial"
+
+
+def read_text(path: Path, limit_mb: int) -> str:
+    """A settings file of the user's."""
+    try:
+        if path.stat().st_size > limit_mb << 20:
+            raise Refusal(f"{path} is larger than the limit of {limit_mb} MB. Is it the right file?")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refusal(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, limit_mb=256))
+    except json.JSONDecodeError as error:
+        raise Refusal(f"{path}:{error.lineno}: not valid JSON ({error.msg}). Restore the file.") from None
+    except RecursionError:
+        raise Refusal(f"{path} is nested too deeply. Is it the right file?") from None
+    if not isinstance(value, dict):
+        raise Refusal(f"{path} does not hold a JSON object. Is it the right file?")
+    return value
+
+
+def check_format(path: Path, content: dict[str, Any], newest: int) -> None:
+    if content["format"] > newest:
+        raise Refusal(
+            f"{path} has format {content['format']}, and this lehr reads up to {newest}. Upgrade lehr."
+        )
+
+
+def aside(path: Path) -> Path:
+    """Where `path` is assembled or taken apart, under a name that no reader looks for."""
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = aside(path)
+    try:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+        sync_file(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+@contextmanager
+def writing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes `path` once it is complete and on disk.
+
+    No portable call swaps two folders, so in one that exists each file is replaced atomically instead.
+    """
+    partial = aside(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in partial.iterdir():
+            sync_file(file)
+        sync_folder(partial)
+        if path.exists():
+            for file in sorted(partial.iterdir()):
+                file.replace(path / file.name)
+            sync_folder(path)
+        else:
+            partial.rename(path)
+        sync_folder(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames first, so that a kill cannot leave half a folder under the real name."""
+    shutil.rmtree(aside(path), ignore_errors=True)
+    shutil.rmtree(path.rename(aside(path)))
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:  # Windows syncs only what is open for writing
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,99 @@
+"""The output head and cross-entropy in one, a few rows at a time, so that the full logits never exist.
+
+Gradients are formed in the forward pass, while a chunk's logits are still at hand.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORED = -100
+
+# Logits in one chunk. A CPU wants them in its cache; a GPU wants few, large products.
+CPU_CHUNK = 2**22
+GPU_CHUNK = 2**27
+MIN_CHUNK_ROWS = 128
+
+# (logits, targets, supervised) → each row's loss, and the gradient of their sum by the logits.
+ChunkLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def plain_head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    logits = F.linear(hidden, weight).float()
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def chunk_loss(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
+    """In fp32 whatever the logits are. Compiled, it makes no fp32 copy of them."""
+    log_probabilities = logits.log_softmax(1, dtype=torch.float32)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    gradient = (log_probabilities.exp() - is_target.float()).to(logits.dtype)
+    return -log_probabilities.gather(1, targets) * supervised, gradient
+
+
+def chunk_loss_in_place(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
+    """One pass over the logits, which become the gradient. It branches on values, so it is for CPUs."""
+    probabilities = torch.softmax(logits, 1, out=logits)
+    likelihood = probabilities.gather(1, targets)
+    losses = -likelihood.float().log()
+    if losses.max() > 80:
+        raise FloatingPointError("a target's probability is too small for its logarithm")
+    return losses * supervised, probabilities.scatter_(1, targets, likelihood - 1)
+
+
+def chunk_rows(vocab_size: int, device_type: str) -> int:
+    return max(MIN_CHUNK_ROWS, (CPU_CHUNK if device_type == "cpu" else GPU_CHUNK) // vocab_size // 64 * 64)
+
+
+def head_loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, loss_of: ChunkLoss = chunk_loss
+) -> Tensor:
+    """The summed loss of all positions whose label is not IGNORED, with products in `dtype`."""
+    wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _HeadLoss.apply(hidden.flatten(0, -2), weight, labels.flatten(), dtype, loss_of, wants_gradient)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        dtype: torch.dtype,
+        loss_of: ChunkLoss,
+        wants_gradient: bool,
+    ) -> Tensor:
+        supervised, targets = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
+        # An ignored row is zeroed here and in the result, which is cheaper than in its logits.
+        inputs, table = (hidden * supervised).to(dtype), weight.to(dtype)
+        rows = min(len(inputs), chunk_rows(len(table), inputs.device.type))
+        buffer = inputs.new_empty(rows, len(table))
+        losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
+        if wants_gradient:
+            input_gradient, weight_gradient = torch.empty_like(inputs), torch.zeros_like(weight)
+        for start in range(0, len(inputs), rows):
+            chunk = slice(start, start + rows)
+            x = inputs[chunk]
+            try:
+                logits = torch.mm(x, table.T, out=buffer[: len(x)])
+                losses[chunk], gradient = loss_of(logits, targets[chunk], supervised[chunk])
+            except FloatingPointError:
+                losses[chunk], gradient = chunk_loss(x @ table.T, targets[chunk], supervised[chunk])
+            if wants_gradient:
+                torch.mm(gradient, table, out=input_gradient[chunk])
+                if dtype == weight.dtype:
+                    weight_gradient.addmm_(gradient.T, x)
+                else:
+                    weight_gradient += gradient.T @ x
+        if wants_gradient:
+            ctx.save_for_backward(input_gradient.to(hidden.dtype).mul_(supervised), weight_gradient)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        input_gradient, weight_gradient = ctx.saved_tensors
+        return input_gradient * scale, weight_gradient * scale, None, None, None, None

@@ -1,0 +1,48 @@
+"""Muon's orthogonalisation: five quintic Newton-Schulz steps push every singular value towards 1."""
+
+import torch
+from torch import Tensor
+
+A, B, C = 3.4445, -4.775, 2.0315
+STEPS = 5
+EPS = 1e-7
+
+
+def plain_orthogonalise(matrix: Tensor) -> Tensor:
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = x / x.norm().clamp(min=EPS)
+    for _ in range(STEPS):
+        gram = x @ x.T
+        x = A * x + (B * gram + C * gram @ gram) @ x
+    return x.T if tall else x
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """A stack of matrices at once, with products in `dtype`."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=EPS)).to(dtype)
+    # Fewer products from an aspect of 1.5 on, but it squares the condition number, which bf16 cannot take.
+    x = _iterate_on_gram(x) if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1] else _iterate(x)
+    return x.mT if tall else x
+
+
+def _iterate(x: Tensor) -> Tensor:
+    for _ in range(STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=B, alpha=C), x, beta=A)
+    return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """Each step multiplies x by a polynomial in its Gram matrix, so the small factors are joined first."""
+    gram, product = x @ x.mT, None
+    for step in range(STEPS):
+        factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+        factor.diagonal(dim1=1, dim2=2).add_(A)
+        product = factor if product is None else factor @ product
+        if step < STEPS - 1:
+            gram = factor @ gram @ factor
+    assert product is not None
+    return product @ x

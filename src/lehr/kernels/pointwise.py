@@ -1,0 +1,71 @@
+"""RMSNorm and rotary positions with their own backward passes, for CPUs that run uncompiled.
+
+Autograd's version of each makes about twice the passes over memory. A compiler fuses the plain form itself.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def plain_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, gain.shape, gain, eps)
+
+
+def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns each pair of channel i and channel i + head_dim / 2. The first half of `sin` is negated."""
+    first, second = x.chunk(2, -1)
+    return (x * cos + torch.cat([second, first], -1) * sin).to(x.dtype)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _RMSNorm.apply(x, gain, eps) if _is_eager_cpu(x) else plain_rms_norm(x, gain, eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotate.apply(x, cos, sin) if _is_eager_cpu(x) else plain_rotate(x, cos, sin)
+
+
+def _is_eager_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+        normed = x * scale
+        ctx.save_for_backward(normed, scale, gain)
+        return normed * gain
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        normed, scale, gain = ctx.saved_tensors
+        product = gradient * normed
+        gain_gradient = product.flatten(0, -2).sum(0)
+        along = (product @ gain)[..., None]  # the part of the gradient that only changes the length
+        x_gradient = torch.mul(gradient, gain, out=product).addcmul_(normed, along, value=-1 / len(gain))
+        return x_gradient.mul_(scale), gain_gradient, None
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turn(gradient, cos, sin, -1), None, None
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    half = x.shape[-1] // 2
+    wide = x.float()
+    turned = wide * cos
+    turned[..., :half].addcmul_(wide[..., half:], sin[..., :half], value=direction)
+    turned[..., half:].addcmul_(wide[..., :half], sin[..., half:], value=direction)
+    return turned.to(x.dtype)

@@ -1,0 +1,44 @@
+"""Muon for a stack of whole matrices of one shape: Nesterov momentum, then an orthogonalised update."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lehr.kernels.newton_schulz import orthogonalise
+
+# (outputs, inputs) → the factor on the rate.
+SCALINGS: dict[str, Callable[[int, int], float]] = {
+    "aspect": lambda outputs, inputs: max(1.0, outputs / inputs) ** 0.5,
+    "match_adamw": lambda outputs, inputs: 0.2 * max(outputs, inputs) ** 0.5,
+    "none": lambda outputs, inputs: 1.0,
+}
+
+
+class Muon:
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        weight_decay: float,
+        momentum: float,
+        scaling: str,
+        dtype: torch.dtype,
+    ) -> None:
+        self.parameters = parameters
+        self.weight_decay, self.momentum, self.dtype = weight_decay, momentum, dtype
+        first = next(iter(parameters.values()))
+        self.scale = SCALINGS[scaling](*first.shape)
+        self._velocity = first.new_zeros(len(parameters), *first.shape)
+        self.state = {name: {"momentum": row} for name, row in zip(parameters, self._velocity, strict=True)}
+
+    def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
+        # A rejected step has zero gradients and a zero weight, so the host need not know which it is.
+        weight = accepted.float()
+        stacked = torch.stack(gradients).nan_to_num_(0.0, 0.0, 0.0).mul_(weight)
+        self._velocity.lerp_(stacked, (1 - self.momentum) * weight)
+        updates = orthogonalise(stacked.lerp_(self._velocity, self.momentum), self.dtype)
+        updates = torch.mul(updates, weight, out=stacked)
+        matrices = list(self.parameters.values())
+        if self.weight_decay:
+            torch._foreach_mul_(matrices, 1 - rate * self.weight_decay * weight)
+        torch._foreach_add_(matrices, updates.unbind(), alpha=-rate * self.scale)

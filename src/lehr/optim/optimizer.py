@@ -1,0 +1,82 @@
+"""One update of the whole model: judge the gradient, clip it, and hand each group to its rule.
+
+A rejected step leaves weights and optimizer state as they were. All state is keyed by parameter name.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lehr.config import run
+from lehr.config.treatment import Treatment
+from lehr.optim.adamw import AdamW
+from lehr.optim.guard import Guard
+from lehr.optim.muon import Muon
+
+MAX_STACK_ELEMENTS = 2**27  # bounds the working memory of one Muon stack
+
+
+class Verdict(NamedTuple):
+    gradient_norm: Tensor  # before clipping
+    accepted: Tensor
+    spike: Tensor
+    rejected_in_a_row: Tensor
+
+
+class Optimizer:
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        treatments: dict[str, Treatment],
+        settings: run.Optimizer,
+        skip_spikes: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.parameters = parameters
+        self.clip = settings.clip
+        self.guard = Guard(skip_spikes, next(iter(parameters.values())).device)
+        alike: dict[tuple[Treatment, torch.Size | None], list[str]] = defaultdict(list)
+        for name, weight in parameters.items():
+            alike[treatments[name], weight.shape if treatments[name].name == "muon" else None].append(name)
+
+        self.groups: list[tuple[float, AdamW | Muon]] = []
+        for (treatment, shape), names in alike.items():
+            size = max(1, MAX_STACK_ELEMENTS // shape.numel()) if shape else len(names)
+            for start in range(0, len(names), size):
+                members = {name: parameters[name] for name in names[start : start + size]}
+                self.groups.append((treatment.multiple, _group(members, treatment, settings, dtype)))
+
+    @torch.no_grad()
+    def step(self, rate: float, loss: Tensor) -> Verdict:
+        gradients = {name: w.grad for name, w in self.parameters.items() if w.grad is not None}
+        norm = torch.nn.utils.get_total_norm(gradients.values(), foreach=None)
+        accepted, spike = self.guard.judge(loss, norm)
+        if self.clip:
+            torch._foreach_mul_(list(gradients.values()), (self.clip / (norm + 1e-6)).clamp(max=1.0))
+        for multiple, group in self.groups:
+            group.step([gradients[name] for name in group.parameters], rate * multiple, accepted)
+        for weight in self.parameters.values():
+            weight.grad = None
+        return Verdict(norm, accepted, spike, self.guard.state["rejected_in_a_row"].clone())
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, to be saved or loaded into."""
+        owners = {name: state for _, group in self.groups for name, state in group.state.items()}
+        owners["guard"] = self.guard.state
+        return {f"{owner}/{key}": tensor for owner, state in owners.items() for key, tensor in state.items()}
+
+    def reset(self) -> None:
+        for tensor in self.state().values():
+            tensor.zero_()
+
+
+def _group(
+    members: dict[str, Tensor], treatment: Treatment, settings: run.Optimizer, dtype: torch.dtype
+) -> AdamW | Muon:
+    if treatment.name == "muon":
+        assert settings.momentum is not None and settings.muon_scaling, "the run is not resolved"
+        return Muon(members, treatment.weight_decay, settings.momentum, settings.muon_scaling, dtype)
+    assert settings.betas, "the run is not resolved"
+    return AdamW(members, treatment.weight_decay, settings.betas, settings.eps)
