@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lehr.errors import Refusal
+from lehr.errors import Failure, Refusal
 
 PARTIAL_SUFFIX = ".lehr-partial"
 
@@ -45,6 +45,13 @@ def check_format(path: Path, content: dict[str, Any], newest: int) -> None:
         )
 
 
+def lack_of_disk(path: Path, needed: int) -> str | None:
+    free = shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+    if needed <= free:
+        return None
+    return f"need {needed / 1e6:,.0f} MB of disk in {path}, and {free / 1e6:,.0f} MB are free."
+
+
 def aside(path: Path) -> Path:
     """Where `path` is assembled or taken apart, under a name that no reader looks for."""
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
@@ -76,8 +83,8 @@ def writing_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for file in partial.iterdir():
-            sync_file(file)
+        for entry in partial.rglob("*"):
+            (sync_folder if entry.is_dir() else sync_file)(entry)
         sync_folder(partial)
         if path.exists():
             for file in sorted(partial.iterdir()):
@@ -108,3 +115,16 @@ def sync_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def explaining_write(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Failure(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Make room, then run the same command again."
+        ) from None

@@ -44,8 +44,11 @@ def load_run(
     return replace(run, output=run.output or str(Path.cwd() / "runs" / name))
 
 
-def run_from_mapping(mapping: dict[str, Any]) -> Run:
-    return build(Run, mapping, (), Document())
+def run_from_mapping(mapping: dict[str, Any], *overrides: str) -> Run:
+    document = Document(mapping)
+    for override in overrides:
+        document.override(override)
+    return replace(build(Run, document.tree, (), document), document=document)
 
 
 def run_to_mapping(run: Run) -> dict[str, Any]:

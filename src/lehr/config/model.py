@@ -1,6 +1,7 @@
 """A model's architecture: as the user asks for it (`Model`), and complete (`ModelSpec`)."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -106,6 +107,8 @@ class Model:
     norm_eps: Positive | None = None
 
     def __post_init__(self) -> None:
+        if self.pretrained and re.fullmatch(r"[\d.]+[mb]", self.pretrained, re.IGNORECASE):
+            raise Refusal(f"there is no preset `{self.base}`. Choose from: {', '.join(PRESETS)}.")
         if self.has_size and not self.pretrained:
             self.spec(vocab_size=1)  # sizes that do not fit are refused here, where the line is known
 

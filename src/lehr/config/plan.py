@@ -2,14 +2,11 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lehr.config.mix import Mix
-from lehr.config.run import Phase, Run
+from lehr.config.run import Run
 from lehr.config.schedule import Schedule
-from lehr.config.values import exact
-from lehr.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class PlannedPhase:
     steps: int
     seq_len: int
     rows_per_step: int
+    weights: dict[str, float]
     mix: Mix
     schedule: Schedule  # with its length and offset filled in
     reset_optimizer: bool
@@ -44,22 +42,23 @@ class PlannedPhase:
 
 
 class Plan:
-    """Steps count from 1. `pass_tokens` is each source's size, which only a budget in epochs needs."""
+    """Of a resolved run. Steps count from 1."""
 
-    def __init__(self, run: Run, pass_tokens: Mapping[str, int]) -> None:
-        lengths = [budget_steps(run, index, pass_tokens) for index in range(len(run.phases))]
-        self.steps = sum(lengths)
+    def __init__(self, run: Run) -> None:
+        self.steps = sum(phase.steps or 0 for phase in run.phases)
         self.phases: list[PlannedPhase] = []
         self._skipped = run.skip_steps
         before, taken = 0, Counter[str]()
-        for name, phase, steps in zip(run.phase_names, run.phases, lengths, strict=True):
-            assert phase.seq_len and phase.mix, "the run is not resolved"
+        for name, phase in zip(run.phase_names, run.phases, strict=True):
+            steps, tokens_per_step = phase.steps, phase.tokens_per_step or run.tokens_per_step
+            assert steps and tokens_per_step and phase.seq_len and phase.mix, "the run is not resolved"
             planned = PlannedPhase(
                 name=name,
                 steps_before=before,
                 steps=steps,
                 seq_len=phase.seq_len,
-                rows_per_step=_tokens_per_step(run, phase) // phase.seq_len,
+                rows_per_step=tokens_per_step // phase.seq_len,
+                weights=phase.mix,
                 mix=Mix(phase.mix),
                 schedule=_placed(phase.lr, 0, steps) if phase.lr else _placed(run.lr, before, self.steps),
                 reset_optimizer=phase.reset_optimizer,
@@ -94,31 +93,6 @@ class Plan:
             for name in phase.mix.names
             for start in range(before[name], after[name], phase.seq_len)
         ]
-
-
-def budget_steps(run: Run, index: int, pass_tokens: Mapping[str, int]) -> int:
-    """The smallest of a phase's budgets, rounded down to whole steps."""
-    phase = run.phases[index]
-    per_step = _tokens_per_step(run, phase)
-    budgets = {"steps": phase.steps, "tokens": phase.tokens and phase.tokens // per_step}
-    if phase.epochs:
-        # An epoch is over when the first source of the mix is used up.
-        weights = {name: exact(weight) for name, weight in (phase.mix or {}).items() if weight}
-        epoch = sum(weights.values()) * min(pass_tokens[name] / weight for name, weight in weights.items())
-        budgets["epochs"] = exact(phase.epochs) * epoch // per_step
-    steps, key = min((steps, key) for key, steps in budgets.items() if steps is not None)
-    if steps == 0:
-        raise Refusal(
-            f"this is less than one step of {per_step:,} tokens. Raise it, or lower tokens_per_step.",
-            f"phases.{index}.{key}",
-        )
-    return steps
-
-
-def _tokens_per_step(run: Run, phase: Phase) -> int:
-    tokens = phase.tokens_per_step or run.tokens_per_step
-    assert tokens, "the run is not resolved"
-    return tokens
 
 
 def _placed(schedule: Schedule | None, steps_before: int, steps: int) -> Schedule:

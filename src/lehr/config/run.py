@@ -14,6 +14,7 @@ from lehr.config.values import (
     Duration,
     FilePath,
     Interval,
+    MicroBatch,
     Name,
     Natural,
     NonNegative,
@@ -29,6 +30,7 @@ Format = Literal["text", "jsonl", "json", "csv", "parquet", "arrow"]
 OptimizerName = Literal["muon", "adamw"]
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 HOLDOUT_BUCKETS = 10_000
+MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Tokenizer:
     shorthand: ClassVar[str] = "path"
 
     path: Reference | None = None  # a tokenizer.json, a Hugging Face folder or hub id, or `bytes`
-    train: Annotated[int, whole_number(266, 2**22)] | None = None  # ids of a BPE trained on the sources
+    train: Annotated[int, whole_number(MIN_TRAINED_VOCABULARY, 2**22)] | None = (
+        None  # ids of a BPE trained on the sources
+    )
     eos: str | None = None
     bos: str | None = None
 
@@ -94,6 +98,7 @@ class Optimizer:
     betas: tuple[BelowOne, ...] | None = None
     eps: Positive = 1e-8
     momentum: BelowOne | None = None  # Muon's
+    momentum_warmup: Natural | None = None  # steps over which it rises from two thirds of its value
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
     multiples: dict[str, NonNegative] = field(default_factory=dict)  # of the base rate, by role
     rules: tuple[Rule, ...] = ()
@@ -101,7 +106,7 @@ class Optimizer:
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:
             raise Refusal("expected two numbers, like [0.9, 0.95].", "betas")
-        for name in ("momentum", "muon_scaling"):
+        for name in ("momentum", "momentum_warmup", "muon_scaling"):
             if getattr(self, name) is not None and not self.uses_muon:
                 raise Refusal("has no effect without Muon. Remove it.", name)
 
@@ -200,7 +205,7 @@ class Run:
     device: Annotated[str, _device] | None = None
     precision: Literal["bf16", "fp32"] | None = None
     compile: bool | None = None
-    micro_batch: Count | None = None
+    micro_batch: MicroBatch | None = None
     deterministic: bool = False
     cache: FilePath | None = None
     document: Document = field(default_factory=Document, compare=False, repr=False)  # for lines in messages

@@ -45,9 +45,9 @@ def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
 
 def to_plain(value: Any) -> Any:
     """The inverse of `build`: dicts, lists and scalars, without the keys that are left open."""
-    if _is_section(type(value)):
+    if _is_section(section := value.__class__):
         return {
-            name: to_plain(item) for name in _hints(type(value)) if (item := getattr(value, name)) is not None
+            name: to_plain(item) for name in _hints(section) if (item := getattr(value, name)) is not None
         }
     if isinstance(value, dict):
         return {name: to_plain(item) for name, item in value.items()}

@@ -134,6 +134,29 @@ class Steps:
         return f"{self.first}-{self.last}"
 
 
+@dataclass(frozen=True)
+class TokenCount:
+    tokens: int
+
+    @classmethod
+    def parse(cls, text: str) -> "TokenCount":
+        return cls(whole_number(1)(text.removesuffix("tokens")))
+
+    def __str__(self) -> str:
+        return f"{self.tokens} tokens"
+
+
+def micro_batch(text: str) -> int | TokenCount:
+    try:
+        return TokenCount.parse(text) if text.endswith("tokens") else whole_number(1)(text)
+    except ValueError:
+        raise ValueError("auto, a number of rows (8) or of tokens (`16384 tokens`)") from None
+
+
+def rows_per_pass(size: int | TokenCount, seq_len: int) -> int:
+    return size if isinstance(size, int) else max(1, size.tokens // seq_len)
+
+
 # Markers for text that names something on disk, relative to the file in which it stands.
 PATH = "path"
 PATH_OR_NAME = "path, preset or hub id"
@@ -146,5 +169,6 @@ Share = Annotated[float, number("a share from 0 to 1 (0.1 or 10%)", lambda value
 BelowOne = Annotated[float, number("a number from 0 to below 1 (0.01 or 1%)", lambda value: 0 <= value < 1)]
 Name = Annotated[str, folder_name]
 Interval = Annotated[int | Duration, interval]
+MicroBatch = Annotated[int | TokenCount, micro_batch]
 FilePath = Annotated[str, PATH]
 Reference = Annotated[str, PATH_OR_NAME]

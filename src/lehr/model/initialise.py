@@ -8,7 +8,7 @@ from torch import Tensor
 from lehr.config.model import Parameter
 from lehr.model.transformer import Transformer
 
-TABLE_STD = 0.02
+LOGIT_STD = 0.64  # of the first logits; it makes a table's entries 0.04 at width 256 and 0.01 at 4096
 
 
 def initial_value(name: str, parameter: Parameter, seed: int) -> Tensor:
@@ -18,7 +18,7 @@ def initial_value(name: str, parameter: Parameter, seed: int) -> Tensor:
         return torch.zeros(parameter.shape)  # every block starts as the identity
     digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest))
-    std = parameter.shape[1] ** -0.5 if parameter.role == "hidden" else TABLE_STD
+    std = parameter.shape[1] ** -0.5 * (1.0 if parameter.role == "hidden" else LOGIT_STD)
     return torch.randn(parameter.shape, generator=generator).mul_(std)
 
 

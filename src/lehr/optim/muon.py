@@ -21,22 +21,31 @@ class Muon:
         parameters: dict[str, Tensor],
         weight_decay: float,
         momentum: float,
+        warmup_steps: int,
         scaling: str,
         dtype: torch.dtype,
     ) -> None:
         self.parameters = parameters
-        self.weight_decay, self.momentum, self.dtype = weight_decay, momentum, dtype
+        self.weight_decay, self.dtype = weight_decay, dtype
+        self.momentum, self.warmup_steps = momentum, warmup_steps
         first = next(iter(parameters.values()))
         self.scale = SCALINGS[scaling](*first.shape)
         self._velocity = first.new_zeros(len(parameters), *first.shape)
-        self.state = {name: {"momentum": row} for name, row in zip(parameters, self._velocity, strict=True)}
+        self._steps = first.new_zeros(len(parameters), 1, 1)
+        self.state = {
+            name: {"momentum": velocity, "steps": steps.view(())}
+            for name, velocity, steps in zip(parameters, self._velocity, self._steps, strict=True)
+        }
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         # A rejected step has zero gradients and a zero weight, so the host need not know which it is.
         weight = accepted.float()
         stacked = torch.stack(gradients).nan_to_num_(0.0, 0.0, 0.0).mul_(weight)
-        self._velocity.lerp_(stacked, (1 - self.momentum) * weight)
-        updates = orthogonalise(stacked.lerp_(self._velocity, self.momentum), self.dtype)
+        # Early gradients change fast, so a long memory of them would mislead.
+        self._steps += weight
+        momentum = self.momentum * (2 + (self._steps / max(1, self.warmup_steps)).clamp(max=1)) / 3
+        self._velocity.lerp_(stacked, (1 - momentum) * weight)
+        updates = orthogonalise(stacked.lerp_(self._velocity, momentum), self.dtype)
         updates = torch.mul(updates, weight, out=stacked)
         matrices = list(self.parameters.values())
         if self.weight_decay:

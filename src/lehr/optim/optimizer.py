@@ -67,8 +67,9 @@ class Optimizer:
         owners["guard"] = self.guard.state
         return {f"{owner}/{key}": tensor for owner, state in owners.items() for key, tensor in state.items()}
 
-    def reset(self) -> None:
-        for tensor in self.state().values():
+    def begin_phase(self, reset: bool) -> None:
+        self.guard.forget_losses()
+        for tensor in self.state().values() if reset else ():
             tensor.zero_()
 
 
@@ -77,6 +78,7 @@ def _group(
 ) -> AdamW | Muon:
     if treatment.name == "muon":
         assert settings.momentum is not None and settings.muon_scaling, "the run is not resolved"
-        return Muon(members, treatment.weight_decay, settings.momentum, settings.muon_scaling, dtype)
+        momentum, warmup = settings.momentum, settings.momentum_warmup or 0
+        return Muon(members, treatment.weight_decay, momentum, warmup, settings.muon_scaling, dtype)
     assert settings.betas, "the run is not resolved"
     return AdamW(members, treatment.weight_decay, settings.betas, settings.eps)

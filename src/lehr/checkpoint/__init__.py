@@ -1,0 +1,1 @@
+"""The run folder and its checkpoints: safetensors and JSON, no pickle, whole or absent."""

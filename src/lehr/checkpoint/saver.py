@@ -1,0 +1,49 @@
+"""Saves in the background: training waits only for a copy of the state into main memory."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from torch import Tensor
+
+from lehr.checkpoint.checkpoint import Checkpoint
+from lehr.checkpoint.folder import RunFolder
+from lehr.checkpoint.record import Record
+from lehr.data.tokenizer import Tokenizer
+from lehr.files import explaining_write, sync_file
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, tokenizer: Tokenizer, keep: int) -> None:
+        self._folder, self._tokenizer, self._keep = folder, tokenizer, keep
+        self._pool = ThreadPoolExecutor(1, "lehr-saver")
+        self._writing: Future[Checkpoint] | None = None
+
+    def save(
+        self,
+        step: int,
+        record: Record,
+        weights: Mapping[str, Tensor],
+        optimizer: Mapping[str, Tensor],
+        copy: bool,
+    ) -> None:
+        """Without `copy`, the caller waits for `finished` before it changes a tensor."""
+        assert self._writing is None, "one save at a time"
+        state = [
+            {k: v.detach().to("cpu", copy=copy) for k, v in part.items()} for part in (weights, optimizer)
+        ]
+        self._writing = self._pool.submit(self._write, step, record, *state)
+
+    def finished(self, wait: bool) -> Checkpoint | None:
+        """The checkpoint that has become whole since the last call, if any. Raises what its save raised."""
+        if self._writing is None or not (wait or self._writing.done()):
+            return None
+        writing, self._writing = self._writing, None
+        return writing.result()
+
+    def _write(self, step: int, record: Record, *state: dict[str, Tensor]) -> Checkpoint:
+        checkpoint = self._folder.checkpoint(step)
+        with explaining_write(checkpoint.path):
+            sync_file(self._folder.metrics)  # a checkpoint must never be ahead of the metrics
+            checkpoint.write(step, record, self._tokenizer, *state)
+            self._folder.prune(self._keep)
+        return checkpoint

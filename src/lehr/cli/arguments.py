@@ -1,0 +1,136 @@
+"""The command line's grammar."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lehr import __version__
+from lehr.config.values import number, whole_number
+
+MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder or a hub id"
+EXAMPLES = """examples:
+  lehr demo
+  lehr train --data my-texts/
+  lehr train run.yaml phases.0.steps=20
+  lehr generate runs/my-texts --prompt "Once upon a time"
+
+exit status: 0 done, 1 failed, 2 refused, 75 saved and stopped (run it again)"""
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    # Overrides may stand before and after options, which argparse alone does not allow.
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command is None:
+        parser.print_help()
+        parser.exit(2 if rest else 0)
+    if unknown := [word for word in rest if word.startswith("-") or "settings" not in arguments]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. See `lehr {arguments.command} --help`.")
+    if "settings" in arguments:
+        # `--data *.txt seed=1`: the option takes every word that follows it.
+        after_data = [word for word in getattr(arguments, "data", []) if _is_override(word)]
+        words = arguments.settings + rest + after_data
+        if after_data:
+            arguments.data = [word for word in arguments.data if word not in after_data]
+        names_file = "tokenizer" in arguments and words and not _is_override(words[0])
+        arguments.file, arguments.overrides = (words[0], words[1:]) if names_file else (None, words)
+    return arguments
+
+
+def _is_override(word: str) -> bool:
+    return bool(re.match(r"[\w.-]+=", word)) and not os.path.exists(word)  # noqa: PTH110, never raises
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "lehr",
+        description="Trains language models, from raw text to a folder that transformers loads.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"lehr {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    count = _typed(whole_number(1))
+
+    def command(name: str, purpose: str) -> Callable[..., Any]:
+        subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        subparser.add_argument(
+            "--json", action="store_true", help="print one JSON object; all else on stderr"
+        )
+        return subparser.add_argument
+
+    def run_command(name: str, purpose: str) -> Callable[..., Any]:
+        add = command(name, purpose)
+        add("settings", nargs="*", metavar="RUN key=value", help="a run file or run folder, then overrides")
+        add("--data", action="extend", nargs="+", default=[], metavar="PATH", help="a file, folder or glob")
+        add("--model", help=f"a preset (1m to 8b), or weights to start from: {MODEL_HELP}")
+        add("--tokenizer", help="a tokenizer.json, a Hugging Face folder or hub id, or `bytes`")
+        add("--output", metavar="FOLDER", help="the run folder (default: runs/NAME)")
+        return add
+
+    add = command("demo", "Train a small model on Python's own source in about two minutes.")
+    add("settings", nargs="*", metavar="key=value", help="overrides")
+    add("--output", metavar="FOLDER", default="runs/demo")
+
+    add = run_command("train", "Train, or resume when the output holds a checkpoint.")
+    add("--stop-after", type=count, metavar="STEP", help="save and stop after this step")
+
+    add = run_command("plan", "Check a run and show what it would do. Trains nothing.")
+    add("--rates", action="store_true", help="list the rate of every step")
+    add("--parameters", action="store_true", help="list each parameter's optimizer, rate and decay")
+
+    run_command("prepare", "Build the token stores.")
+
+    add = run_command("batch", "Show the rows of a step as text, with their origins.")
+    add("--step", type=count, default=1, metavar="N", help="counted from 1")
+
+    add = command("model", "Describe a model without allocating it, or list the presets.")
+    add("spec", nargs="?", metavar="SPEC", help=f"a preset, a config.json, {MODEL_HELP}")
+
+    add = command("eval", "Measure loss, perplexity and bits per byte on a text.")
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--data", required=True, action="extend", nargs="+", metavar="PATH", help="a file, folder or glob")
+    add("settings", nargs="*", metavar="key=value", help="keys of a source, like field=body")
+    add("--seq-len", type=count, metavar="N", help="default: the model's context, up to 2048")
+    add("--tokens", type=count, metavar="N", help="score this many, in evenly spaced rows (default: all)")
+    add("--device", help="cpu, mps, cuda or cuda:N")
+
+    add = command("generate", "Continue a prompt.")
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
+    add("--max-tokens", type=count, default=200, metavar="N")
+    temperature = _typed(number("a number of 0 or more", lambda value: value >= 0))
+    add("--temperature", type=temperature, default=0.8, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=count, metavar="K", help="sample from the K likeliest tokens")
+    share = _typed(number("a number above 0, up to 1", lambda value: 0 < value <= 1))
+    add("--top-p", type=share, default=1.0, metavar="P", help="sample from the likeliest that add up to P")
+    add("--seed", type=_typed(whole_number(0)), metavar="N", help="default: a new one each time")
+    add("--device", help="cpu, mps, cuda or cuda:N")
+
+    add = command("export", "Write a folder that transformers loads.")
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("folder", metavar="DIR", help="a new or empty folder")
+    add("--format", choices=["hf"], default="hf")
+
+    add = command("anneal", "Branch a cool-down from a checkpoint into a new run.")
+    add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest")
+    add("settings", nargs="*", metavar="key=value", help="overrides")
+    add("--tokens", type=count, required=True, metavar="N", help="the length of the cool-down")
+    add("--output", metavar="FOLDER", help="default: RUN-anneal-STEP, beside the run")
+
+    add = command("cache", "List the token stores, or remove some.")
+    add("--remove", nargs="+", default=[], metavar="ID", help="ids from the list, or their beginnings")
+    add("--cache", metavar="FOLDER", help="default: LEHR_CACHE, else the platform's cache folder")
+    return parser
+
+
+def _typed(parser: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parse_argument(text: str) -> Any:
+        try:
+            return parser(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"expected {expected}, found {text!r}") from None
+
+    return parse_argument

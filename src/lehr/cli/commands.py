@@ -1,0 +1,212 @@
+"""One function per command. Each prints for people, and returns what `--json` prints."""
+
+import logging
+import os
+import secrets
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lehr.config import PRESETS, Run, load_run, run_from_mapping
+from lehr.config.model import Model
+from lehr.config.paths import check_paths
+from lehr.errors import Refusal
+from lehr.text import printable
+
+if TYPE_CHECKING:
+    from lehr.resolve.job import Job
+    from lehr.resolve.resolver import Purpose
+
+log = logging.getLogger(__name__)
+
+Result = dict[str, Any]
+
+
+def train(arguments: Namespace) -> Result:
+    return _train(_run(arguments), arguments.stop_after)
+
+
+def demo(arguments: Namespace) -> Result:
+    from lehr.demo import demo_run, samples
+
+    result = _train(demo_run(arguments.output, *arguments.overrides))
+    if result["state"] == "finished":
+        result["samples"] = [prompt + text for prompt, text in samples(Path(result["output"]))]
+        for number, sample in enumerate(result["samples"], 1):
+            print(f"\n--- sample {number} ---\n{printable(sample)}")
+        print("\nNext, train on your own text: lehr train --data FOLDER")
+    return result
+
+
+def anneal(arguments: Namespace) -> Result:
+    from lehr.resolve.anneal import branch
+
+    output = Path(arguments.output) if arguments.output else None
+    return _train(branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides))
+
+
+def plan(arguments: Namespace) -> Result:
+    job = _job(arguments, "plan")
+    from lehr.report.tables import print_plan, print_table
+    from lehr.resolve.summary import describe_parameters, summarise
+
+    result = summarise(job)
+    print_plan(result)
+    if arguments.parameters:
+        result["parameter_settings"] = rows = describe_parameters(job)
+        header = ("parameter", "shape", "role", "optimizer", "rate multiple", "decay")
+        print_table(header, (list(row.values()) for row in rows), left=range(4))
+    if arguments.rates:
+        result["lr"] = [job.plan.rate(step) for step in range(1, job.plan.steps + 1)]
+        for step, rate in enumerate([] if arguments.json else result["lr"], 1):
+            print(f"step {step}  lr {rate:.6g}")
+    for warning in job.warnings:
+        log.warning(warning)
+    return result
+
+
+def prepare(arguments: Namespace) -> Result:
+    job = _job(arguments, "read")
+    from lehr.report.tables import print_sources
+    from lehr.resolve.summary import summarise
+
+    summary = summarise(job)
+    print_sources(summary)
+    print(printable(f"The token stores are in {job.corpus.cache.folder}"))
+    return {"cache": str(job.corpus.cache.folder)} | {
+        key: summary[key] for key in ("sources", "eval_sources")
+    }
+
+
+def batch(arguments: Namespace) -> Result:
+    job = _job(arguments, "read")
+    from lehr.report.rows import print_rows
+    from lehr.resolve.summary import describe_step
+
+    result = describe_step(job, arguments.step)
+    if not arguments.json:
+        print_rows(result, job.tokenizer)
+    return result
+
+
+def model(arguments: Namespace) -> Result:
+    from lehr.report.tables import print_table
+    from lehr.resolve.saved import SavedModel
+
+    if arguments.spec is None:
+        specs = {name: Model(name).spec() for name in PRESETS}
+        keys = ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "ffn_size")
+        rows = (
+            [name, f"{s.parameter_count:,}", *(getattr(s, key) for key in keys)] for name, s in specs.items()
+        )
+        print_table(("preset", "parameters", *keys), rows)
+        return {"presets": {name: spec.parameter_count for name, spec in specs.items()}}
+    named = Model(arguments.spec)
+    spec = SavedModel.open(arguments.spec).spec if named.pretrained else named.spec()
+    print_table(("", ""), [("parameters", f"{spec.parameter_count:,}"), *asdict(spec).items()])
+    return asdict(spec) | {"parameters": spec.parameter_count, "layers": spec.layer_kinds}
+
+
+def eval(arguments: Namespace) -> Result:
+    overrides = (f"sources.data.{override}" for override in arguments.overrides)
+    run = run_from_mapping(
+        {"sources": {"data": {"path": arguments.data}}, "device": arguments.device}, *overrides
+    )
+    from lehr.evaluation import evaluate_model
+    from lehr.resolve.saved import SavedModel
+
+    saved = SavedModel.open(arguments.model)
+    result = evaluate_model(saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device)
+    print(
+        "loss {loss:.4f}  perplexity {perplexity:,.2f}  bits per byte {bits_per_byte:.4f}  "
+        "({tokens:,} tokens in rows of {seq_len:,})".format(**result)
+    )
+    return result
+
+
+def generate(arguments: Namespace) -> Result:
+    from lehr import generation
+    from lehr.parallel.hardware import detect
+    from lehr.resolve.saved import SavedModel
+
+    saved = SavedModel.open(arguments.model)
+    tokenizer, device = saved.tokenizer(), detect(arguments.device).device
+    # In a locale that is not UTF-8, an argument's bytes arrive as surrogates.
+    prompt = arguments.prompt.encode(errors="surrogateescape").decode(errors="replace")
+    seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
+    sampling = generation.Sampling(
+        arguments.max_tokens, arguments.temperature, arguments.top_k, arguments.top_p, seed
+    )
+    if len(generation.prompt_ids(tokenizer, prompt)) + sampling.max_tokens > saved.context_length:
+        log.warning(
+            f"The model was trained on {saved.context_length:,} tokens at a time; beyond, it gets worse."
+        )
+    pieces = generation.generate(saved.load(device), tokenizer, prompt, sampling)
+    print(printable(prompt), end="", flush=True)
+    text = ""
+    for piece in pieces:
+        print(printable(piece), end="", flush=True)
+        text += piece
+    print()
+    return {"prompt": prompt, "text": text, "seed": seed}
+
+
+def export(arguments: Namespace) -> Result:
+    folder = Path(arguments.folder).absolute()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise Refusal(f"{folder} is not empty, so it is left alone. Name a new folder.")
+    from lehr.resolve.saved import SavedModel
+
+    SavedModel.open(arguments.model).export(folder)
+    print(printable(f"Wrote {folder}"))
+    return {"output": str(folder)}
+
+
+def cache(arguments: Namespace) -> Result:
+    from lehr.data.cache import Cache
+    from lehr.report.tables import print_table
+    from lehr.report.terminal import size
+
+    store = Cache(arguments.cache)
+    removed = list({entry.key: entry for entry in map(store.find, arguments.remove)}.values())
+    for entry in removed:
+        store.remove(entry)
+        print(f"Removed {entry.key} ({size(entry.size)})")
+    entries = store.entries()
+    rows = (
+        [entry.key, size(entry.size), f"{entry.tokens:,}", entry.state, entry.description]
+        for entry in entries
+    )
+    print_table(("id", "size", "tokens", "state", "built from"), rows, left=(0, 3, 4))
+    print(printable(f"{size(sum(entry.size for entry in entries))} in {store.folder}"))
+    return {
+        "cache": str(store.folder),
+        "stores": list(map(asdict, entries)),
+        "removed": [e.key for e in removed],
+    }
+
+
+def _run(arguments: Namespace) -> Run:
+    names = {key: getattr(arguments, key) for key in ("model", "tokenizer", "output")}
+    run = load_run(arguments.file, *arguments.overrides, data=arguments.data, **names)
+    check_paths(run)
+    return run
+
+
+def _job(arguments: Namespace, purpose: "Purpose") -> "Job":
+    run = _run(arguments)
+    from lehr.resolve.resolver import resolve
+
+    return resolve(run, purpose)
+
+
+def _train(run: Run, stop_after: int | None = None) -> Result:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise Refusal("lehr trains on one device. Start it once, without a launcher.")
+    import psutil
+
+    from lehr.training import Display, Trainer
+
+    outcome = Trainer(run, [Display()], started=psutil.Process().create_time()).train(stop_after)
+    return asdict(outcome) | {"output": str(outcome.output)}

@@ -1,0 +1,49 @@
+"""Whether what a run names on disk is there. It is asked before anything slow is imported."""
+
+import glob
+from pathlib import Path
+
+from lehr.config.run import Run
+from lehr.config.schema import locate
+from lehr.errors import Refusal
+
+
+def matches(pattern: str) -> list[Path]:
+    """What a path or glob names, which is never nothing."""
+    path = Path(pattern)
+    try:
+        if path.exists():
+            if not (path.is_file() or path.is_dir()):
+                raise Refusal(f"{path} is a pipe or device, and lehr reads data twice. Save it to a file.")
+            return [path]
+        # The part that exists is taken literally, as it may hold brackets.
+        root = next((parent for parent in path.parents if parent.exists()), Path())
+    except OSError as error:
+        raise Refusal(f"Cannot read {pattern:.300}: {error.strerror}. Check the path.") from None
+    # Unlike Path.glob, it leaves hidden files out, as a shell does.
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    if not names:
+        problem = "matches no file" if glob.has_magic(path.name) else "does not exist"
+        raise Refusal(
+            f"{pattern} {problem}. Paths are relative to the run file, "
+            "and on the command line to the working folder."
+        )
+    return [root / name for name in names]
+
+
+def check_paths(run: Run) -> None:
+    sections = {"sources": run.sources, "eval.sources": run.eval.sources if run.eval.enabled else {}}
+    named = [
+        (f"{section}.{name}", pattern)
+        for section, sources in sections.items()
+        for name, source in sources.items()
+        for pattern in source.path or ()
+    ]
+    if not Path(run.output or "", "run.yaml").exists():  # a run that has begun has its own copies of these
+        others = {"tokenizer": run.tokenizer and run.tokenizer.path, "model": run.model and run.model.base}
+        named += [(key, place) for key, place in others.items() if place and Path(place).is_absolute()]
+    for key, pattern in named:
+        try:
+            matches(pattern)
+        except Refusal as refusal:
+            raise locate(Refusal(str(refusal), key), run.document) from None

@@ -1,0 +1,71 @@
+"""The rows of a training step, and the fixed rows of an evaluation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from lehr.config import Plan
+from lehr.data.selection import Selection
+from lehr.data.stream import Tokens, TokenSource, read_in_order
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrays are [rows, seq_len]. `labels[r, i]` is the target at position i, or IGNORED."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    starts: np.ndarray | None  # where documents open, if they are isolated
+
+    @classmethod
+    def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
+        inputs, targets, starts, ends = map(np.stack, zip(*rows, strict=True))
+        # Alone, a document's end would have nothing to predict.
+        return (
+            cls(inputs, np.where(ends, IGNORED, targets), starts) if isolate else cls(inputs, targets, None)
+        )
+
+    @property
+    def supervised(self) -> int:
+        return int((self.labels != IGNORED).sum())
+
+
+class Batches:
+    """`batches[step]` follows from the plan alone. While a step trains, a thread fetches the next."""
+
+    def __init__(self, plan: Plan, sources: Mapping[str, TokenSource], isolate: bool) -> None:
+        self._plan, self._sources, self._isolate = plan, sources, isolate
+        self._pool = ThreadPoolExecutor(1, "lehr-batches")
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def __getitem__(self, step: int) -> Batch:
+        batch = self._ahead[step].result() if step in self._ahead else self.fetch(step)
+        self._ahead = {step + 1: self._pool.submit(self.fetch, step + 1)} if step < self._plan.steps else {}
+        return batch
+
+    def fetch(self, step: int) -> Batch:
+        seq_len = self._plan.phase(step).seq_len
+        rows = [self._sources[row.source].read(row.start, seq_len) for row in self._plan.rows(step)]
+        return Batch.of(rows, self._isolate)
+
+
+def evaluation_batches(
+    selection: Selection, seq_len: int, tokens: int | None, rows_per_batch: int, isolate: bool
+) -> Iterator[Batch]:
+    """Every token but the first as a target once or, beyond `tokens`, evenly spaced rows of them."""
+    targets = selection.tokens - 1
+    available = -(-targets // seq_len)
+    wanted = available if tokens is None else min(available, -(-tokens // seq_len))
+    for first in range(0, wanted, rows_per_batch):
+        rows = []
+        for index in range(first, min(wanted, first + rows_per_batch)):
+            start = index * available // wanted * seq_len
+            row = read_in_order(selection, start, seq_len)
+            rows.append(
+                row._replace(targets=np.where(np.arange(seq_len) < targets - start, row.targets, IGNORED))
+            )
+        yield Batch.of(rows, isolate)

@@ -1,0 +1,89 @@
+"""Files, folders and globs → the files of a source, in one order on every platform."""
+
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from lehr.config.paths import matches
+from lehr.config.run import Format, Source
+from lehr.errors import Refusal
+
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", ".adoc"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    ".json": "json",
+}
+COMPRESSIONS = {".zst": "zstd", ".zstd": "zstd", ".gz": "gzip", ".bz2": "bz2"}
+
+# What `datasets` and Python keep beside data.
+_BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "__pycache__"}
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    format: Format
+    compression: str | None
+    label: str  # its name in messages
+
+    @classmethod
+    def at(cls, path: Path, source: Source, label: str | None = None) -> "DataFile":
+        name = PurePath(label or path)
+        compression = COMPRESSIONS.get(name.suffix.lower())
+        return cls(path, source.format or format_of(name) or "text", compression, str(label or path))
+
+
+def format_of(path: PurePath) -> Format | None:
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    return FORMATS.get(plain.suffix.lower())
+
+
+def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
+    """The files to read, and what was passed over. A file that is named outright is always read."""
+    files: dict[Path, DataFile] = {}
+    passed_over: list[Path] = []
+    for pattern in source.path or ():
+        suffix = PurePath(pattern).suffix
+        names_its_files = Path(pattern).is_file() or (suffix and not glob.has_magic(suffix))
+        found: list[Path] = []
+        for match in matches(pattern):
+            for path in _walk(match, passed_over) if match.is_dir() else [match]:
+                wanted = source.format or format_of(path) or (names_its_files and path == match)
+                (found if wanted else passed_over).append(path)
+        if not found:
+            raise Refusal(
+                f"{pattern} holds no file that lehr reads ({', '.join(FORMATS)}). "
+                "To read other files as plain text, name them by a glob like *.py, or set `format: text`."
+            )
+        files |= {path: DataFile.at(path, source) for path in sorted(found, key=PurePath.as_posix)}
+    return list(files.values()), sorted(set(passed_over) - files.keys())
+
+
+def _walk(folder: Path, passed_over: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    real = folder.resolve()
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise Refusal(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
+    for entry in entries:
+        path = Path(entry.path)
+        if entry.name.startswith(".") or entry.name in _BOOKKEEPING:
+            passed_over.append(path)
+        elif entry.is_file():
+            yield path
+        elif entry.is_dir() and not _is_lehrs_own(path) and path.resolve() not in (real, *above):
+            yield from _walk(path, passed_over, (real, *above))
+        else:
+            passed_over.append(path)
+
+
+def _is_lehrs_own(folder: Path) -> bool:
+    """A run folder or a cache inside the data, which would otherwise change the data by running."""
+    return ((folder / "run.yaml").exists() and (folder / "record.json").exists()) or (
+        folder / "CACHEDIR.TAG"
+    ).exists()

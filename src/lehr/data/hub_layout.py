@@ -1,0 +1,83 @@
+"""Which files of a hub repository make up a config and split, by the conventions of `datasets`."""
+
+import re
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from lehr.config.run import Source
+from lehr.data.discover import format_of
+from lehr.errors import Refusal, suggest
+
+File = TypeVar("File")
+
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_NOT_DATA = {"readme.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+
+
+def select_files(
+    source: Source, configs: list[dict[str, Any]], tree: Callable[[str], Mapping[str, File]]
+) -> list[File]:
+    """`configs` is that of the data set's card, and `tree` lists all files under a folder by path."""
+    split, config = source.split or "train", _config(source, configs)
+    base = PurePosixPath(config.get("data_dir") or "")
+    files: dict[str, File] = {}
+    for pattern in _patterns(config["data_files"], split) if config.get("data_files") else ["**"]:
+        parts = (base / pattern).parts
+        # Only the folder that the pattern names is listed: a repository may have 100,000 files.
+        folder = "/".join(takewhile(lambda part: not re.search(r"[*?\[]", part), parts[:-1]))
+        for path, file in tree(folder).items():
+            if _matches(PurePosixPath(path).parts, parts) and _is_data(PurePosixPath(path), source):
+                files[path] = file
+    paths = sorted(files) if config.get("data_files") else _named_after_split(sorted(files), split)
+    if not paths:
+        raise Refusal(f"{source.hub} has no files that lehr reads for the split `{split}`. Check `split`.")
+    return [files[path] for path in paths]
+
+
+def _config(source: Source, configs: list[dict[str, Any]]) -> dict[str, Any]:
+    by_name = {str(config.get("config_name")): config for config in configs} or {"default": {}}
+    defaults = (name for name, config in by_name.items() if len(by_name) == 1 or config.get("default"))
+    name = source.config or next(defaults, "default")
+    if name not in by_name:
+        raise Refusal(f"{source.hub} has no config `{name}`. {suggest(name, by_name):.400}")
+    return by_name[name]
+
+
+def _patterns(data_files: Any, split: str) -> list[str]:
+    if isinstance(data_files, list) and isinstance(data_files[0], dict):
+        data_files = {entry["split"]: entry["path"] for entry in data_files}
+    by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
+    if split not in by_split:
+        raise Refusal(f"there is no split `{split}`. {suggest(split, by_split)}")
+    return by_split[split] if isinstance(by_split[split], list) else [by_split[split]]
+
+
+def _matches(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    if not path or not pattern:
+        return path == pattern
+    if pattern[0] == "**":
+        return any(_matches(path[n:], pattern[1:]) for n in range(len(path) + 1))
+    return fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+
+
+def _is_data(path: PurePosixPath, source: Source) -> bool:
+    hidden = any(part.startswith((".", "__")) for part in path.parts)
+    return not hidden and path.name.lower() not in _NOT_DATA and bool(source.format or format_of(path))
+
+
+def _named_after_split(paths: list[str], split: str) -> list[str]:
+    """Where no path names any split, all are for training."""
+
+    def naming(words: str) -> list[str]:
+        return [path for path in paths if re.search(rf"(^|[-._ /0-9])({words})[-._ /0-9]", path)]
+
+    if split == "train" and not naming("|".join(_SPLIT_WORDS.values())):
+        return paths
+    return naming(_SPLIT_WORDS.get(split, re.escape(split)))

@@ -1,0 +1,212 @@
+"""One reader per file format. Each streams, and says of every record at which line it began."""
+
+import csv
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import IO, Any
+
+import pyarrow as pa
+
+from lehr.config.run import Source
+from lehr.data import json_records
+from lehr.data.discover import DataFile
+from lehr.data.records import (
+    ID_FIELDS,
+    MAX_RECORD_CHARS,
+    BadRecord,
+    Record,
+    bucket_of,
+    find_field,
+    missing_field,
+    new_hash,
+    record_from,
+    undecodable,
+)
+from lehr.errors import Refusal
+
+Records = Iterator[Record | BadRecord]
+
+BLOCK_CHARS = 2**18
+TABLE_ROWS = 256
+
+
+def read(file: DataFile, source: Source) -> Records:
+    """A bad record is yielded; a fault that leaves the rest of the file unreadable is refused."""
+    try:
+        yield from _READERS[file.format](file, source)
+    except UnicodeError:
+        raise Refusal(f"{file.label} {undecodable(source)}") from None
+    except (OSError, pa.ArrowException) as error:
+        kind = " ".join(filter(None, (file.compression, file.format)))
+        raise Refusal(
+            f"Cannot read {file.label} as {kind}: {error}. "
+            "Restore the file if it is damaged, or correct its suffix or the source's `format`."
+        ) from None
+
+
+@contextmanager
+def _open_text(file: DataFile, source: Source) -> Iterator[IO[str]]:
+    with file.path.open("rb") as raw:
+        stream: Any = pa.CompressedInputStream(raw, file.compression) if file.compression else raw
+        encoding = "utf-8-sig" if source.encoding.lower() in ("utf-8", "utf8") else source.encoding
+        with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+            yield text
+
+
+@contextmanager
+def _open_seekable(file: DataFile) -> Iterator[IO[bytes]]:
+    with file.path.open("rb") as raw:
+        if not file.compression:
+            yield raw
+            return
+        with tempfile.TemporaryFile() as plain:
+            shutil.copyfileobj(pa.CompressedInputStream(raw, file.compression), plain)
+            plain.seek(0)
+            yield plain
+
+
+def _text_blocks(file: DataFile, source: Source) -> Iterator[str]:
+    with _open_text(file, source) as text:
+        blocks: Iterator[str] = iter(partial(text.read, BLOCK_CHARS), "")
+        yield from _stripped(blocks) if source.strip else blocks
+
+
+def _stripped(blocks: Iterator[str]) -> Iterator[str]:
+    held, begun = "", False
+    for block in blocks:
+        text = held + block if begun else block.lstrip()
+        if body := text.rstrip():
+            begun = True
+            yield body
+        held = text[len(body) :]
+
+
+def _read_text(file: DataFile, source: Source) -> Records:
+    """The file is one document. It is checked whole first, so that a bad one is never half stored."""
+    identity, size, line = new_hash(), 0, 1
+    for block in _text_blocks(file, source):
+        try:
+            encoded = block.encode()
+            fault = block.find("\0")  # UTF-16 without a mark, or no text at all
+        except UnicodeEncodeError as error:
+            fault = error.start
+        if fault >= 0:
+            yield BadRecord(line + block.count("\n", 0, fault), undecodable(source))
+            return
+        identity.update(encoded)
+        size, line = size + len(encoded), line + block.count("\n")
+    if source.strip and not size:
+        yield BadRecord(1, "has no text.")
+    else:
+        yield Record(1, _text_blocks(file, source), size, bucket_of(identity))
+
+
+def _read_json(file: DataFile, source: Source) -> Records:
+    """Either suffix is found on arrays and on lines, so the first character decides."""
+    with _open_text(file, source) as text:
+        is_array = json_records.opens_array(text)
+    with _open_text(file, source) as text:
+        if is_array:
+            yield from json_records.array_records(text, file.label, source)
+        else:
+            yield from json_records.line_records(text, file.label, source)
+
+
+def _read_csv(file: DataFile, source: Source) -> Records:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    with _open_text(file, source) as text:
+        lines = json_records.bounded_lines(text, file.label)
+        top = [next(lines, "")]
+        while top[-1].isspace():
+            top.append(next(lines, ""))
+        if not top[-1]:
+            return
+        delimiter = _delimiter(top[-1], f"{file.label}:{len(top)}", source)
+        rows = csv.reader(chain(top, lines), delimiter=delimiter, strict=True)
+        header: list[str] = []
+        while True:
+            line = rows.line_num + 1
+            try:
+                row = next(rows)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                yield BadRecord(line, f'is not valid CSV ({error}). Inside quotes, write " as "".')
+                continue
+            if not any(cell.strip() for cell in row):
+                continue
+            if not header:
+                header = [name.strip() for name in row]
+            elif any(row[len(header) :]):
+                problem = f"has {len(row)} fields under a header of {len(header)}."
+                yield BadRecord(line, f"{problem} Put double quotes around text that holds `{delimiter}`.")
+            else:
+                yield record_from(dict(zip(header, row, strict=False)), line, source)
+
+
+def _delimiter(header: str, place: str, source: Source) -> str:
+    """The one under which the header names the text's field."""
+    if not header.isprintable() and any(c == "\0" or "\udc80" <= c <= "\udcff" for c in header):
+        raise Refusal(f"{place}: the header {undecodable(source)}")
+    candidates = {delimiter: next(csv.reader([header], delimiter=delimiter)) for delimiter in ",\t;|"}
+    if ".tsv" in place.lower():
+        candidates = {"\t": candidates["\t"]} | candidates
+    for delimiter, names in candidates.items():
+        if find_field(names, source.field):
+            return delimiter
+    names = max(candidates.values(), key=len)
+    raise Refusal(f"{place}: the header {missing_field(names, source)}")
+
+
+def _read_parquet(file: DataFile, source: Source) -> Records:
+    import pyarrow.parquet as pq
+
+    with _open_seekable(file) as stream:
+        table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        columns = _columns(table.schema_arrow, file, source)
+        yield from _table_records(table.iter_batches(TABLE_ROWS, columns=columns), source)
+
+
+def _read_arrow(file: DataFile, source: Source) -> Records:
+    with _open_seekable(file) as stream:
+        is_file_format = stream.read(6) == b"ARROW1"  # `datasets` writes the stream format
+        stream.seek(0)
+        table = pa.ipc.open_file(stream) if is_file_format else pa.ipc.open_stream(stream)
+        batches = map(table.get_batch, range(table.num_record_batches)) if is_file_format else table
+        columns = _columns(table.schema, file, source)
+        yield from _table_records((batch.select(columns) for batch in batches), source)
+
+
+def _columns(schema: pa.Schema, file: DataFile, source: Source) -> list[str]:
+    """The text's column first. Others are read only if they identify the document."""
+    text = find_field(schema.names, source.field)
+    if text is None:
+        raise Refusal(f"{file.label} {missing_field(schema.names, source)}")
+    return [text, *(name for name in ID_FIELDS if name in schema.names and name != text)]
+
+
+def _table_records(batches: Iterator[pa.RecordBatch], source: Source) -> Records:
+    row = 0
+    for batch in batches:
+        if batch.schema.types[0] in (pa.string(), pa.large_string()):
+            # As bytes, so that one undecodable value is one bad record.
+            batch = batch.set_column(0, batch.schema.names[0], batch.column(0).cast(pa.large_binary()))
+        for start in range(0, len(batch), TABLE_ROWS):
+            for fields in batch.slice(start, TABLE_ROWS).to_pylist():
+                row += 1
+                yield record_from(fields, row, source)
+
+
+_READERS: dict[str, Callable[[DataFile, Source], Records]] = {
+    "text": _read_text,
+    "jsonl": _read_json,
+    "json": _read_json,
+    "csv": _read_csv,
+    "parquet": _read_parquet,
+    "arrow": _read_arrow,
+}

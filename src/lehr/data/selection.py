@@ -1,0 +1,107 @@
+"""Ranges of a store, read as one run of tokens. The holdout splits a store into two of these."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from lehr.config.run import HOLDOUT_BUCKETS
+from lehr.data.store import Store
+
+HELD_OUT_RANGES = 8
+MIN_RANGE_TOKENS = 256
+SCAN_DOCUMENTS = 2**20
+
+# A hub source may have thousands of stores, and a process only so many open files.
+_mapped = lru_cache(maxsize=112)(Store.map)
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Selection:
+    def __init__(self, store: Store, edges: np.ndarray) -> None:
+        """`edges` holds each range's start and end in turn."""
+        starts, lengths = edges[::2], edges[1::2] - edges[::2]
+        self.store = store
+        self._starts = starts[lengths > 0]
+        self._offsets = np.concatenate([[0], lengths[lengths > 0].cumsum()])
+        self.tokens = int(self._offsets[-1])
+
+    def read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Token ids, and for each whether it opens a document. Past the end it wraps to the start."""
+        tokens, documents = _mapped(self.store)
+        ids, opens = np.empty(count, np.int64), np.zeros(count, bool)
+        filled = 0
+        for low, high, opens_range in self._stretches(start, count):
+            ids[filled : filled + high - low] = tokens[low:high]
+            ends = documents["end"]
+            inside = ends[bisect_right(ends, low - 1) : bisect_right(ends, high - 1)]
+            opens[inside - low + filled] = True
+            opens[filled] |= opens_range
+            filled += high - low
+        return ids, opens
+
+    def origins(self, start: int, count: int) -> Iterator[Origin]:
+        _, documents = _mapped(self.store)
+        for low, high, _ in self._stretches(start, count):
+            first, last = (bisect_right(documents["end"], position) for position in (low, high - 1))
+            for document in documents[first : last + 1]:
+                yield Origin(self.store.file_labels[document["file"]], int(document["line"]))
+
+    def _stretches(self, start: int, count: int) -> Iterator[tuple[int, int, bool]]:
+        while count:
+            start %= self.tokens
+            index = int(self._offsets.searchsorted(start, "right")) - 1
+            skipped = start - int(self._offsets[index])
+            length = min(count, int(self._offsets[index + 1]) - start)
+            low = int(self._starts[index]) + skipped
+            yield low, low + length, skipped == 0
+            start, count = start + length, count - length
+
+
+@dataclass(frozen=True)
+class Split:
+    training: Selection
+    held_out: Selection
+    by_document: bool
+
+
+def split(store: Store, buckets: int, allow_ranges: bool = True) -> Split:
+    """Holds out the documents whose bucket is below `buckets` or, where that cannot work, token ranges."""
+    total = store.manifest.tokens
+    edges = _held_out_documents(store, buckets) if buckets and total else np.zeros(0, np.int64)
+    held = int((edges[1::2] - edges[::2]).sum())
+    too_few = store.manifest.documents * buckets < HOLDOUT_BUCKETS or held in (0, total)
+    by_document = not (buckets and too_few and allow_ranges)
+    if not by_document:
+        edges = _held_out_ranges(total, buckets)
+    return Split(
+        Selection(store, np.concatenate([[0], edges, [total]])), Selection(store, edges), by_document
+    )
+
+
+def _held_out_documents(store: Store, buckets: int) -> np.ndarray:
+    _, documents = store.map()
+    parts = range(0, len(documents), SCAN_DOCUMENTS)
+    held = np.concatenate(
+        [np.flatnonzero(documents["bucket"][n : n + SCAN_DOCUMENTS] < buckets) + n for n in parts]
+    )
+    starts = np.where(held > 0, documents["end"][held - 1], 0)
+    return np.stack([starts, documents["end"][held]], axis=1).ravel()
+
+
+def _held_out_ranges(total: int, buckets: int) -> np.ndarray:
+    """Spread evenly, and for a tiny text more than the share, so that there is something to measure."""
+    held = max(total * buckets // HOLDOUT_BUCKETS, min(total // 10, MIN_RANGE_TOKENS))
+    ranges = max(1, min(HELD_OUT_RANGES, held // MIN_RANGE_TOKENS))
+    ends = np.arange(1, ranges + 1) * total // ranges
+    return np.stack([ends - held // ranges, ends], axis=1).ravel()

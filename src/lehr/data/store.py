@@ -1,0 +1,67 @@
+"""A token store: a source's tokens and documents in two flat files, read by memory map.
+
+`store.json` says how much of them is valid. It is replaced only after they are synced, so a build that
+is killed loses at most the work since its last commit.
+"""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from lehr.files import check_format, read_json, write_json
+
+FORMAT = 1
+DOCUMENT = np.dtype([("end", "<i8"), ("line", "<i8"), ("file", "<u4"), ("bucket", "<u2")])
+
+
+@dataclass
+class Manifest:
+    dtype: str  # follows the tokenizer's largest id
+    separators: int  # tokens added to each document
+    description: str  # what it was built from, for `lehr cache`
+    format: int = FORMAT
+    complete: bool = False
+    tokens: int = 0  # with separators
+    documents: int = 0
+    text_bytes: int = 0
+    largest_id: int = 0
+    bad_records: int = 0
+    first_bad_record: list = field(default_factory=list)  # file number, line, problem
+    files_done: int = 0  # where a build carries on:
+    records_done: int = 0  # in the next file
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest | None":
+        """None where there is no store, or one whose files are shorter than it says."""
+        path = folder / "store.json"
+        if not path.exists():
+            return None
+        content = read_json(path)
+        check_format(path, content, FORMAT)
+        manifest = cls(**content)
+        files = manifest.file_sizes(folder).items()
+        return (
+            manifest if all(path.exists() and path.stat().st_size >= size for path, size in files) else None
+        )
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "store.json", asdict(self))
+
+    def file_sizes(self, folder: Path) -> dict[Path, int]:
+        return {
+            folder / "tokens.bin": self.tokens * np.dtype(self.dtype).itemsize,
+            folder / "documents.bin": self.documents * DOCUMENT.itemsize,
+        }
+
+
+class Store:
+    def __init__(self, folder: Path, manifest: Manifest, file_labels: list[str]) -> None:
+        self.folder, self.manifest, self.file_labels = folder, manifest, file_labels
+
+    def map(self) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and documents. Each map holds a file open for as long as it lives."""
+        manifest = self.manifest
+        tokens = np.memmap(self.folder / "tokens.bin", manifest.dtype, "r", shape=manifest.tokens)
+        documents = np.memmap(self.folder / "documents.bin", DOCUMENT, "r", shape=manifest.documents)
+        return tokens.view(np.ndarray), documents.view(np.ndarray)

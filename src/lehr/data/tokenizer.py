@@ -1,0 +1,189 @@
+"""A tokenizer with its separators. Its files are kept as they came, so an export hands them on unchanged."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+from lehr.errors import Refusal
+from lehr.files import read_json, read_text
+
+END_TOKENS = ("<eos>", "<|endoftext|>", "</s>", "<|end_of_text|>", "<|eot_id|>", "<|eos|>")
+START_TOKENS = ("<bos>", "<s>", "<|begin_of_text|>", "<|bos|>")
+PAD_TOKENS = ("<pad>", "<|pad|>")
+# The first ids of a trained tokenizer. The roles are reserved so that a later fine-tune needs no new rows.
+SPECIAL_TOKENS = tuple(
+    f"<|{name}|>"
+    for name in (
+        "pad",
+        "bos",
+        "eos",
+        "unk",
+        "system",
+        "user",
+        "assistant",
+        "tool",
+        "tool_result",
+        "end_of_turn",
+    )
+)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    FILES: ClassVar = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+
+    definition: str  # the text of tokenizer.json
+    backend: tokenizers.Tokenizer
+    settings: dict[str, Any]  # tokenizer_config.json: special tokens and the chat template
+    stop_ids: tuple[int, ...]  # what ends generation; the end token comes first
+
+    @classmethod
+    def load(cls, path: Path, eos: str | None = None, bos: str | None = None) -> "Tokenizer":
+        """From a tokenizer.json or a Hugging Face folder."""
+        file = path / "tokenizer.json" if path.is_dir() else path
+        if path.is_dir() and not file.exists():
+            raise Refusal(f"{path} has no tokenizer.json. `save_pretrained` in transformers writes one.")
+        settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (path / name).is_file():
+                settings |= {key: value for key, value in read_json(path / name).items() if value is not None}
+        if (path / "chat_template.jinja").is_file():
+            settings["chat_template"] = read_text(path / "chat_template.jinja", limit_mb=16)
+        generation = path / "generation_config.json"
+        stops = read_json(generation).get("eos_token_id") if generation.is_file() else None
+        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+        return cls.parse(read_text(file, limit_mb=256), str(file), settings, eos, bos, stops)
+
+    @classmethod
+    def parse(
+        cls,
+        definition: str,
+        label: str = "the tokenizer",
+        settings: dict[str, Any] | None = None,
+        eos: str | None = None,
+        bos: str | None = None,
+        stop_ids: Iterable[int] = (),
+    ) -> "Tokenizer":
+        try:
+            backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise Refusal(f"{label} is not a tokenizer.json ({error}). Check the path.") from None
+        # These would drop text, add to it, or make its tokens random.
+        backend.no_truncation()
+        backend.no_padding()
+        if isinstance(backend.model, models.BPE):
+            backend.model.dropout = None
+
+        settings = {key: value for key, value in (settings or {}).items() if key != "auto_map"}
+        roles = (("eos", eos, END_TOKENS), ("bos", bos, START_TOKENS), ("pad", None, PAD_TOKENS))
+        for role, named, usual in roles:
+            if named and backend.token_to_id(named) is None:
+                raise Refusal(f"{label} has no token `{named}`. Name one that it has.", f"tokenizer.{role}")
+            stored = settings.pop(f"{role}_token", None)
+            candidates = (named, stored.get("content") if isinstance(stored, dict) else stored, *usual)
+            known = [token for token in candidates if token and backend.token_to_id(token) is not None]
+            settings |= {f"{role}_token": known[0]} if known else {}
+        if "eos_token" not in settings:
+            raise Refusal(
+                f"{label} has none of the end tokens {', '.join(END_TOKENS)}. "
+                "Name its own with `tokenizer.eos`."
+            )
+        stops: dict[Any, None] = dict.fromkeys([backend.token_to_id(settings["eos_token"]), *stop_ids])
+        return cls(definition, backend, settings, tuple(stops))
+
+    def id_of(self, role: str) -> int | None:
+        token = self.settings.get(f"{role}_token")
+        return None if token is None else self.backend.token_to_id(token)
+
+    @property
+    def eos_id(self) -> int:
+        return self.stop_ids[0]
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the largest id, added tokens included."""
+        return max(self.backend.get_vocab(with_added_tokens=True).values()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the ids of a text."""
+        parts = json.loads(self.definition)
+        deciding = [parts.get(key) for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+        return hashlib.sha256(json.dumps([deciding, self.eos_id], sort_keys=True).encode()).hexdigest()
+
+    @property
+    def leading_ids(self) -> list[int]:
+        """What the tokenizer puts before a text by itself, which is what a prompt starts with."""
+        encoding = self.backend.encode("a")
+        mask = [*encoding.special_tokens_mask, 0]
+        return encoding.ids[: mask.index(0)]
+
+    def with_leading_bos(self) -> "Tokenizer":
+        """For a model that is trained on BOS before each document, so that its prompts get one too."""
+        if (bos_id := self.id_of("bos")) is None:
+            raise Refusal("the tokenizer has no start token. Name one with `tokenizer.bos`.", "separators")
+        if self.leading_ids == [bos_id]:
+            return self
+        bos, copy = self.settings["bos_token"], tokenizers.Tokenizer.from_str(self.definition)
+        copy.post_processor = processors.TemplateProcessing(
+            single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, bos_id)]
+        )
+        parts = json.loads(self.definition) | {"post_processor": json.loads(copy.to_str())["post_processor"]}
+        settings = {key: value for key, value in self.settings.items() if not key.startswith("add_")}
+        return Tokenizer.parse(json.dumps(parts), settings=settings, stop_ids=self.stop_ids)
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def save(self, folder: Path) -> None:
+        """As a Hugging Face folder has it."""
+        # The generic class takes tokenizer.json as it is; a model's own class may rebuild parts of it.
+        settings = self.settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        stops = list(self.stop_ids) if len(self.stop_ids) > 1 else self.eos_id
+        generation = {"eos_token_id": stops} | {f"{r}_token_id": self.id_of(r) for r in ("bos", "pad")}
+        texts = (self.definition, json.dumps(settings, indent=2), json.dumps(generation, indent=2))
+        for name, text in zip(self.FILES, texts, strict=True):
+            (folder / name).write_text(text, encoding="utf-8", newline="\n")
+
+
+def byte_definition() -> str:
+    """Ids 0 to 255 are the bytes themselves, and 256 ends a document."""
+    # Byte-level tokenizers spell a printable byte as itself and the others, in order, from U+0100 on.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(character for character in alphabet if ord(character) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = _byte_level(models.BPE(vocabulary, []))
+    backend.add_special_tokens(["<|eos|>"])
+    return backend.to_str()
+
+
+def trained_definition(texts: Iterable[str], vocab_size: int) -> str:
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        min_frequency=2,
+        max_token_length=64,
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return backend.to_str()
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend

@@ -1,0 +1,65 @@
+"""A batch's summed loss on one device, a micro-batch at a time, in the run's precision."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lehr.config.values import TokenCount, rows_per_pass
+from lehr.data.batches import Batch
+from lehr.kernels.head_loss import ChunkLoss, chunk_loss, chunk_loss_in_place, head_loss
+from lehr.model import Transformer
+from lehr.parallel.hardware import keep_freed_memory
+
+
+class Scorer:
+    def __init__(self, model: Transformer, precision: str, micro_batch: int | TokenCount) -> None:
+        self.model, self.micro_batch = model, micro_batch
+        self.device = model.head_weight.device
+        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.chunk_loss: ChunkLoss = chunk_loss_in_place if self.device.type == "cpu" else chunk_loss
+        self.is_compiled = False
+        if self.device.type == "cpu":
+            keep_freed_memory()
+
+    def compile(self) -> None:
+        """Block by block: all blocks share one graph, so the wait does not grow with depth."""
+        import torch._dynamo
+
+        torch._dynamo.config.recompile_limit = 256  # each shape of micro-batch is one; past it torch gives up
+        for block in self.model.blocks:
+            block.compile(dynamic=False, fullgraph=True)
+        if self.device.type != "cpu":
+            self.chunk_loss = torch.compile(chunk_loss, dynamic=False, fullgraph=True)
+        self.is_compiled = True
+
+    def uncompiled(self) -> AbstractContextManager:
+        """For work that is too short to earn graphs of its own."""
+        return torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
+
+    def rows_per_pass(self, seq_len: int) -> int:
+        return rows_per_pass(self.micro_batch, seq_len)
+
+    def losses(self, batch: Batch) -> Iterator[Tensor]:
+        rows, seq_len = batch.input_ids.shape
+        ids, labels = self._placed(batch.input_ids), self._placed(batch.labels)
+        starts = None if batch.starts is None else self._placed(batch.starts)
+        size = self.rows_per_pass(seq_len)
+        for part in (slice(first, first + size) for first in range(0, rows, size)):
+            with (
+                torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
+            ):
+                hidden = self.model(ids[part], None if starts is None else starts[part])
+            yield head_loss(hidden, self.model.head_weight, labels[part], self.dtype, self.chunk_loss)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        with torch.no_grad(), self.uncompiled():
+            return torch.stack(list(self.losses(batch))).sum()
+
+    def _placed(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)

@@ -1,0 +1,54 @@
+"""metrics.jsonl: one line for each step, exactly once."""
+
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Metrics = dict[str, Any]
+
+
+def append(path: Path, metrics: Metrics) -> None:
+    with path.open("ab") as file:
+        file.write(json.dumps(metrics, allow_nan=False).encode() + b"\n")
+
+
+def keep_until(path: Path, step: int) -> Metrics | None:
+    """Cuts off what follows `step`, reading from the end. Returns the last line that stays."""
+    path.touch()
+    size, last = 0, None
+    if path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            size = text.rfind(b"\n") + 1
+            while size and last is None:
+                start = text.rfind(b"\n", 0, size - 1) + 1
+                line = _parsed(text[start:size])
+                size, last = (size, line) if line and line["step"] <= step else (start, None)
+    if size != path.stat().st_size:
+        os.truncate(path, size)
+    return last
+
+
+def replace_last(path: Path, metrics: Metrics) -> None:
+    """In one write over the old line, so that a kill leaves one or the other."""
+    line = json.dumps(metrics, allow_nan=False).encode()
+    with path.open("rb+") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            start, end = text.rfind(b"\n", 0, len(text) - 1) + 1, len(text) - 1
+        file.seek(start)
+        file.write(line.ljust(end - start) + b"\n")
+
+
+def read(path: Path) -> Iterator[Metrics]:
+    with path.open("rb") as file:
+        yield from filter(None, map(_parsed, file))
+
+
+def _parsed(line: bytes) -> Metrics | None:
+    """None for the torn line that a power cut can leave."""
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None

@@ -1,0 +1,105 @@
+"""Progress while training: a live panel with a loss curve in a terminal, plain lines anywhere else."""
+
+import math
+import time
+from collections import deque
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from lehr.config import Plan
+from lehr.report import terminal
+from lehr.report.metrics import Metrics
+from lehr.report.terminal import duration, loss
+from lehr.text import printable
+
+LINE_SECONDS = 10
+FRAME_SECONDS = 0.25
+CURVE_ROWS, CURVE_POINTS = 6, 512
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+
+
+class Curve:
+    """Mean losses over ever longer stretches of steps, so that any run fits in bounded memory."""
+
+    def __init__(self) -> None:
+        self._points: list[list[float]] = []  # sum and count
+        self._stride = 1
+
+    def add(self, value: float) -> None:
+        if self._points and self._points[-1][1] < self._stride:
+            self._points[-1] = [self._points[-1][0] + value, self._points[-1][1] + 1]
+            return
+        if len(self._points) == CURVE_POINTS:
+            pairs = zip(self._points[::2], self._points[1::2], strict=True)
+            self._points, self._stride = [[a[0] + b[0], a[1] + b[1]] for a, b in pairs], 2 * self._stride
+        self._points.append([value, 1])
+
+    def draw(self, width: int) -> list[str]:
+        points, columns = self._points, min(max(1, width - 7), len(self._points))
+        parts = (
+            points[n * len(points) // columns : (n + 1) * len(points) // columns] for n in range(columns)
+        )
+        means = [sum(total for total, _ in part) / sum(number for _, number in part) for part in parts]
+        if not means:
+            return []
+        # The first steps fall so steeply that they would flatten the rest.
+        low, high = min(means), max(means[len(means) // 10 :])
+        eighths = [1 + round((mean - low) / ((high - low) or 1) * (8 * CURVE_ROWS - 1)) for mean in means]
+        labels = {CURVE_ROWS - 1: f"{high:6.2f} ", 0: f"{low:6.2f} "}
+        return [
+            labels.get(row, " " * 7)
+            + "".join(_BLOCKS[min(8, max(0, height - 8 * row))] for height in eighths)
+            for row in reversed(range(CURVE_ROWS))
+        ]
+
+
+class Progress:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._console, self._curve = plan, terminal.console(), Curve()
+        self._speeds: deque[float] = deque(maxlen=50)
+        self._shown_at = -math.inf
+        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
+
+    def show(self, metrics: Metrics) -> None:
+        if metrics["loss"] is not None:
+            self._curve.add(metrics["loss"])
+            self._speeds.append(metrics["tokens_per_second"])
+        if "eval_loss" in metrics:
+            by_source = [f"{name} {loss(value)}" for name, value in metrics["eval_losses"].items()]
+            details = f" ({', '.join(by_source)})" if len(by_source) > 1 else ""
+            self._print(f"step {metrics['step']:,}  held-out loss {loss(metrics['eval_loss'])}{details}")
+        due = time.monotonic() - self._shown_at >= (FRAME_SECONDS if self._live else LINE_SECONDS)
+        if not due and metrics["step"] != self._plan.phase(metrics["step"]).last_step:
+            return
+        self._shown_at = time.monotonic()
+        if self._live is None:
+            self._print(self._line(metrics))
+            return
+        width = min(self._console.width, 78)
+        curve = [] if self._console.options.ascii_only else self._curve.draw(width)
+        bar = ProgressBar(self._plan.steps, metrics["step"], width)
+        self._live.update(Group(Text("\n".join(curve), "cyan"), bar, Text("\n" + self._line(metrics))))
+        self._live.start()
+        self._live.refresh()
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _line(self, metrics: Metrics) -> str:
+        plan = self._plan
+        parts = [f"step {metrics['step']:,}/{plan.steps:,}", f"loss {loss(metrics['loss'])}"]
+        parts += [f"lr {metrics['lr']:.2e}", *([metrics["phase"]] if len(plan.phases) > 1 else [])]
+        if self._speeds:
+            speed = sorted(self._speeds)[
+                len(self._speeds) // 2
+            ]  # a median, which a compilation does not move
+            left = (plan.tokens(plan.steps) - metrics["tokens"]) / speed
+            parts += [f"{speed:,.0f} tokens/s", f"{duration(left)} left"]
+        return "  ".join(parts)
+
+    def _print(self, line: str) -> None:
+        self._console.print(printable(line), soft_wrap=True)

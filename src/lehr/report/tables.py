@@ -1,0 +1,114 @@
+"""The plan before a run and the results after it, as tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.table import Table
+
+from lehr.report import terminal
+from lehr.report.metrics import Metrics
+from lehr.report.terminal import count, duration, loss, size
+from lehr.text import printable
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)) -> None:
+    """Columns hold numbers, except those in `left`."""
+    table = Table(box=None, pad_edge=False, show_header=any(header), header_style="dim")
+    for index, title in enumerate(header):
+        table.add_column(printable(title), justify="left" if index in left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console = terminal.console()
+    if console.is_terminal:
+        console.print(table, "")
+    else:
+        with console.capture() as captured:
+            console.print(table)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()), end="\n\n", flush=True)
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    """`plan` is a job's summary."""
+    tokenizer, guess = plan["tokenizer"], plan["estimates"]
+    passes = plan["micro_batch"] if isinstance(plan["micro_batch"], str) else f"{plan['micro_batch']} rows"
+    compiled = "compiled" if plan["compile"] else "not compiled"
+    costs = (size(guess["memory_bytes"]), size(guess["disk_bytes"]), duration(guess["seconds"]))
+    facts = {
+        "Model": model_line(plan["model"], plan["parameters"]),
+        "Weights": plan["base"],
+        "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}",
+        "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
+        "Device": f"{plan['device']}, {plan['precision']}, {compiled}, {passes} a pass",
+        "Estimates": "{} of memory, {} of disk, {}".format(*costs),
+        "Chosen": plan["chosen"] and f"by lehr, as they were left open: {', '.join(plan['chosen'])}",
+        "Output": plan["output"],
+    }
+    print_table(("", ""), ((name, text) for name, text in facts.items() if text), left=(0, 1))
+    print_table(
+        ("phase", "steps", "tokens", "batch", "rate", "mix"), map(_phase_row, plan["phases"]), left=(0, 4, 5)
+    )
+    print_sources(plan)
+
+
+def print_sources(plan: dict[str, Any]) -> None:
+    header = ["source", "documents", "tokens", "held out", "planned", "passes", "unread"]
+    rows = [_source_row(name, source) for name, source in plan["sources"].items()]
+    if plan["steps_done"]:
+        header.append("taken so far")
+        rows = [
+            [*row, f"{s['taken_tokens']:,}"] for row, s in zip(rows, plan["sources"].values(), strict=True)
+        ]
+    rows += [_source_row(f"{name} (eval)", source) for name, source in plan["eval_sources"].items()]
+    print_table(header, rows)
+    if not all(source["exact"] for source in plan["sources"].values()):
+        print("~ marks an estimate from the files' sizes, and ? what could not be checked.\n")
+
+
+def model_line(spec: dict[str, Any], parameters: int) -> str:
+    return (
+        f"{parameters:,} parameters: {spec['layers']} layers of width {spec['hidden_size']}, "
+        f"{spec['heads']} heads ({spec['kv_heads']} KV)"
+    )
+
+
+def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None:
+    """Each phase's tokens, last losses and peak memory."""
+    last: dict[str, Metrics] = {}
+    for line in lines:
+        known = {key: value for key, value in line.items() if value is not None}
+        last[line["phase"]] = last.get(line["phase"], {}) | known
+    names = list(dict.fromkeys(name for line in last.values() for name in line.get("eval_losses", ())))
+    names = names if len(names) > 1 else []
+    rows, before = [], 0
+    for phase, line in last.items():
+        losses = [line.get("loss"), line.get("eval_loss"), *map(line.get("eval_losses", {}).get, names)]
+        memory = size(peak_memory[phase]) if phase in peak_memory else "-"
+        rows.append([phase, count(line["tokens"] - before), *map(loss, losses), memory])
+        before = line["tokens"]
+    print_table(("phase", "tokens", "last loss", "held out", *names, "peak memory"), rows)
+
+
+def _phase_row(phase: dict[str, Any]) -> list[str]:
+    lr = phase["lr"]
+    decay = f"{lr['decay']} to {lr['final'] * lr['peak']:.3g}" if "final" in lr else "constant"
+    return [
+        phase["name"],
+        f"{phase['steps']:,}",
+        count(phase["tokens"]),
+        f"{phase['tokens_per_step'] // phase['seq_len']} x {phase['seq_len']}",
+        f"{lr['peak']:.3g}, {decay}",
+        ", ".join(f"{name} {100 * share:.3g}%" for name, share in phase["mix"].items()),
+    ]
+
+
+def _source_row(name: str, source: dict[str, Any]) -> list[str]:
+    def shown(key: str, form: Any = count) -> str:
+        if source.get(key) is None:
+            return "" if source["exact"] else "?"
+        return ("" if source["exact"] else "~") + form(source[key])
+
+    row = [name, shown("documents"), shown("tokens", "{:,}".format if source["exact"] else count)]
+    if "planned_tokens" not in source:
+        return row
+    passes = shown("passes", "{:.2f}".format) + (" (repeats)" if (source["passes"] or 0) > 1 else "")
+    return [*row, shown("held_out_tokens"), count(source["planned_tokens"]), passes, shown("unread_tokens")]

@@ -1,0 +1,37 @@
+"""The console, and numbers as people read them."""
+
+from rich.console import Console
+
+
+def console() -> Console:
+    """Takes no text for markup. In a log file, tables are not squeezed into 80 columns."""
+    plain = Console(markup=False, emoji=False, highlight=False)
+    return plain if plain.is_terminal else Console(markup=False, emoji=False, highlight=False, width=160)
+
+
+def count(value: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if value >= size:
+            return f"{value / size:,.2f}{unit}"
+    return f"{value:,.0f}"
+
+
+def size(value: float) -> str:
+    return f"{value / 1e9:,.1f} GB" if value >= 1e9 else f"{value / 1e6:,.{0 if value >= 1e7 else 1}f} MB"
+
+
+def duration(seconds: float) -> str:
+    minutes, hours = seconds / 60, seconds / 3600
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return (
+        f"{minutes:.0f} min"
+        if minutes < 90
+        else f"{hours:.1f} h"
+        if hours < 48
+        else f"{hours / 24:,.1f} days"
+    )
+
+
+def loss(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"

@@ -1,0 +1,72 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases."""
+
+import hashlib
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from lehr.errors import Refusal
+from lehr.report.metrics import Metrics
+
+
+class Tracker(Protocol):
+    def log(self, metrics: Metrics) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def scalars(metrics: Metrics) -> dict[str, float]:
+    values = metrics | {f"eval_loss/{name}": loss for name, loss in metrics.get("eval_losses", {}).items()}
+    return {key: value for key, value in values.items() if key != "step" and type(value) in (int, float)}
+
+
+class TensorBoard:
+    """Writes events straight to their file: the library's own writer would start a thread and a queue."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboardX.proto import event_pb2
+        from tensorboardX.record_writer import RecordWriter
+
+        folder.mkdir(exist_ok=True)
+        self._event = event_pb2.Event
+        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}.lehr"))
+        self._write(file_version="brain.Event:2")
+        # Tells TensorBoard to forget the steps that an earlier launch made after its last checkpoint.
+        self._write(step=first_step, session_log={"status": event_pb2.SessionLog.START})
+
+    def log(self, metrics: Metrics) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars(metrics).items()]
+        self._write(step=metrics["step"], summary={"value": values})
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()
+
+
+class WeightsAndBiases:
+    def __init__(self, project: str, folder: Path, settings: dict[str, Any]) -> None:
+        import wandb
+
+        identity = hashlib.sha256(str(folder).encode()).hexdigest()[:16]  # a resumed run stays one run there
+        try:
+            self._run = wandb.init(
+                project=project, name=folder.name, id=identity, resume="allow", dir=folder, config=settings
+            )
+        except wandb.Error as error:
+            raise Refusal(f"report.wandb: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from None
+        self._run.define_metric("*", step_metric="step")  # its own step counter cannot go back after a kill
+
+    @staticmethod
+    def check_installed() -> None:
+        if not find_spec("wandb"):
+            raise Refusal("report.wandb needs the wandb package. Install it with `pip install wandb`.")
+
+    def log(self, metrics: Metrics) -> None:
+        self._run.log(scalars(metrics) | {"step": metrics["step"]})
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,0 +1,84 @@
+"""Precision, compilation and micro-batch for one device. They change the speed, and losses by rounding."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from lehr.checkpoint.folder import RunFolder
+from lehr.checkpoint.record import Record
+from lehr.config import ModelSpec, Plan, Run
+from lehr.config.values import TokenCount, rows_per_pass
+from lehr.errors import Refusal
+from lehr.files import lack_of_disk
+from lehr.parallel.hardware import Hardware
+from lehr.resolve import estimates
+
+log = logging.getLogger(__name__)
+
+# Compiling takes about half a minute. It pays when a run is longer than this, by the share that it saves.
+COMPILE_FROM_SECONDS = {"cpu": 1200.0, "cuda": 120.0, "mps": float("inf")}
+# Tokens in a pass beyond which nothing gets faster; on a CPU, more would only leave the cache.
+FAST_PASS_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
+MEMORY_SHARE = 0.8
+
+
+def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:
+    earlier = record.run if record and record.hardware == hardware.name else None
+    precision = run.precision or (
+        earlier.precision if earlier else "bf16" if hardware.prefers_bf16 else "fp32"
+    )
+    if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
+        log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
+        precision = "fp32"
+    pays = estimates.seconds(spec, plan, hardware, precision) > COMPILE_FROM_SECONDS[hardware.kind]
+    compiles = run.compile if run.compile is not None else earlier.compile if earlier else pays
+    run = replace(run, device=hardware.device, precision=precision, compile=compiles)
+    if earlier and {p.seq_len for p in run.phases} <= {p.seq_len for p in earlier.phases}:
+        return replace(run, micro_batch=run.micro_batch or earlier.micro_batch)
+    return replace(run, micro_batch=run.micro_batch or _micro_batch(run, spec, plan, hardware))
+
+
+def _micro_batch(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int | TokenCount:
+    longest = max(plan.phases, key=lambda phase: phase.seq_len)
+    seq_len, rows = longest.seq_len, longest.rows_per_step
+    most = min(rows, rows_per_pass(TokenCount(FAST_PASS_TOKENS[hardware.kind]), seq_len))
+    while (
+        most > 1
+        and estimates.memory_bytes(run, spec, hardware, seq_len, most) > MEMORY_SHARE * hardware.memory
+    ):
+        most -= 1
+    # Equal passes need one compiled graph.
+    size = next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
+    return size if all(phase.seq_len == seq_len for phase in plan.phases) else TokenCount(size * seq_len)
+
+
+def shortcomings(
+    run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, folder: RunFolder
+) -> list[Refusal]:
+    """What this machine lacks for the run."""
+    found = []
+    if run.precision == "bf16" and not hardware.has_bf16:
+        found.append(Refusal(f"{hardware.name} cannot compute in bf16. Use `precision=auto`.", "precision"))
+    memory = estimates.peak_memory_bytes(run, spec, plan, hardware)
+    if memory > 1.25 * hardware.memory:  # the estimate's margin of error
+        problem = f"the run needs about {memory / 1e9:,.1f} GB of memory"
+        way_out = "Lower `micro_batch` or `seq_len`, or choose a smaller model."
+        has = f"{hardware.name} has {hardware.memory / 1e9:,.1f}"
+        found.append(Refusal(f"{problem}, and {has}. {way_out}", "model"))
+    held = sum(file.stat().st_size for file in folder.path.glob("**/*.safetensors"))
+    needed = max(estimates.disk_bytes(run, spec, plan, hardware) - held, estimates.state_bytes(run, spec))
+    if lack := lack_of_disk(folder.path, needed):
+        way_out = "Make room, lower `checkpoint.keep`, or choose another `output`."
+        found.append(Refusal(f"checkpoints and models {lack} {way_out}", "output"))
+    return found
+
+
+def warn_if_synced(path: Path) -> None:
+    parts = [part.lower() for part in Path(os.path.realpath(path)).parts]
+    for service in ("OneDrive", "Dropbox"):
+        if any(part.startswith(service.lower()) for part in parts):
+            log.warning(
+                f"{path} seems to be synced by {service}, which uploads every checkpoint and can lock "
+                "files while they are saved. An `output` outside it is safer."
+            )

@@ -1,0 +1,73 @@
+"""The default recipe: rates, decay and momentum as rules in width and length, and how often to evaluate."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from lehr.config import ModelSpec, Run
+from lehr.config.run import Evaluation, Optimizer
+from lehr.config.schedule import Schedule
+from lehr.config.values import Span
+from lehr.errors import Refusal, suggest
+
+Settings = TypeVar("Settings", Optimizer, Schedule, Evaluation)
+
+BASE_RATE, BASE_WIDTH = 1e-3, 256  # the base rate falls with the root of the width
+PRETRAINED_RATE = 0.1  # of the rate for a new model
+MUON_MULTIPLES = {"hidden": 10.0, "embedding": 100.0, "head": 10.0, "norm": 10.0}
+MAX_EVAL_TOKENS = 2_000_000
+
+
+def filled(settings: Settings, **defaults: Any) -> Settings:
+    """With the defaults in the keys that are left open."""
+    left_open = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    return replace(settings, **left_open)
+
+
+def fill_recipe(run: Run, spec: ModelSpec) -> Run:
+    steps = sum(phase.steps or 0 for phase in run.phases)
+    peak = BASE_RATE * (BASE_WIDTH / spec.hidden_size) ** 0.5
+    peak = float(f"{peak * (PRETRAINED_RATE if run.model and run.model.pretrained else 1):.2g}")
+    uses_muon = run.optimizer.name == "muon"
+
+    def schedule(given: Schedule | None, length: int, cold: bool) -> Schedule:
+        given = given or Schedule()
+        warmup = (min(40, -(-length // 50)) if uses_muon else min(2000, -(-length // 20))) if cold else 0
+        span = Span(share=1.0 if given.decay or given.decay_start is not None else 0.6)
+        given = filled(given, peak=peak, warmup=Span(warmup), decay="linear")
+        return filled(given, decay_span=span, final=0.0) if given.decays else given
+
+    phases = tuple(
+        replace(
+            phase, lr=phase.lr and schedule(phase.lr, phase.steps or 0, not index or phase.reset_optimizer)
+        )
+        for index, phase in enumerate(run.phases)
+    )
+    overall = None if all(phase.lr for phase in phases) else schedule(run.lr, steps, cold=True)
+    optimizer = _optimizer(run.optimizer, spec, steps, (overall or phases[0].lr or Schedule()).peak or peak)
+    return replace(run, phases=phases, lr=overall, optimizer=optimizer, eval=_evaluation(run, steps))
+
+
+def _optimizer(given: Optimizer, spec: ModelSpec, steps: int, peak: float) -> Optimizer:
+    roles = dict.fromkeys(parameter.role for parameter in spec.parameters().values())
+    for role in given.multiples:
+        if role not in roles:
+            raise Refusal(f"this model has no such role. {suggest('', roles)}", f"optimizer.multiples.{role}")
+    usual = {role: MUON_MULTIPLES[role] if given.name == "muon" else 1.0 for role in roles}
+    given = replace(given, multiples=usual | given.multiples)
+    if given.uses_muon:
+        given = filled(given, momentum=0.95, momentum_warmup=200, muon_scaling="aspect")
+    if given.name == "adamw":
+        return filled(given, betas=(0.9, 0.95), weight_decay=0.1)
+    # Decay forgets within 1 / (rate x decay) steps, which should be no less than a fifth of the run.
+    decay = min(0.1, 5 / (peak * MUON_MULTIPLES["hidden"] * steps))
+    return filled(given, betas=(0.8, 0.95), weight_decay=float(f"{decay:.2g}"))
+
+
+def _evaluation(run: Run, steps: int) -> Evaluation:
+    """By default evaluation takes under 3% of the time."""
+    if not run.eval.enabled:
+        return run.eval
+    batch = run.phases[0].tokens_per_step or run.tokens_per_step or 0
+    every = min(1000, max(100, steps // 1000 * 100))
+    given = filled(run.eval, every=every, tokens=min(MAX_EVAL_TOKENS, max(32_768, 8 * batch)))
+    return given if given.sources else filled(given, holdout=0.01)

@@ -1,0 +1,184 @@
+"""Run → Job, one decision after another. It writes to the cache only, and never to the run folder."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from lehr.checkpoint.folder import RunFolder
+from lehr.checkpoint.record import Record
+from lehr.config import ModelSpec, Plan, Run
+from lehr.config.model import Model
+from lehr.config.run import Tokenizer as TokenizerSetting
+from lehr.config.schema import locate
+from lehr.config.treatment import treatments
+from lehr.errors import Refusal
+from lehr.parallel.hardware import Hardware, detect
+from lehr.resolve import edits, execution, sizing
+from lehr.resolve.carry import carry_choices
+from lehr.resolve.corpus import Corpus
+from lehr.resolve.job import Job, Past
+from lehr.resolve.recipe import fill_recipe
+from lehr.resolve.saved import SavedModel
+from lehr.resolve.sources import about
+from lehr.resolve.tokenizer import check_belongs, check_vocabulary, choose_tokenizer
+
+log = logging.getLogger(__name__)
+
+# To train, everything must be there. To read, the data must. To plan, estimates do.
+Purpose = Literal["train", "read", "plan"]
+
+
+def resolve(run: Run, purpose: Purpose) -> Job:
+    assert run.output
+    folder = RunFolder(Path(run.output))
+    try:
+        if purpose == "train":
+            folder.check_ours()
+        try:
+            return _Resolver(run, folder, Past.of(folder), purpose).job()
+        except edits.PastChanged as refusal:
+            if purpose == "train":
+                raise
+            reason = locate(refusal, run.document)
+            log.warning(f"This is shown as a new run. `lehr train` would refuse it: {reason}")
+            return _Resolver(run, folder, None, purpose).job()
+    except Refusal as refusal:
+        raise (locate(refusal, run.document) if refusal.key else refusal) from None
+
+
+class _Resolver:
+    def __init__(self, asked: Run, folder: RunFolder, past: Past | None, purpose: Purpose) -> None:
+        self.asked, self.folder, self.past, self.purpose = asked, folder, past, purpose
+        self.earlier = edits.baseline(asked, past.record) if past else None
+        self.run = carry_choices(asked, self.earlier, past.step) if past and self.earlier else asked
+        self.warnings: list[str] = []
+        self.base: SavedModel | None = None
+        self.most_tokens: int | None = None  # bounds the budget, if lehr has sized the model
+        self.hardware = self._hardware()
+        self.corpus = Corpus(self.run, may_estimate=purpose == "plan")
+
+    def job(self) -> Job:
+        past, corpus = self.past, self.corpus
+        if past and past.step:
+            edits.check_data(self.run, corpus.fingerprints, past.record, past.step)
+        model = self._model()
+        self._open_text(model)
+        spec = model.spec(corpus.vocab_size)
+        request = self._request(Model.of(spec, model.pretrained), spec)
+
+        run = self._with_past(request)
+        plan = Plan(run)
+        run = execution.fill_execution(run, spec, plan, self.hardware, past.record if past else None)
+        finished = bool(past and past.finished and plan.steps == past.step)
+        step = past.step_to_resume(self.folder, finished) if past else 0
+        if not finished:
+            for lack in execution.shortcomings(run, spec, plan, self.hardware, self.folder):
+                self._lacks(lack)
+            execution.warn_if_synced(self.folder.path)
+            corpus.store_for(run, plan)
+            if past and self.earlier:
+                edits.report(self.earlier, request, past.record.run, run, step)
+        if corpus.tokenizer:
+            check_vocabulary(corpus.tokenizer, spec.vocab_size, corpus.all)
+
+        record, warnings = self._record(run, request), self.warnings + corpus.warnings
+        chosen = _left_open(self.asked)
+        return Job(
+            record,
+            spec,
+            plan,
+            corpus,
+            self.hardware,
+            self.folder,
+            self.base,
+            step,
+            finished,
+            chosen,
+            warnings,
+        )
+
+    def _lacks(self, lack: Refusal) -> None:
+        if self.purpose == "train":
+            raise lack
+        self.warnings.append(str(locate(lack, self.asked.document)))
+
+    def _hardware(self) -> Hardware:
+        try:
+            return detect(self.run.device)
+        except Refusal as lack:
+            self._lacks(lack)
+            return detect()
+
+    def _model(self) -> Model:
+        """With its sizes: the user's, those of pretrained weights, or what suits the data and the device."""
+        model = self.run.model or Model()
+        if not model.has_size:
+            flops = sizing.SECONDS[self.hardware.kind] * self.hardware.flops()
+            tokens = sum(data.estimated_tokens for data in self.corpus.training.values())
+            model = replace(model, base=sizing.choose_preset(tokens, flops))
+            self.most_tokens = sizing.affordable_tokens(model.spec(), flops)
+        if not model.pretrained or (self.past and self.past.step and model.hidden_size):
+            return model  # a run that has a checkpoint no longer needs the weights it started from
+        with about("model"):
+            self.base = base = SavedModel.open(model.pretrained)
+        for key, value in model.given.items():
+            if key not in ("rope_base", "norm_eps") and value != getattr(base.spec, key):
+                problem = f"the weights of {base.reference} have {getattr(base.spec, key)}. Remove this key."
+                raise Refusal(problem, f"model.{key}")
+        return replace(Model.of(base.spec, model.base), **model.given)
+
+    def _open_text(self, model: Model) -> None:
+        past, corpus = self.past, self.corpus
+        setting = choose_tokenizer(self.run.tokenizer, model, self.base)
+        self.run = corpus.pinned(replace(self.run, tokenizer=setting))
+        is_kept = past and setting in (past.record.run.tokenizer, past.record.request.tokenizer)
+        corpus.open(self.run, self.folder.tokenizer if is_kept and self.folder.tokenizer.exists() else None)
+        if past and corpus.tokenizer and corpus.tokenizer.fingerprint != past.record.tokenizer:
+            raise edits.PastChanged("tokenizer", "this is another tokenizer", past.step)
+        if self.base and corpus.tokenizer:
+            check_belongs(corpus.tokenizer, self.base)
+
+    def _request(self, model: Model, spec: ModelSpec) -> Run:
+        """What the user asked for, with all that decides the result filled in."""
+        run = sizing.fill_phases(replace(self.run, model=model), spec, self.corpus.training, self.most_tokens)
+        run = fill_recipe(sizing.in_steps(run, self.corpus.pass_tokens(run)), spec)
+        treatments(run.optimizer, spec)  # refuses a rule that cannot apply
+        return run
+
+    def _with_past(self, request: Run) -> Run:
+        if not (self.past and self.earlier):
+            return request
+        step, trained = self.past.step, self.past.record.run
+        edits.check_settings(request, trained, step)
+        run = edits.with_history(request, self.earlier, trained, step) if step else request
+        is_same = run.sources.keys() == trained.sources.keys() and run.tokenizer == trained.tokenizer
+        if run.tokenizer and run.tokenizer.train and not is_same:
+            # Trained again on other sources, it would not be the tokenizer that the run has.
+            return replace(run, tokenizer=TokenizerSetting(str(self.folder.tokenizer)))
+        return run
+
+    def _record(self, run: Run, request: Run) -> Record:
+        context_length = self.base.context_length if self.base else 0
+        if self.past:
+            old = self.past.record
+            context_length = old.base_context_length
+            keys = ("phases", "lr", "tokenizer", "sources")
+            if all(getattr(request, key) == getattr(old.run, key) for key in keys):
+                # The folder's run.yaml was run, and the user's own file must still be recognised later.
+                request = replace(request, **{key: getattr(old.request, key) for key in keys})
+        tokenizer = self.corpus.tokenizer.fingerprint if self.corpus.tokenizer else ""
+        return Record(run, request, self.corpus.fingerprints, tokenizer, self.hardware.name, context_length)
+
+
+def _left_open(asked: Run) -> list[str]:
+    model, tokenizer = asked.model or Model(), asked.tokenizer or TokenizerSetting()
+    given = {
+        "model": model.has_size,
+        "tokenizer": tokenizer.path or tokenizer.train or model.pretrained,
+        "budget": asked.phases[0].has_budget,
+        "seq_len": all(phase.seq_len for phase in asked.phases),
+        "tokens_per_step": asked.tokens_per_step or all(phase.tokens_per_step for phase in asked.phases),
+        "lr": asked.lr or all(phase.lr for phase in asked.phases),
+    }
+    return [name for name, value in given.items() if not value]

@@ -1,0 +1,143 @@
+"""One source of a run: its segments, how many of them are stored, and what is known of its size."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from lehr.config.run import Source
+from lehr.data.cache import Cache, key_of
+from lehr.data.discover import discover
+from lehr.data.prepare import Input, Preparer, Segment
+from lehr.data.selection import Split, split
+from lehr.data.store import Store
+from lehr.data.stream import Stream, pass_length
+from lehr.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+BYTES_PER_TOKEN = 4.2  # for estimates
+LISTED_FILES = 20
+
+
+@dataclass
+class SourceData:
+    key: str  # in the run file
+    source: Source
+    segments: list[Segment]  # none if the hub could not be reached
+    holdout_buckets: int
+    splits: list[Split] = field(default_factory=list)  # of the first segments, as far as they are stored
+    unreachable: str | None = None
+
+    @classmethod
+    def find(
+        cls, key: str, source: Source, buckets: int, seed: int, cache: Cache, patient: bool
+    ) -> "SourceData":
+        """Lists the files. Unless `patient`, a hub that does not answer is noted and not refused."""
+        with about(key):
+            if not source.hub:
+                return cls(key, source, [_local_segment(key, source, cache)], buckets)
+            from lehr.data import hub
+
+            try:
+                commit, segments = hub.list_segments(source, seed, cache, patient)
+            except hub.Unreachable as error:
+                if patient:
+                    raise
+                return cls(key, source, [], buckets, unreachable=str(error))
+            return cls(key, replace(source, revision=commit), segments, buckets)
+
+    @property
+    def fingerprint(self) -> str:
+        return key_of([segment.fingerprint for segment in self.segments])
+
+    @property
+    def is_exact(self) -> bool:
+        return 0 < len(self.splits) == len(self.segments)
+
+    @property
+    def stores(self) -> list[Store]:
+        return [part.training.store for part in self.splits]
+
+    @property
+    def estimated_tokens(self) -> int:
+        """From the files' sizes alone, so it does not depend on what the cache happens to hold."""
+        return int(sum(segment.estimated_text_bytes for segment in self.segments) / BYTES_PER_TOKEN)
+
+    @property
+    def size(self) -> int:
+        """Training tokens, for choices. A hub source's stays an estimate, or they would follow the cache."""
+        exact = self.is_exact and not self.source.hub
+        return self.splits[0].training.tokens if exact else max(1, self.estimated_tokens)
+
+    def pass_tokens(self, chunk_length: int) -> int:
+        """Tokens in one pass, estimated for the segments that are not stored."""
+        rest = sum(segment.estimated_text_bytes for segment in self.segments[len(self.splits) :])
+        return self.stored_tokens(chunk_length) + int(rest / BYTES_PER_TOKEN)
+
+    def stored_tokens(self, chunk_length: int) -> int:
+        return sum(pass_length(part.training.tokens, chunk_length) for part in self.splits)
+
+    def open_stored(self, preparer: Preparer) -> None:
+        """Takes up what the cache already holds."""
+        with about(self.key):
+            while not self.is_exact and self.segments and (store := preparer.stored(self._next)):
+                self._add(store)
+
+    def store(self, preparer: Preparer, tokens: int | None = None, chunk_length: int = 1) -> None:
+        """Stores segments, at least one, until there are `tokens` to train on or none is left."""
+        with about(self.key):
+            while not self.is_exact and (
+                tokens is None or not self.splits or self.stored_tokens(chunk_length) < tokens
+            ):
+                segment = self._next
+                self._add(preparer.store(segment))
+                if self.source.hub:
+                    from lehr.data.hub import discard_downloads
+
+                    discard_downloads(segment, preparer.cache)
+
+    def stream(self, chunk_length: int, seed: int) -> Stream:
+        return Stream(
+            [part.training for part in self.splits], chunk_length, seed if self.source.shuffle else None
+        )
+
+    @property
+    def _next(self) -> Segment:
+        return self.segments[len(self.splits)]
+
+    def _add(self, store: Store) -> None:
+        manifest = store.manifest
+        if manifest.bad_records:
+            number, line, problem = manifest.first_bad_record
+            log.warning(
+                f"{self.key}: skipped {manifest.bad_records:,} bad record{'s' * (manifest.bad_records > 1)}. "
+                f"The first, {store.file_labels[number]}:{line}, {problem}"
+            )
+        # Evaluation reads the first segment only, so that storing more never changes it.
+        self.splits.append(split(store, self.holdout_buckets, allow_ranges=not self.splits))
+        if self.is_exact and not any(store.manifest.text_bytes for store in self.stores):
+            raise Refusal(f"{manifest.description} holds no text. Check the path and `field`.")
+        if not self.splits[-1].by_document:
+            log.warning(
+                f"{self.key}: too few documents ({manifest.documents:,}) to hold some out, so "
+                f"{self.splits[-1].held_out.tokens:,} tokens from inside them are held out for evaluation."
+            )
+
+
+@contextmanager
+def about(key: str) -> Iterator[None]:
+    """Puts a refusal under a key of the run file."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(str(refusal), refusal.key or key) from None
+
+
+def _local_segment(key: str, source: Source, cache: Cache) -> Segment:
+    files, passed_over = discover(source)
+    if passed_over:
+        more = len(passed_over) - LISTED_FILES
+        listed = [*map(str, passed_over[:LISTED_FILES]), *([f"and {more:,} more"] if more > 0 else [])]
+        log.warning("\n  ".join([f"{key}: passed over, as hidden or of no format that lehr reads:", *listed]))
+    return Segment(source, tuple(Input.local(file, cache) for file in files))

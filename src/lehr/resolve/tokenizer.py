@@ -1,0 +1,103 @@
+"""The run's tokenizer: the run folder's own, a named one, a pretrained model's, or a newly trained one."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from lehr.config import Run
+from lehr.config import run as settings
+from lehr.config.model import Model
+from lehr.data.cache import Cache
+from lehr.data.prepare import trained_tokenizer
+from lehr.data.tokenizer import Tokenizer, byte_definition
+from lehr.errors import Refusal
+from lehr.interop import hf_hub
+from lehr.resolve.saved import SavedModel
+from lehr.resolve.sources import SourceData, about
+
+log = logging.getLogger(__name__)
+
+
+def choose_tokenizer(
+    given: settings.Tokenizer | None, model: Model, base: SavedModel | None
+) -> settings.Tokenizer:
+    given = given or settings.Tokenizer()
+    if given.path or given.train:
+        return given
+    if base:
+        return replace(given, path=str(base.folder) if Path(base.reference).exists() else base.reference)
+    if model.vocab_size and model.vocab_size < settings.MIN_TRAINED_VOCABULARY:
+        raise Refusal("is too small to train a tokenizer for. Set `tokenizer: bytes`.", "model.vocab_size")
+    spec = model.spec()
+    fitting = (
+        max(1024, 32 * spec.hidden_size) if spec.hidden_size < 640 else 32_000
+    )  # or the table outweighs the layers
+    return replace(given, train=spec.vocab_size if model.vocab_size or model.base else fitting)
+
+
+def open_tokenizer(
+    run: Run, kept: Path | None, sources: list[SourceData], cache: Cache, may_train: bool
+) -> Tokenizer | None:
+    """`kept` is the copy in a run folder whose setting is unchanged. None if it is yet to be trained."""
+    chosen = run.tokenizer
+    assert chosen
+    if kept and not (chosen.path and Path(chosen.path).exists()):
+        tokenizer = Tokenizer.load(kept)
+    elif chosen.path and chosen.path != "bytes":
+        with about("tokenizer"):
+            tokenizer = Tokenizer.load(_located(chosen.path), chosen.eos, chosen.bos)
+    elif definition := byte_definition() if chosen.path else _trained(chosen, sources, cache, may_train):
+        tokenizer = Tokenizer.parse(definition, eos=chosen.eos, bos=chosen.bos)
+        if tokenizer.size < (chosen.train or 0):
+            log.info(
+                f"The text has enough for a tokenizer of {tokenizer.size:,} tokens, not {chosen.train:,}."
+            )
+    else:
+        return None
+    if run.separators == "bos_eos":
+        return tokenizer.with_leading_bos()
+    if tokenizer.leading_ids:
+        log.warning(
+            "This tokenizer starts every prompt with a token that training does not add. "
+            "`separators: bos_eos` trains on it too."
+        )
+    return tokenizer
+
+
+def check_vocabulary(tokenizer: Tokenizer, table_size: int, sources: list[SourceData]) -> None:
+    way_out = (
+        f"but the model's table has {table_size} rows. Set model.vocab_size to {tokenizer.size} or more."
+    )
+    for data in sources:
+        largest = max((store.manifest.largest_id for store in data.stores), default=0)
+        if largest >= table_size:
+            raise Refusal(f"holds the token id {largest}, {way_out}", data.key)
+    if tokenizer.size > table_size:
+        names = ", ".join(data.key for data in sources)
+        raise Refusal(f"the tokenizer of {names} has ids up to {tokenizer.size - 1}, {way_out}", "model")
+
+
+def check_belongs(tokenizer: Tokenizer, base: SavedModel) -> None:
+    if (base.folder / "tokenizer.json").exists():
+        own = base.tokenizer().backend.get_vocab()
+        if not own.items() <= tokenizer.backend.get_vocab().items():
+            raise Refusal(
+                f"gives other ids than the tokenizer that {base.reference} was trained with. "
+                "Leave `tokenizer` out to use the model's own.",
+                "tokenizer",
+            )
+
+
+def _trained(
+    chosen: settings.Tokenizer, sources: list[SourceData], cache: Cache, may_train: bool
+) -> str | None:
+    assert chosen.train
+    if not all(data.segments for data in sources):
+        return None
+    with about("sources"):
+        return trained_tokenizer([data.segments[0] for data in sources], chosen.train, cache, may_train)
+
+
+def _located(reference: str) -> Path:
+    path = hf_hub.locate(reference, hf_hub.SETTINGS)
+    return path / "tokenizer" if (path / "record.json").is_file() else path

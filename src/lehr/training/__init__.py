@@ -1,0 +1,15 @@
+"""The one loop, and what stands around it."""
+
+from collections.abc import Sequence
+
+from lehr.config import Run
+from lehr.training.callbacks import Callback, Outcome
+from lehr.training.display import Display
+from lehr.training.trainer import Trainer
+
+__all__ = ["Callback", "Display", "Outcome", "Trainer", "train"]
+
+
+def train(run: Run, stop_after: int | None = None, callbacks: Sequence[Callback] = ()) -> Outcome:
+    """Trains or resumes as `lehr train` does, showing the plan and the progress."""
+    return Trainer(run, [Display(), *callbacks]).train(stop_after)

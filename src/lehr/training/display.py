@@ -1,0 +1,44 @@
+"""What `lehr train` shows: the plan, the progress, and how the run ended."""
+
+from typing import TYPE_CHECKING
+
+from lehr.report import metrics, tables
+from lehr.report.progress import Progress
+from lehr.resolve.summary import summarise
+from lehr.text import printable, shell_word
+from lehr.training.callbacks import Callback, Outcome
+
+if TYPE_CHECKING:
+    from lehr.training.trainer import Trainer
+
+
+class Display(Callback):
+    def on_setup(self, trainer: "Trainer") -> None:
+        job = trainer.job
+        self._progress = Progress(job.plan)
+        if not job.finished:
+            tables.print_plan(summarise(job))
+            if job.step:
+                print(f"Resuming after step {job.step:,} of {job.plan.steps:,}.", flush=True)
+
+    def on_step(self, trainer: "Trainer", metrics: metrics.Metrics) -> None:
+        self._progress.show(metrics)
+
+    def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
+        self._progress.close()
+        folder = trainer.job.folder
+        if trainer.job.finished:
+            message = f"This run is already finished, after {outcome.step:,} steps. Its model: {folder.final}"
+        elif outcome.state == "finished":
+            print()
+            tables.print_results(metrics.read(folder.metrics), folder.status()["peak_memory"])
+            message = (
+                f"Finished. The model is in {folder.final}\n"
+                f'Try it: lehr generate {shell_word(folder.path)} --prompt "The"'
+            )
+        elif outcome.state == "stopped":
+            cause = f" by {outcome.interrupted_by}" if outcome.interrupted_by else ""
+            message = f"Stopped{cause} after step {outcome.step:,}. Run the same command to carry on."
+        else:
+            return
+        print(printable(message), flush=True)

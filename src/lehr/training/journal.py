@@ -1,0 +1,126 @@
+"""Everything that a launch writes down as it goes: the record, status.json, metrics and their copies."""
+
+import logging
+import time
+from contextlib import ExitStack
+
+import torch
+
+from lehr.checkpoint.folder import State
+from lehr.config import run_to_mapping
+from lehr.errors import Refusal
+from lehr.evaluation import finite
+from lehr.files import writing_folder
+from lehr.parallel.engine import StepResult
+from lehr.parallel.hardware import peak_memory
+from lehr.report import metrics
+from lehr.report.metrics import Metrics
+from lehr.report.trackers import TensorBoard, Tracker, WeightsAndBiases
+from lehr.resolve.job import Job
+from lehr.text import shell_word
+
+log = logging.getLogger(__name__)
+
+STATUS_SECONDS = 10
+
+
+class Journal:
+    """Holds the run folder's lock from `open` to `close`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._folder = job, job.folder
+        self._held = ExitStack()
+        self._trackers: list[Tracker] = []
+        self._status = self._folder.status()
+        self._peak_memory: dict[str, int] = self._status.get("peak_memory", {}) if job.step else {}
+        self._clock = self._status_at = 0.0
+        self.is_open = False
+        if job.run.report.wandb:
+            WeightsAndBiases.check_installed()
+
+    def open(self, step: int) -> Metrics | None:
+        """Takes the folder back to `step`, and returns that step's metrics."""
+        job, folder = self._job, self._folder
+        with ExitStack() as held:
+            held.enter_context(folder.locked())
+            if folder.status() != self._status:
+                raise Refusal(f"Another process has just trained in {folder.path}. Run the command again.")
+            folder.write_record(job.record)
+            folder.clear_after(step)
+            folder.prune(job.run.checkpoint.keep)
+            if not step or not folder.tokenizer.exists():
+                with writing_folder(folder.tokenizer) as path:
+                    job.tokenizer.save(path)
+            last = metrics.keep_until(folder.metrics, step)
+            self._trackers = (
+                [TensorBoard(folder.path / "tensorboard", step + 1)] if job.run.report.tensorboard else []
+            )
+            if job.run.report.wandb:
+                self._trackers.append(
+                    WeightsAndBiases(job.run.report.wandb, folder.path, run_to_mapping(job.run))
+                )
+            for tracker in self._trackers:
+                held.callback(tracker.close)
+            self.write_status("running", step)
+            self._held, self.is_open = held.pop_all(), True
+        self.restart_clock()
+        return last
+
+    def close(self, state: State, step: int) -> None:
+        with self._held:
+            self.is_open = False
+            self.write_status(state, step)
+
+    def restart_clock(self) -> None:
+        """Throughput counts training alone, not set-up, evaluation or the wait for a save."""
+        self._clock = time.perf_counter()
+
+    def measure(self, step: int, result: StepResult | str) -> Metrics:
+        """The step's line. A step that was not run has the reason in place of a result."""
+        plan, seconds = self._job.plan, time.perf_counter() - self._clock
+        self.restart_clock()
+        phase = plan.phase(step)
+        line: Metrics = {
+            "step": step,
+            "phase": phase.name,
+            "loss": None,
+            "lr": plan.rate(step),
+            "grad_norm": None,
+        }
+        line |= {"tokens": plan.tokens(step), "tokens_per_second": 0.0}
+        if isinstance(result, str):
+            return line | {"skipped": result}
+        line |= {"loss": finite(result.loss), "grad_norm": finite(result.grad_norm)}
+        line |= {"tokens_per_second": round(phase.tokens_per_step / seconds, 1)}
+        if result.spike:
+            line["spike"] = True
+        if not result.accepted:
+            line["skipped"] = "spike" if result.spike else "non-finite"
+            line["bad_steps_in_a_row"] = int(result.rejected_in_a_row)
+        if result.spike or not result.accepted:
+            self._report_trouble(line, result)
+        return line
+
+    def write(self, line: Metrics, again: bool = False) -> None:
+        (metrics.replace_last if again else metrics.append)(self._folder.metrics, line)
+        for tracker in self._trackers:
+            tracker.log(line)
+        if time.monotonic() - self._status_at > STATUS_SECONDS:
+            self.write_status("running", line["step"])
+
+    def write_status(self, state: State, step: int) -> None:
+        job, phase = self._job, self._job.plan.phase(step).name
+        if self.is_open or state != "running":
+            peak = peak_memory(torch.device(job.hardware.device))
+            self._peak_memory[phase] = max(peak, self._peak_memory.get(phase, 0))
+        self._folder.write_status(state, step, steps=job.plan.steps, peak_memory=self._peak_memory)
+        self._status, self._status_at = self._folder.status(), time.monotonic()
+
+    def _report_trouble(self, line: Metrics, result: StepResult) -> None:
+        step = line["step"]
+        trouble = (
+            f"the loss spiked to {result.loss:.3f}" if result.spike else "the loss or gradient is not finite"
+        )
+        command = f"lehr batch {shell_word(self._folder.path)} --step {step}"
+        effect = "" if result.accepted else ", so the update was skipped"
+        log.warning(f"Step {step}: {trouble}{effect}. See its text with: {command}")

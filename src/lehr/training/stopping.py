@@ -1,0 +1,39 @@
+"""Reasons to save and stop before the end: a signal, or a time limit that is about to run out."""
+
+import signal
+import time
+from types import FrameType
+
+from lehr.config.values import Duration
+
+WRITE_BYTES_PER_SECOND = 100e6  # a slow disk, for the time that the last save needs
+
+
+class StopRequests:
+    def __init__(self, limit: Duration | None, started: float, checkpoint_bytes: int) -> None:
+        """`started` is on the clock of `time.time`."""
+        self.reason: str | None = None
+        self._heard_at = self._asked_at = time.time()
+        self._interval = 0.0
+        self._deadline = None
+        if limit:
+            # A save may be under way when the last one is due, and leaving takes a moment too.
+            saving = 2 * checkpoint_bytes / WRITE_BYTES_PER_SECOND + min(2.0, limit.seconds / 5)
+            self._deadline = started + limit.seconds - min(saving, limit.seconds / 2)
+
+    def hear(self, number: int, frame: FrameType | None) -> None:
+        if self.reason is None:
+            self.reason, self._heard_at = signal.Signals(number).name, time.time()
+        elif number == signal.SIGINT and time.time() - self._heard_at > 1:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
+
+    def should_stop(self) -> bool:
+        """Asked between pieces of work, of which the next is taken to be as long as the recent ones."""
+        now = time.time()
+        self._interval, self._asked_at = max(now - self._asked_at, self._interval / 2), now
+        if self.reason is None and self._deadline and now + self._interval > self._deadline:
+            self.reason = "time_limit"
+        return self.reason is not None
+
+    def begin(self) -> None:
+        self.reason, self._asked_at = None, time.time()

@@ -1,0 +1,214 @@
+"""The loop: fetch, step, log, evaluate, save.
+
+Its only state besides the tensors is `step`. A checkpoint is taken after all else that belongs to its step.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
+from lehr.checkpoint.folder import State
+from lehr.checkpoint.saver import Saver
+from lehr.config import Run
+from lehr.config.values import Duration
+from lehr.errors import Failure, Refusal
+from lehr.evaluation import Abandoned, evaluate_run
+from lehr.files import explaining_write
+from lehr.model import Transformer, initialise
+from lehr.parallel.engine import Engine, QueuedStep
+from lehr.report.metrics import Metrics
+from lehr.resolve import estimates
+from lehr.resolve.resolver import resolve
+from lehr.signals import handling_signals
+from lehr.training.callbacks import Callback, Outcome
+from lehr.training.exports import check_export, export
+from lehr.training.journal import Journal
+from lehr.training.stopping import StopRequests
+
+
+class Trainer:
+    """`started` is when the clock of `time_limit` began, as `time.time` gives it; by default now."""
+
+    def __init__(self, run: Run, callbacks: Sequence[Callback] = (), started: float | None = None) -> None:
+        started = started or time.time()
+        self.job = job = resolve(run, "train")
+        self.run, self.plan, self.step = job.run, job.plan, job.step
+        self._callbacks, self._record, self._finished = callbacks, job.record, job.finished
+        if not job.finished:
+            self._journal = Journal(job)
+            self._stop = StopRequests(run.time_limit, started, estimates.state_bytes(job.run, job.spec))
+            self._batches = job.corpus.batches(job.run, job.plan)
+            self._held_out = job.corpus.held_out(job.run)
+            self._saver = Saver(job.folder, job.tokenizer, job.run.checkpoint.keep)
+            self._saved_step, self._saved_at = job.step, time.monotonic()
+            self._unread: tuple[int, QueuedStep | str] | None = None
+            self.engine = Engine(job.run, job.spec)
+            self._restore()
+        self._tell("on_setup")
+
+    @property
+    def model(self) -> Transformer:
+        return self.engine.model
+
+    def train(self, stop_after: int | None = None) -> Outcome:
+        """To the end, to step `stop_after`, or until a signal or the time limit; then it saves."""
+        if self._finished:
+            return self._end("finished")
+        last = self.plan.steps if stop_after is None else min(stop_after, self.plan.steps)
+        self._stop.begin()
+        with handling_signals(self._stop.hear), self._working():
+            while self.step < last and not self._stop.should_stop():
+                self._advance(wait=not self.engine.runs_ahead)
+            return self._conclude()
+
+    def train_step(self) -> Metrics:
+        """One step, with the evaluation and the save that are due. Returns its line of metrics.jsonl."""
+        if self.step == self.plan.steps:
+            raise Refusal(f"The run has made all its {self.plan.steps:,} steps. Raise its budget to go on.")
+        with self._working():
+            self._journal.restart_clock()
+            self._advance(wait=True)
+            if self.step == self.plan.steps:
+                self._conclude()
+        return self._latest
+
+    def close(self) -> None:
+        """After `train_step`: saves the run where it stands and frees its folder."""
+        if not self._finished and self._journal.is_open:
+            with self._working():
+                self._conclude()
+
+    def _advance(self, wait: bool) -> None:
+        step, phase = self.step + 1, self.plan.phase(self.step + 1)
+        if step == phase.steps_before + 1:
+            self.engine.optimizer.begin_phase(phase.reset_optimizer)
+        batch = self._batches[step]
+        skipped = "skip_steps" if self.plan.skips(step) else None if batch.supervised else "no targets"
+        queued = skipped or self.engine.step(batch, self.plan.rate(step))
+        self._log_unread()  # the step before, while the device works on this one
+        self.step, self._unread = step, (step, queued)
+
+        ends_phase = step == phase.last_step
+        evaluates = bool(self._held_out) and (ends_phase or step % (self.run.eval.every or 1) == 0)
+        saves = step < self.plan.steps and (ends_phase or self._save_is_due())
+        if wait or evaluates or saves or ends_phase:
+            self._log_unread(evaluates)
+            if ends_phase:
+                self._end_phase()
+            if saves:
+                self._save(wait=False)
+            self._journal.restart_clock()
+        self._collect_save(wait=False)
+
+    def _log_unread(self, evaluate: bool = False) -> None:
+        if self._unread:
+            (step, queued), self._unread = self._unread, None
+            line = self._journal.measure(step, queued if isinstance(queued, str) else queued.read())
+            self._log(line | self._evaluate() if evaluate else line)
+
+    def _log(self, line: Metrics, again: bool = False) -> None:
+        self._latest = line
+        self._journal.write(line, again)
+        if self._record.run.compile and not self.engine.compiles:  # a resume must not round differently
+            self._record = replace(self._record, run=replace(self.run, compile=False))
+            self.job.folder.write_record(self._record)
+        if not again:
+            self._tell("on_step", line)
+        if "eval_loss" in line:
+            self._tell("on_evaluate", line)
+        if (streak := line.get("bad_steps_in_a_row", 0)) >= self.run.guard.patience:
+            steps = f"{max(line['step'] - streak, self._saved_step) + 1}-{line['step']}"
+            raise Failure(
+                f"Giving up after {streak} bad steps in a row; none of them changed the weights. "
+                f"If the text is at fault, run again with skip_steps={steps}. Otherwise lower the rate."
+            )
+
+    def _evaluate(self) -> Metrics:
+        try:
+            return evaluate_run(self.engine.scorer, self.run, self._held_out, self._stop.should_stop)
+        except Abandoned:
+            return {"eval_pending": True}  # the next launch makes up for it
+
+    def _end_phase(self) -> None:
+        export(self.job, self.model, self.step, self.job.folder.phases / self.plan.phase(self.step).name)
+        self._journal.write_status("running", self.step)
+
+    def _save_is_due(self) -> bool:
+        every = self.run.checkpoint.every
+        if isinstance(every, Duration):
+            return time.monotonic() - self._saved_at >= every.seconds
+        return self.step % every == 0
+
+    def _save(self, wait: bool) -> None:
+        self._collect_save(wait=True)
+        if self.step > self._saved_step:
+            state = self.model.state_dict(), self.engine.optimizer.state()
+            self._saver.save(self.step, self._record, *state, copy=not wait)
+            self._saved_step, self._saved_at = self.step, time.monotonic()
+            self._collect_save(wait)
+
+    def _collect_save(self, wait: bool) -> None:
+        if checkpoint := self._saver.finished(wait):
+            self._tell("on_save", checkpoint.path)
+
+    def _restore(self) -> None:
+        if self.step:
+            checkpoint = self.job.folder.checkpoint(self.step)
+            checkpoint.describe()  # refuses a newer format
+            checkpoint.load(WEIGHTS, self.model.state_dict())
+            checkpoint.load(OPTIMIZER, self.engine.optimizer.state())
+        elif self.job.base:
+            self.job.base.load_into(self.model)
+        else:
+            initialise(self.model, self.run.seed)
+
+    def _open(self) -> None:
+        """Takes the folder, and does what a stop or an edit left undone at this step."""
+        self._latest = line = self._journal.open(self.step) or {}
+        if line.get("eval_pending") and line["step"] == self.step and self._held_out:
+            self._log(
+                {key: line[key] for key in line if key != "eval_pending"} | self._evaluate(), again=True
+            )
+        phase = self.plan.phase(self.step)
+        if self.step == phase.last_step and not (self.job.folder.phases / phase.name).exists():
+            self._end_phase()
+        self._journal.restart_clock()
+
+    def _conclude(self) -> Outcome:
+        self._log_unread()
+        self._save(wait=True)
+        if self.step < self.plan.steps or (self._stop.reason and self._latest.get("eval_pending")):
+            return self._end("stopped", self._stop.reason)
+        export(self.job, self.model, self.step, self.job.folder.final)
+        with self.engine.scorer.uncompiled():
+            check_export(self.job, self.model, self.job.folder.final)
+        self._finished = True
+        return self._end("finished")
+
+    def _end(self, state: State, reason: str | None = None) -> Outcome:
+        if not self.job.finished and self._journal.is_open:
+            self._journal.close(state, self.step)
+        outcome = Outcome(state, self.step, self.job.folder.path, reason)
+        self._tell("on_end", outcome)
+        return outcome
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with explaining_write(self.job.folder.path):
+                if not self._journal.is_open:
+                    self._open()
+                yield
+        except BaseException as error:
+            with suppress(Failure):  # the first error is the one to show
+                self._saver.finished(wait=True)
+            with suppress(OSError):
+                self._end("failed" if isinstance(error, Exception) else "stopped")
+            raise
+
+    def _tell(self, event: str, *details: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, event)(self, *details)

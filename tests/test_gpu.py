@@ -1,0 +1,62 @@
+"""On a CUDA or ROCm device. Run them with `pytest -m gpu`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from support import TINY
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+MODEL = TINY | {"hidden_size": 256, "qk_norm": True}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 2e-2)])
+def test_a_gpu_follows_the_cpu(space, compiled, isolate, precision, tolerance):
+    space.write(model=MODEL, isolate_documents=isolate)
+    space.train("output=cpu", "precision=fp32")
+    space.train("device=cuda", f"precision={precision}", f"compile={compiled}")
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["compile"] is compiled
+    assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=tolerance)
+    assert space.metrics()[-1]["eval_loss"] == pytest.approx(
+        space.metrics("cpu")[-1]["eval_loss"], rel=tolerance
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_deterministic_run_resumes_exactly(space, compiled):
+    space.write(model=MODEL, device="cuda", deterministic=True, compile=compiled)
+    for arguments in (["output=unbroken"], ["--stop-after", 3], []):
+        space.process("train", "run.yaml", *arguments)
+    space.assert_same_run("out", "unbroken")
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_step_never_waits_for_the_device(space, optimizer):
+    trainer = space.trainer("device=cuda", f"optimizer={optimizer}", "isolate_documents=true")
+    batches = trainer.job.corpus.batches(trainer.run, trainer.plan)
+    trainer.engine.step(batches[1], 1e-3).read()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        queued = trainer.engine.step(batches[2], 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert queued.read().accepted
+
+
+def test_a_run_moves_between_gpu_and_cpu(space):
+    space.train("output=cpu", "precision=fp32")
+    space.train("device=cuda", "precision=fp32", "--stop-after", 4)
+    space.train("precision=fp32")
+    assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=1e-3)
+
+
+def test_the_memory_estimate_is_within_a_quarter(space):
+    model, phases = {"base": "100m", "vocab_size": 32_000}, [{"steps": 3, "seq_len": 2048}]
+    space.write(model=model, device="cuda", tokens_per_step=16_384, phases=phases)
+    estimate = space.json("plan", "run.yaml")["estimates"]["memory_bytes"]
+    space.process("train", "run.yaml")
+    assert estimate == pytest.approx(space.status()["peak_memory"]["main"], rel=0.25)

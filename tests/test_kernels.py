@@ -1,0 +1,94 @@
+"""Each fast path against its plain twin, in values and gradients."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lehr.kernels import head_loss as head
+from lehr.kernels.attention import attention, document_mask, plain_attention
+from lehr.kernels.newton_schulz import orthogonalise, plain_orthogonalise
+from lehr.kernels.pointwise import plain_rms_norm, plain_rotate, rms_norm, rotate
+
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+
+
+def assert_twins(fast, plain, inputs, tolerance=2e-5):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    outputs = fast(*inputs).float(), plain(*inputs)
+    weights = torch.randn_like(outputs[1])
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in outputs]
+    for ours, theirs in zip(*results, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("loss_of", [head.chunk_loss, head.chunk_loss_in_place])
+@pytest.mark.parametrize("scale", [1, 60])  # at 60, probabilities underflow
+def test_head_loss(monkeypatch, dtype, loss_of, scale):
+    monkeypatch.setattr(head, "CPU_CHUNK", 1)
+    labels = torch.randint(101, (3, 111))
+    labels[torch.rand(3, 111) < 0.3] = head.IGNORED
+    assert_twins(
+        lambda hidden, weight: head.head_loss(hidden, weight, labels, dtype, loss_of),
+        lambda hidden, weight: head.plain_head_loss(hidden, weight, labels),
+        [torch.randn(3, 111, 16), torch.randn(101, 16) * scale / 4],
+        TOLERANCES[dtype] * scale**0.6,
+    )
+
+
+def test_full_logits_never_exist():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, weight = torch.randn(4, 1024, 8, requires_grad=True), torch.randn(8192, 8, requires_grad=True)
+    with Largest() as largest:
+        head.head_loss(hidden, weight, torch.randint(8192, (4, 1024)), torch.float32).backward()
+    assert 8192 < largest.size <= 4096 * 8192 / 4
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("queries", "keys", "isolate"),
+    [(19, 19, False), (19, 19, True), (1, 9, False), (4, 9, False), (260, 260, True)],
+)
+def test_attention(dtype, queries, keys, isolate):
+    mask = document_mask((torch.rand(2, keys) < 0.2).cumsum(1)) if isolate else None
+    assert_twins(
+        lambda *tensors: attention(*(tensor.to(dtype) for tensor in tensors), mask),
+        lambda *tensors: plain_attention(*tensors, mask),
+        [torch.randn(2, 6, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)],
+        TOLERANCES[dtype],
+    )
+
+
+def test_rms_norm():
+    inputs = [torch.randn(2, 5, 3, 16), torch.randn(16)]
+    assert_twins(lambda *args: rms_norm(*args, 0.1), lambda *args: plain_rms_norm(*args, 0.1), inputs)
+
+
+def test_rotation():
+    angles = torch.randn(1, 5, 1, 4)
+    tables = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+    assert_twins(lambda x: rotate(x, *tables), lambda x: plain_rotate(x, *tables), [torch.randn(2, 5, 3, 8)])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("shape", [(16, 16), (16, 24), (16, 64), (64, 16), (1, 8)])
+def test_orthogonalisation(dtype, shape):
+    matrices = torch.randn(3, *shape) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    expected = torch.stack([plain_orthogonalise(matrix) for matrix in matrices])
+    assert_close(orthogonalise(matrices, dtype).float(), expected, rtol=0, atol=3 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("rank", [0, 1, 3])
+def test_orthogonalisation_of_low_rank_gradients(rank):
+    matrix = torch.randn(128, rank) @ torch.randn(rank, 512)
+    assert_close(
+        orthogonalise(matrix[None], torch.float32)[0], plain_orthogonalise(matrix), rtol=0, atol=1e-3
+    )

@@ -1,0 +1,121 @@
+"""Every key that the run file accepts has an effect."""
+
+from pathlib import Path
+
+from support import TINY, sentences, write_jsonl
+
+from lehr.config import Run
+from lehr.config.schema import _dotted_keys
+
+# Each of these changes the losses or the rates.
+CHANGES = [
+    "seed=1",
+    "tokenizer.train=290",
+    "tokenizer.eos=<|unk|>",
+    "tokenizer.bos=<|unk|>",
+    "model.vocab_size=400",
+    "model.hidden_size=64",
+    "model.layers=1",
+    "model.heads=2",
+    "model.kv_heads=1",
+    "model.head_dim=16",
+    "model.ffn_size=32",
+    "model.tie_embeddings=false",
+    "model.qk_norm=true",
+    "model.rope_base=10",
+    "model.norm_eps=0.1",
+    "sources.b.path=data.jsonl",
+    "sources.b.field=other",
+    "sources.b.encoding=cp1252",
+    "sources.b.format=text",
+    "sources.b.strip=true",
+    "sources.b.shuffle=false",
+    "separators=eos",
+    "isolate_documents=true",
+    "chunk_length=64",
+    "tokens_per_step=64",
+    "optimizer.name=adamw",
+    "optimizer.weight_decay=0.5",
+    "optimizer.clip=0",
+    "optimizer.betas=[0.1, 0.5]",
+    "optimizer.eps=0.1",
+    "optimizer.momentum=0.5",
+    "optimizer.momentum_warmup=0",
+    "optimizer.muon_scaling=none",
+    "optimizer.multiples.norm=0",
+    "optimizer.rules.0.match=*down*",
+    "optimizer.rules.0.name=adamw",
+    "optimizer.rules.0.multiple=0",
+    "optimizer.rules.0.weight_decay=0.7",
+    "phases.0.name=other",
+    "phases.0.tokens=384",
+    "phases.0.steps=3",
+    "phases.0.epochs=0.02",
+    "phases.0.seq_len=16",
+    "phases.0.tokens_per_step=64",
+    "phases.0.mix.b=9",
+    "phases.1.reset_optimizer=true",
+    *(
+        f"{place}lr.{change}"
+        for place in ("", "phases.1.")
+        for change in (
+            *("peak=0.1", "warmup=3", "decay=cosine", "decay_span=1", "decay_start=3", "final=0.5"),
+            *("start_at_zero=true", "length=20", "offset=1"),
+        )
+    ),
+    "skip_steps=2",
+    "eval.enabled=false",
+    "eval.every=2",
+    "eval.tokens=64",
+    "eval.holdout=20%",
+    "eval.mix={b: 1}",
+]
+# Their effect is not on the metrics of a healthy run on local files; the named file shows it.
+ELSEWHERE = {
+    "test_run_file.py": ["output", "tokenizer.path"],
+    "test_export.py": ["model.base"],
+    "test_hub.py": [f"sources.NAME.{key}" for key in ("hub", "config", "split", "revision")],
+    "test_readers.py": ["sources.NAME.bad_records"],
+    "test_batches.py": ["sources.NAME.repeat"],
+    "test_faults.py": ["guard.skip_spikes", "guard.patience", "time_limit"],
+    "test_training.py": ["checkpoint.every", "checkpoint.keep", "report.wandb", "precision", "eval.sources"],
+    "test_machines.py": ["compile", "device", "micro_batch", "deterministic", "report.tensorboard"],
+    "test_store.py": ["cache"],
+}
+
+
+def test_the_lists_cover_every_key():
+    def general(key):
+        return key.replace("phases.1", "phases.0").replace("sources.b", "sources.NAME")
+
+    covered = [general(change.partition("=")[0]) for change in CHANGES]
+    covered += [key for keys in ELSEWHERE.values() for key in keys]
+    keys = {key.replace("eval.sources.NAME", "sources.NAME") for key in _dotted_keys(Run)}
+    assert [key for key in keys if not any(f"{other}.".startswith(f"{key}.") for other in covered)] == []
+    for name, listed in ELSEWHERE.items():
+        text = (Path(__file__).parent / name).read_text(encoding="utf-8")
+        assert [key for key in listed if key.rpartition(".")[2] not in text] == []
+
+
+def test_every_key_has_an_effect(space, subtests):
+    texts = zip(sentences(200, 1), sentences(200, 2), strict=True)
+    write_jsonl("b.jsonl", [{"text": f" {text} ", "other": other} for text, other in texts])
+    Path("b.jsonl").write_text(Path("b.jsonl").read_text().replace("kiln", "Kühlofen"), encoding="utf-8")
+    lr = {"peak": 0.01, "warmup": 2, "decay": "linear"}
+    space.write(
+        tokenizer={"train": 300},
+        separators="bos_eos",
+        model=TINY,
+        sources={"a": "data.jsonl", "b": "b.jsonl"},
+        optimizer={"rules": [{"match": "*up*", "multiple": 5}]},
+        lr=lr | {"decay_span": 6},
+        phases=[
+            {"steps": 4, "seq_len": 32, "mix": {"a": 1, "b": 1}},
+            {"steps": 4, "seq_len": 32, "lr": dict(lr)},
+        ],
+    )
+    space.train()
+    for number, change in enumerate(CHANGES):
+        with subtests.test(change):
+            space.train(change, f"output=changed-{number}")
+            assert space.metrics(f"changed-{number}") != space.metrics()
