@@ -108,10 +108,10 @@ def test_every_key_has_an_effect(space, subtests):
         model=TINY,
         sources={"a": "data.jsonl", "b": "b.jsonl"},
         optimizer={"rules": [{"match": "*up*", "multiple": 5}]},
-        lr=lr | {"decay_span": 6},
+        lr=lr | {"decay_span": 7},
         phases=[
             {"steps": 4, "seq_len": 32, "mix": {"a": 1, "b": 1}},
-            {"steps": 4, "seq_len": 32, "lr": dict(lr)},
+            {"steps": 5, "seq_len": 32, "lr": dict(lr)},
         ],
     )
     space.train()
