@@ -28,7 +28,9 @@ def late_batches(folder: Path) -> None:
     print(f"{job.plan.steps:,} steps of {job.plan.tokens(1):,} tokens from {len(sources)} sources")
     for step, times in seconds.items():
         print(f"  the batch of step {step:,}: {spread([1000 * value for value in times], '.1f')} ms")
-    print("  ratio", spread([late / early for early, late in zip(*seconds.values(), strict=True)]), flush=True)
+    print(
+        "  ratio", spread([late / early for early, late in zip(*seconds.values(), strict=True)]), flush=True
+    )
 
 
 class Ticks(lehr.Callback):
@@ -50,7 +52,9 @@ def save_stall(folder: Path, batch: int, every: int) -> None:
     stalls = [ticks.at[step + every] - ticks.at[step] - every * usual for step in range(every, steps, every)]
     print(f"99M model with AdamW, {usual:.2f} s a step of {batch:,} tokens")
     print(f"  a save costs {spread(stalls)} s")
-    print(f"  that is {statistics.median(stalls) / (RECIPE_INTERVAL * usual):.2%} of {RECIPE_INTERVAL} such steps")
+    print(
+        f"  that is {statistics.median(stalls) / (RECIPE_INTERVAL * usual):.2%} of {RECIPE_INTERVAL} such steps"
+    )
 
 
 def main() -> None:

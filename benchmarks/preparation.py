@@ -1,6 +1,6 @@
 """Preparing text beside the tokenizer library's own batch call, and its memory at ten times the text.
 
-    python benchmarks/preparation.py TEXT TOKENIZER
+python benchmarks/preparation.py TEXT TOKENIZER
 """
 
 import argparse
@@ -50,9 +50,18 @@ def main() -> None:
             with (folder / "text.jsonl").open("w") as file:
                 file.writelines(json.dumps({"text": text}) + "\n" for _ in range(copies) for text in texts)
             shutil.rmtree(folder / "cache", ignore_errors=True)
-            flags = ("--data", folder / "text.jsonl", "--tokenizer", options.tokenizer, "--output", folder / "run")
+            flags = (
+                "--data",
+                folder / "text.jsonl",
+                "--tokenizer",
+                options.tokenizer,
+                "--output",
+                folder / "run",
+            )
             done = launch("lehr", "prepare", *flags, f"cache={folder / 'cache'}")
-            print(f"lehr prepare, {copies} x the text: peak {done.peak_bytes / 1e6:.0f} MB, {done.seconds:.1f} s")
+            print(
+                f"lehr prepare, {copies} x the text: peak {done.peak_bytes / 1e6:.0f} MB, {done.seconds:.1f} s"
+            )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ class Measured:
 
 
 class Contest:
-    def __init__(self, run: Path, folder: Path, device: str, peer_rate: float, rows_for_steps: int | None) -> None:
+    def __init__(
+        self, run: Path, folder: Path, device: str, peer_rate: float, rows_for_steps: int | None
+    ) -> None:
         self.run, self.folder, self.device, self.peer_rate = run, folder, device, peer_rate
         self.output = folder / "lehr"
         self.job = job = resolve(lehr.load_run(run, f"device={device}", output=str(self.output)), "read")
@@ -52,10 +54,16 @@ class Contest:
         done = launch("lehr", "train", self.run, f"device={self.device}", f"output={self.output}", *arguments)
         speeds = [line["tokens_per_second"] for line in read_metrics(self.output)[WARM_STEPS:]]
         own_peak = max(json.loads((self.output / "status.json").read_text())["peak_memory"].values())
-        return Measured(statistics.median(speeds), done.peak_bytes if self.device == "cpu" else own_peak, done.seconds)
+        return Measured(
+            statistics.median(speeds), done.peak_bytes if self.device == "cpu" else own_peak, done.seconds
+        )
 
     def peer(self, setting: dict[str, int], stop_after: int) -> Measured:
-        options = setting | {"steps": self.phase.steps, "stop-after": stop_after, "rows": self.phase.rows_per_step}
+        options = setting | {
+            "steps": self.phase.steps,
+            "stop-after": stop_after,
+            "rows": self.phase.rows_per_step,
+        }
         options |= {"rate": self.peer_rate, "device": self.device}
         done = launch("peer", self.folder, *(f"--{name}={value}" for name, value in options.items()))
         result = json.loads(done.output.splitlines()[-1])
@@ -81,11 +89,16 @@ class Contest:
     @torch.no_grad()
     def held_out_loss(self, model_folder: Path) -> float:
         """One function for both sides: transformers scores the exported model."""
-        model, seq_len = AutoModelForCausalLM.from_pretrained(model_folder).to(self.device), self.phase.seq_len
+        model, seq_len = (
+            AutoModelForCausalLM.from_pretrained(model_folder).to(self.device),
+            self.phase.seq_len,
+        )
         selection = self.job.corpus.held_out(self.job.run)[0].selection
         nats = targets = 0
         for batch in evaluation_batches(selection, seq_len, SCORED_ROWS * seq_len, 8, isolate=False):
-            ids, labels = (torch.from_numpy(array).to(self.device) for array in (batch.input_ids, batch.labels))
+            ids, labels = (
+                torch.from_numpy(array).to(self.device) for array in (batch.input_ids, batch.labels)
+            )
             logits = model(ids).logits.flatten(0, 1)
             nats += torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum").item()
             targets += batch.supervised
@@ -97,14 +110,19 @@ def compare_speed(contest: Contest, setting: dict[str, int], steps: int, rounds:
     for number in range(1, rounds + 1):
         ours, theirs = contest.lehr("--stop-after", steps), contest.peer(setting, steps)
         pairs.append((ours, theirs))
-        print(f"round {number}: lehr {ours.tokens_per_second:,.0f}, peer {theirs.tokens_per_second:,.0f}", flush=True)
+        print(
+            f"round {number}: lehr {ours.tokens_per_second:,.0f}, peer {theirs.tokens_per_second:,.0f}",
+            flush=True,
+        )
     flops, peak = contest.job.spec.flops_per_token(contest.phase.seq_len), contest.job.hardware.peak_flops
     for name, side in zip(("lehr", "peer"), zip(*pairs, strict=True), strict=True):
         speeds, megabytes = [one.tokens_per_second for one in side], [one.peak_bytes / 1e6 for one in side]
         rate = statistics.median(speeds) * flops
         use = f"MFU {rate / peak:.1%}" if peak else f"{rate / 1e9:,.0f} GFLOP/s"
         print(f"{name}: {spread(speeds, ',.0f')} tokens/s, {use}, peak {spread(megabytes, ',.0f')} MB")
-    print("speed ratio", spread([ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in pairs]))
+    print(
+        "speed ratio", spread([ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in pairs])
+    )
     print("memory ratio", spread([ours.peak_bytes / theirs.peak_bytes for ours, theirs in pairs]), flush=True)
 
 
@@ -112,19 +130,26 @@ def compare_time_to_loss(contest: Contest, setting: dict[str, int]) -> None:
     """Whole commands with warm caches. lehr's run is lengthened until it is as good as the peer's."""
     full = contest.phase.steps
     theirs, target = contest.peer(setting, full), contest.held_out_loss(contest.folder / "final")
-    print(f"peer, {full} steps: loss {target:.4f} in {theirs.seconds:.0f} s, {theirs.peak_bytes / 1e6:,.0f} MB")
+    print(
+        f"peer, {full} steps: loss {target:.4f} in {theirs.seconds:.0f} s, {theirs.peak_bytes / 1e6:,.0f} MB"
+    )
     reached = False
     for steps in [*range(full // 5, full, max(1, full // 50)), full]:
         if reached and steps < full:
             continue
         ours, loss = contest.lehr(f"phases.0.steps={steps}"), contest.held_out_loss(contest.output / "final")
         share = f"{ours.seconds / theirs.seconds:.3f} of the peer's time"
-        print(f"lehr, {steps} steps: loss {loss:.4f} in {ours.seconds:.0f} s ({share}), {ours.peak_bytes / 1e6:,.0f} MB", flush=True)
+        print(
+            f"lehr, {steps} steps: loss {loss:.4f} in {ours.seconds:.0f} s ({share}), {ours.peak_bytes / 1e6:,.0f} MB",
+            flush=True,
+        )
         reached = loss <= target
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--to-loss", action="store_true")
@@ -139,7 +164,9 @@ def main() -> None:
             if options.gpu
             else ("5m", 8192, 4096, {"steps": 300, "seq_len": 256})
         )
-        run = options.run or synthetic_run(folder, vocab_size, model=model, tokens_per_step=batch, phases=[phase])
+        run = options.run or synthetic_run(
+            folder, vocab_size, model=model, tokens_per_step=batch, phases=[phase]
+        )
         device = "cuda" if options.gpu else "cpu"
         contest = Contest(run, folder, device, options.peer_rate, None if options.to_loss else options.steps)
         job = contest.job

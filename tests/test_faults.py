@@ -1,6 +1,7 @@
 """Kills, signals, damage, full disks and bad steps."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -15,9 +16,10 @@ from support import assert_same_tensors, sentences, wait_for, write_jsonl
 from test_resume import THREE_PHASES
 
 from lehr.checkpoint import checkpoint
+from lehr.data import prepare
 from lehr.parallel.engine import Engine
 from lehr.parallel.scorer import Scorer
-from lehr.training import exports
+from lehr.training import exports, stopping
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 forking = pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
@@ -93,6 +95,8 @@ def test_pruning_touches_nothing_that_lehr_did_not_write(space):
     Path("out/checkpoints/step-2/notes.txt").write_text("mine")
     shutil.copytree("out/checkpoints/step-2", "out/checkpoints/best")
     Path("out/checkpoints/step-1").mkdir()
+    space.train("--stop-after", 4)
+    Path("out/checkpoints/step-4/.DS_Store").touch()
     space.train()
     assert space.checkpoints() == ["best", "step-1", "step-2", "step-8"]
 
@@ -138,9 +142,10 @@ def test_a_background_save_holds_the_state_of_its_own_step(space, monkeypatch):
 
 
 @posix
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP"])
 def test_a_signal_saves_and_exits_with_75(space, name):
-    with space.start("train", "run.yaml", ENDLESS) as process:
+    not_ignored = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # tests may run under nohup
+    with space.start("train", "run.yaml", ENDLESS, prelude=not_ignored) as process:
         try:
             wait_for(lambda: space.steps_logged() > 2, process)
             assert "Another process is training" in space.train(ENDLESS, expect=2).err
@@ -241,3 +246,38 @@ def test_a_wrong_export_fails_the_run(space, monkeypatch, fault):
     monkeypatch.setattr(exports.hf_weights, "export", faulty)
     assert fault in space.train(expect=1).err
     assert space.status()["state"] == "failed"
+
+
+@posix
+def test_a_closed_pipe_does_not_keep_a_run_from_saving(space):
+    every_step = "import lehr.report.progress as p; p.LINE_SECONDS = 0"
+    with space.start("train", "run.yaml", ENDLESS, prelude=every_step) as process:
+        try:
+            next(line for line in process.stdout if line.startswith("step 2/"))
+            process.stdout.close()
+            seen = space.steps_logged()
+            wait_for(lambda: space.steps_logged() > seen + 2, process)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 75
+        finally:
+            process.kill()
+    assert space.checkpoints() == [f"step-{space.steps_logged()}"]
+
+
+def test_the_time_limit_also_ends_preparation(space, monkeypatch):
+    monkeypatch.setattr(stopping, "MIN_PREPARATION_SECONDS", 0)
+    monkeypatch.setattr(prepare, "build", lambda *_: wait_for(lambda: False))
+    assert "stopped" in space.train("time_limit=1s", expect=75).err
+
+
+def test_a_file_that_is_open_elsewhere_for_a_moment_does_not_end_the_run(space, monkeypatch):
+    replace, refusals = os.replace, itertools.cycle([True, False])
+
+    def as_on_windows(source, target):
+        if next(refusals):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    space.train()
+    assert space.checkpoints() == ["step-8"]

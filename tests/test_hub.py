@@ -79,7 +79,9 @@ def test_an_epoch_reads_every_file(hub, space):
     assert (source["documents"], source["exact"]) == (14 * 60, True)
 
 
-def test_the_revision_is_pinned_and_a_resume_needs_no_network(hub, space):
+@pytest.mark.parametrize("revision", [None, "main"])
+def test_the_revision_is_pinned_and_a_resume_needs_no_network(hub, space, revision):
+    space.write(sources={"web": SOURCE | {"revision": revision}})
     pinned = hub.main
     space.train("output=unbroken", "tokenizer={train: 300}")
     assert len(hub.downloads) == 4  # the tokenizer and the store share them

@@ -155,12 +155,19 @@ def test_a_gpus_memory_decides_the_micro_batch(space, monkeypatch):
     assert "cannot compute in bf16" in space.refusal("precision=bf16")
 
 
-def test_running_out_of_memory_says_what_to_do(space, monkeypatch):
+def test_running_out_of_memory_shrinks_an_open_micro_batch_and_explains_a_set_one(space, monkeypatch):
     def failing(scorer, batch):
-        raise torch.OutOfMemoryError
+        yield from losses(scorer, batch)
+        if scorer.rows_per_pass(32) > 1:
+            raise torch.OutOfMemoryError
 
+    space.train("output=small", "micro_batch=1")
+    losses = Scorer.losses
     monkeypatch.setattr(Scorer, "losses", failing)
-    assert "lower `micro_batch`" in space.train(expect=1).err
+    assert "lower `micro_batch`" in space.train("micro_batch=2", expect=1).err
+    assert "a pass now takes 1 rows" in space.train("--stop-after", 3).err
+    assert "memory" not in space.train().err
+    space.assert_same_run("out", "small")
 
 
 def test_speed_settings_reach_the_step(space, monkeypatch):

@@ -211,7 +211,7 @@ def test_a_cool_down_branches_off_and_leaves_its_parent(space):
     space.write(lr=lr, checkpoint={"every": 4})
     space.train()
     before = snapshot("out")
-    space.lehr("anneal", "out/checkpoints/step-4", "--tokens", 512)
+    assert "Edits" not in space.lehr("anneal", "out/checkpoints/step-4", "--tokens", 512).err
     assert snapshot("out") == before
     assert "already finished" in space.lehr("anneal", "out/checkpoints/step-4", "--tokens", 512).out
     assert rows(space, range(5, 9), "out-anneal-4") == rows(space, range(5, 9))
@@ -226,5 +226,82 @@ def test_a_cool_down_branches_off_and_leaves_its_parent(space):
         (["--output", "out/inside"], "untouched"),
         (["--output", "planned"], "is another run"),
         (["--output", "new", "seed=1"], "seed: 42 → 1"),
+        (["output=out"], "--output"),
     ):
         assert message in space.lehr("anneal", "out", "--tokens", 512, *arguments, expect=2).err
+    assert "is another run" in space.lehr("anneal", "out/checkpoints/step-4", "--tokens", 640, expect=2).err
+    shutil.rmtree("out/checkpoints/step-4")
+    assert "already finished" in space.lehr("anneal", "out/checkpoints/step-4", "--tokens", 512).out
+
+
+def test_a_phase_inherits_nothing_from_the_one_whose_place_it_takes(phased):
+    sources, last = (
+        {"data": "data.jsonl", "other": "other.jsonl"},
+        {"name": "last", "steps": 2, "lr": {"warmup": 1}},
+    )
+    phased.write(sources=sources, phases=[THREE_PHASES[0], THREE_PHASES[2], last])
+    before = phased.json("plan", "run.yaml")["phases"][2]
+    phased.train("--stop-after", 2)
+    phased.write(sources=sources, phases=[THREE_PHASES[0], last])
+    assert phased.json("plan", "run.yaml")["phases"][-1] == before
+
+
+def test_a_dropped_override_is_an_edit_and_one_taken_back_in_time_changes_nothing(phased):
+    phased.write(sources={"data": "data.jsonl", "other": "other.jsonl"})
+    phased.train("output=unbroken")
+    phased.train("--stop-after", 3)
+    phased.train("--stop-after", 3, "lr.peak=0.5", "micro_batch=1", "phases.0.mix={data: 1}")
+    notices = phased.train().err
+    assert all(edit in notices for edit in ("lr.peak: 0.5 → ", "micro_batch: 1 → 4", "mix.other: not set → "))
+    assert phased.column("loss") == phased.column("loss", "unbroken")
+
+
+def test_a_copied_folders_run_file_means_the_copy(space):
+    space.train("--stop-after", 3)
+    shutil.copytree("out", "copy")
+    space.lehr("train", "copy/run.yaml")
+    assert (space.status()["step"], space.status("copy")["step"]) == (3, 8)
+
+
+def test_an_edit_of_the_folders_run_file_is_run_or_kept(space):
+    def edit(old, new):
+        Path("out/run.yaml").write_text(Path("out/run.yaml").read_text().replace(old, new))
+
+    space.train("--stop-after", 3)
+    edit("steps: 8", "steps: 20")
+    assert "run.edited.yaml" in space.train("--stop-after", 4).err
+    assert "steps: 20" in Path("out/run.edited.yaml").read_text()
+    edit("steps: 8", "steps: 10")
+    assert "run.edited.yaml" not in space.lehr("train", "out").err
+    assert space.status()["step"] == 10
+
+
+def test_without_a_whole_checkpoint_the_same_past_is_trained_again(space):
+    space.write(checkpoint={"keep": 1})
+    space.train()
+    first = space.weights()
+    space.train("phases.0.steps=12", "--stop-after", 10)
+    before = space.metrics()
+    Path("out/checkpoints/step-10/model.safetensors").write_bytes(b"")
+    assert "seed: 42 → 7" in space.refusal("phases.0.steps=12", "seed=7")
+    space.train("phases.0.steps=12")
+    assert space.metrics()[:10] == before
+    assert_same_tensors(space.weights(model="phases/main"), first)
+
+
+def test_a_run_cut_short_is_evaluated_and_a_deleted_model_is_written_again(space):
+    space.train("--stop-after", 3)
+    space.train("phases.0.steps=3")
+    assert space.column("eval_loss")[2] > 0
+    shutil.rmtree("out/final")
+    space.train("phases.0.steps=3")
+    assert_same_tensors(space.weights(), space.weights(model="phases/main"))
+
+
+def test_settings_that_could_have_no_effect_are_named(phased):
+    assert "past the schedule's end" in phased.refusal("phases.2.lr.length=3")
+    assert (
+        "`lr` has no effect" in phased.lehr("plan", "run.yaml", "lr=1", "phases.0.lr=1", "phases.1.lr=1").err
+    )
+    phased.train("--stop-after", 9)
+    assert "lr.peak" in phased.refusal("lr.peak=0.5")  # only phases that are over use it

@@ -82,7 +82,6 @@ def test_a_count_parses_exactly_or_is_refused():
         ("phases: [{name: ../up}]", "can name a folder"),
         ("phases: [{name: a, steps: 1}, {name: A, steps: 1}]", "another phase has this name"),
         ("lr: {decay: none, final: 0.1}", "lr.final: has no effect"),
-        ("lr: 1e-3\nphases: [{lr: 1e-4}]", "lr: has no effect"),
         ("optimizer: {name: adamw, momentum: 0.9}", "optimizer.momentum: has no effect"),
         ("eval: {holdout: 0.001%}", "multiple of 0.01%"),
         ("seed: !!python/object/apply:os.getpid []", "no YAML tags"),

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,12 +58,23 @@ def aside(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
+def move(source: Path, target: Path) -> None:
+    """Windows refuses while a job script or a virus scanner has either open, which is soon over."""
+    for pause in (0.01, 0.1, 0.4, 1.5, 3.0):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
+
+
 def write_text(path: Path, text: str) -> None:
     partial = aside(path)
     try:
         partial.write_text(text, encoding="utf-8", newline="\n")
         sync_file(partial)
-        partial.replace(path)
+        move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(path.parent)
@@ -88,10 +100,10 @@ def writing_folder(path: Path) -> Iterator[Path]:
         sync_folder(partial)
         if path.exists():
             for file in sorted(partial.iterdir()):
-                file.replace(path / file.name)
+                move(file, path / file.name)
             sync_folder(path)
         else:
-            partial.rename(path)
+            move(partial, path)
         sync_folder(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -126,5 +138,5 @@ def explaining_write(path: Path) -> Iterator[None]:
     except OSError as error:
         raise Failure(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
-            "Make room, then run the same command again."
+            "Make room or mend the cause, then run the same command again."
         ) from None

@@ -14,6 +14,8 @@ def handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterat
     """Only the main thread can listen; in any other this does nothing."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in _NAMES if in_main_thread and hasattr(signal, name)]
+    if in_main_thread and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)  # a lost terminal, unless under nohup
     earlier = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,8 @@ from lehr.errors import Refusal
 from lehr.files import PARTIAL_SUFFIX, read_json, remove_folder, write_json, write_text
 
 log = logging.getLogger(__name__)
+
+LITTER = {".DS_Store", "desktop.ini", "Thumbs.db"}  # what file browsers leave in a folder
 
 State = Literal["running", "stopped", "finished", "failed"]
 
@@ -47,6 +49,17 @@ class RunFolder:
         write_json(self._record, {"kind": "lehr_run"} | record.to_json())
         write_text(self.path / "run.yaml", dump_run(record.run))
 
+    def keep_edited_run_file(self, launched_from: Path | None) -> None:
+        """run.yaml is about to be rewritten, which must not lose an edit that was never run."""
+        path = self.path / "run.yaml"
+        if not path.exists() or (launched_from and launched_from.exists() and path.samefile(launched_from)):
+            return
+        if self.is_run and path.read_bytes() != dump_run(self.record().run).encode():
+            kept = path.replace(self.path / "run.edited.yaml")
+            log.warning(
+                f"{path} differs from the run, and this command does not read it. It is kept as {kept.name}."
+            )
+
     def status(self) -> dict[str, Any]:
         return read_json(self._status) if self._status.is_file() else {}
 
@@ -56,7 +69,7 @@ class RunFolder:
     def check_ours(self) -> None:
         """Refuses a folder that holds anything but a run, and one that another process is training in."""
         if self.path.exists() and not self.is_run:
-            ours = (self._lock.name, PARTIAL_SUFFIX)
+            ours = (self._lock.name, PARTIAL_SUFFIX, *LITTER)
             if self.path.is_file() or not all(entry.name.endswith(ours) for entry in self.path.iterdir()):
                 raise Refusal(
                     f"{self.path} is not empty and is not a lehr run, so it is left alone. "
@@ -124,7 +137,8 @@ class RunFolder:
         for step in self.checkpoint_steps()[keep:]:
             path = self.checkpoint(step).path
             if self._entries(step) == FILES and not path.is_symlink():
-                remove_folder(path)
+                with suppress(PermissionError):  # on Windows, it is open somewhere; the next save tries again
+                    remove_folder(path)
 
     def _entries(self, step: int) -> set[str]:
-        return {entry.name for entry in self.checkpoint(step).path.glob("*")}
+        return {entry.name for entry in self.checkpoint(step).path.glob("*")} - LITTER

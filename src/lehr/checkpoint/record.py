@@ -8,25 +8,27 @@ from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
 from lehr.files import check_format
 
 FORMAT = 1
+_RUNS = ("run", "asked", "request")
 
 
 @dataclass(frozen=True)
 class Record:
     run: Run  # as it is trained: an edit in mid-run has become a phase of its own
-    request: Run  # as it was last asked for, with lehr's choices filled in
+    asked: Run  # as the user last wrote it
+    request: Run  # the same with lehr's choices filled in
     data: dict[str, str]  # each source's fingerprint
     tokenizer: str  # its fingerprint
     hardware: str  # what precision, compilation and micro-batch were chosen for
     base_context_length: int  # of the weights that the run started from, or 0
 
     def to_json(self) -> dict[str, Any]:
-        runs = {"run": run_to_mapping(self.run), "request": run_to_mapping(self.request)}
+        runs = {key: run_to_mapping(getattr(self, key)) for key in _RUNS}
         return {"format": FORMAT, **vars(self), **runs}
 
     @classmethod
     def from_json(cls, content: dict[str, Any], path: Path) -> "Record":
         check_format(path, content, FORMAT)
-        runs: dict[str, Any] = {key: run_from_mapping(content[key]) for key in ("run", "request")}
+        runs: dict[str, Any] = {key: run_from_mapping(content[key]) for key in _RUNS}
         return cls(**{field.name: content[field.name] for field in fields(cls)} | runs)
 
     def context_length(self, step: int) -> int:

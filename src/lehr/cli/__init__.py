@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 
 from lehr.cli.arguments import parse
 from lehr.errors import Failure, Refusal
@@ -20,7 +20,8 @@ REFUSED, FAILED, STOPPED = 2, 1, 75
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "Note: " if record.levelno >= logging.WARNING else ""
-        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,8 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("lehr: stopped. Run the same command to carry on from what was saved.", file=sys.stderr)
         return STOPPED
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as under `| head`
         return FAILED
     finally:
         log.removeHandler(notices)
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # nobody reads it any more, and Python would fail on it again at exit
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

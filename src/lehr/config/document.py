@@ -32,11 +32,12 @@ class Origin:
 class Document:
     tree: Any = field(default_factory=dict)
     origins: dict[Key, Origin] = field(default_factory=dict)
+    path: Path | None = None
     _values_read: int = 0
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        document = cls(origins={(): Origin(str(path), path.absolute().parent)})
+        document = cls(origins={(): Origin(str(path), path.absolute().parent)}, path=path.absolute())
         document.tree = document._parse(read_text(path, MAX_FILE_MB), (), path) or {}
         if not isinstance(document.tree, dict):
             raise Refusal(f"{path} is not a run file of `key: value` lines. To train on it, use --data.")

@@ -25,10 +25,10 @@ def load_run(
 ) -> Run:
     """Defaults, then the file (or a run folder's), then the keywords, then `dotted.key=value` overrides."""
     file = None if path is None else Path(path)
-    in_run_folder = file is not None and file.is_dir()
-    document = Document.read(file / "run.yaml" if in_run_folder else file) if file else Document()
-    if in_run_folder:
-        document.set(("output",), str(file))  # the folder may have moved since run.yaml was written
+    file = file / "run.yaml" if file and file.is_dir() else file
+    document = Document.read(file) if file else Document()
+    if file and file.name == "run.yaml" and file.with_name("record.json").exists():
+        document.set(("output",), str(file.parent))  # a run folder may have been moved or copied
     if data:
         document.set(("sources",), _named(data))
     for key, value in (("model", model), ("tokenizer", tokenizer), ("output", output)):

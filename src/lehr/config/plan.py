@@ -27,6 +27,7 @@ class PlannedPhase:
     schedule: Schedule  # with its length and offset filled in
     reset_optimizer: bool
     taken_before: Counter[str]  # tokens, by source
+    rows_before: int  # of earlier phases with the same mix, so that cutting a phase in two changes no row
 
     @property
     def last_step(self) -> int:
@@ -37,7 +38,8 @@ class PlannedPhase:
         return self.rows_per_step * self.seq_len
 
     def taken(self, step: int) -> Counter[str]:
-        rows = self.mix.counts((step - self.steps_before) * self.rows_per_step)
+        rows = Counter(self.mix.counts(self.rows_before + (step - self.steps_before) * self.rows_per_step))
+        rows.subtract(self.mix.counts(self.rows_before))
         return self.taken_before + Counter({name: count * self.seq_len for name, count in rows.items()})
 
 
@@ -52,6 +54,7 @@ class Plan:
         for name, phase in zip(run.phase_names, run.phases, strict=True):
             steps, tokens_per_step = phase.steps, phase.tokens_per_step or run.tokens_per_step
             assert steps and tokens_per_step and phase.seq_len and phase.mix, "the run is not resolved"
+            same = self.phases[-1] if self.phases and self.phases[-1].weights == phase.mix else None
             planned = PlannedPhase(
                 name=name,
                 steps_before=before,
@@ -63,6 +66,7 @@ class Plan:
                 schedule=_placed(phase.lr, 0, steps) if phase.lr else _placed(run.lr, before, self.steps),
                 reset_optimizer=phase.reset_optimizer,
                 taken_before=taken,
+                rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
             )
             self.phases.append(planned)
             before, taken = planned.last_step, planned.taken(planned.last_step)

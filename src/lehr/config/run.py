@@ -225,8 +225,6 @@ class Run:
             _check_mix(phase.mix, self.sources, f"{key}.mix")
             self._check_batch(phase, key)
         _check_mix(self.eval.mix, self.eval.sources or self.sources, "eval.mix")
-        if self.lr and all(phase.lr for phase in self.phases):
-            raise Refusal("has no effect, since every phase has its own `lr`. Remove one.", "lr")
 
     @property
     def phase_names(self) -> list[str]:

@@ -2,25 +2,28 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lehr.config import ModelSpec, Run
 from lehr.config.treatment import treatments
+from lehr.config.values import TokenCount
 from lehr.data.batches import Batch
-from lehr.errors import Failure
 from lehr.model import Transformer
 from lehr.optim import Optimizer
+from lehr.parallel.hardware import explaining_memory, is_out_of_memory
 from lehr.parallel.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
 
 class StepResult(NamedTuple):
+    seconds: float
     loss: float
     grad_norm: float
     accepted: float
@@ -28,26 +31,35 @@ class StepResult(NamedTuple):
     rejected_in_a_row: float
 
 
+def _now(device: torch.device) -> Any:
+    """On a GPU, the moment at which it will have done all that is queued."""
+    if device.type == "cuda":
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+    return time.perf_counter()
+
+
 class QueuedStep:
     """A step's figures on their way to the host. Reading them waits for that step, and for no later one."""
 
-    def __init__(self, figures: Tensor) -> None:
+    def __init__(self, figures: Tensor, began: Any) -> None:
         self._figures = figures.to("cpu", non_blocking=figures.is_cuda)
-        self._copied = torch.cuda.current_stream().record_event() if figures.is_cuda else None
+        self._began, self.ended = began, _now(figures.device)
 
     def read(self) -> StepResult:
-        if self._copied:
-            self._copied.synchronize()
-        return StepResult(*self._figures.tolist())
+        if isinstance(self.ended, float):
+            return StepResult(self.ended - self._began, *self._figures.tolist())
+        self.ended.synchronize()
+        return StepResult(self._began.elapsed_time(self.ended) / 1000, *self._figures.tolist())
 
 
 class Engine:
-    def __init__(self, run: Run, spec: ModelSpec) -> None:
+    def __init__(self, run: Run, spec: ModelSpec, may_shrink: bool) -> None:
+        """With `may_shrink`, running out of memory halves the micro-batch."""
         assert run.device and run.precision and run.micro_batch, "the run is not resolved"
         self.device = torch.device(run.device)
         if self.device.type == "cuda":
             _prepare_gpu(self.device, run.deterministic)
-        with self._memory_explained(), self.device:
+        with explaining_memory(), self.device:
             self.model = Transformer(spec)
             self.scorer = Scorer(self.model, run.precision, run.micro_batch)
             self.optimizer = Optimizer(
@@ -57,29 +69,27 @@ class Engine:
                 run.guard.skip_spikes,
                 self.scorer.dtype,
             )
-        self.compiles = False
-        if run.compile:
-            with self._falling_back():
-                self.scorer.compile()
-                self.compiles = True
-        self._deterministic = run.deterministic
+        self.compiles = bool(run.compile)
+        self._deterministic, self._may_shrink = run.deterministic, may_shrink
+        self.restart_clock()
 
     @property
     def runs_ahead(self) -> bool:
         """Whether `step` returns while the device is still at work."""
         return self.device.type == "cuda"
 
+    def restart_clock(self) -> None:
+        """A step's time runs from the end of the one before, or from here."""
+        self._clock = _now(self.device)
+
     def step(self, batch: Batch, rate: float) -> QueuedStep:
-        with self._memory_explained(), _determinism() if self._deterministic else nullcontext():
-            loss = None
-            if self.compiles:
-                with self._falling_back():
-                    loss = self._accumulate(batch)
-            if loss is None:
-                with self.scorer.uncompiled():
-                    loss = self._accumulate(batch)
+        with _determinism() if self._deterministic else nullcontext():
+            while (loss := self._try_to_accumulate(batch)) is None:
+                self.model.zero_grad()
             verdict = self.optimizer.step(rate, loss)
-        return QueuedStep(torch.stack([figure.float() for figure in (loss, *verdict)]))
+        queued = QueuedStep(torch.stack([figure.float() for figure in (loss, *verdict)]), self._clock)
+        self._clock = queued.ended
+        return queued
 
     def _accumulate(self, batch: Batch) -> Tensor:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""
@@ -90,42 +100,41 @@ class Engine:
             mean += share.detach()
         return mean
 
-    @contextmanager
-    def _falling_back(self) -> Iterator[None]:
+    def _try_to_accumulate(self, batch: Batch) -> Tensor | None:
+        """None if it has had to give up some speed, and should be asked again."""
         try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a fault that is not the compiler's comes back uncompiled
-            reason = str(error).strip().partition("\n")[0][:200]
-            log.warning(f"torch.compile does not work here, so training goes on a little slower ({reason})")
-            self.compiles = False
-            self.model.zero_grad()
-
-    @contextmanager
-    def _memory_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise Failure(
-                f"{self.device} ran out of memory. Run the same command with a lower `micro_batch`, "
-                "which changes the speed and not the result."
-            ) from None
+            if self.compiles and not self.scorer.is_compiled:
+                self.scorer.compile()
+            with nullcontext() if self.compiles else self.scorer.uncompiled():
+                return self._accumulate(batch)
+        except Exception as error:
+            rows, seq_len = batch.input_ids.shape
+            half = min(rows, self.scorer.rows_per_pass(seq_len)) // 2
+            if is_out_of_memory(error) and self._may_shrink and half:
+                log.warning(f"{self.device} ran out of memory, so a pass now takes {half} rows.")
+                self.scorer.micro_batch = TokenCount(half * seq_len)
+            elif self.compiles and not is_out_of_memory(error):  # any other fault comes back uncompiled
+                reason = str(error).strip().partition("\n")[0][:200]
+                log.warning(f"torch.compile does not work here, so training is a little slower ({reason})")
+                self.compiles = False
+            else:
+                raise
+            return None
 
 
 def _prepare_gpu(device: torch.device, deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.cuda.set_device(device.index or 0)
-    # Windows would spill into main memory and crawl, where an error says what to do.
+    # Windows would spill into main memory and crawl, where an error leads to a smaller pass.
     torch.cuda.set_per_process_memory_fraction(0.98)
 
 
 @contextmanager
 def _determinism() -> Iterator[None]:
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("error")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before)
+        torch.use_deterministic_algorithms(before)

@@ -2,13 +2,17 @@
 
 import ctypes
 import platform
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
 
-from lehr.errors import Refusal
+from lehr.errors import Failure, Refusal
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first match counts.
 _GPU_PEAKS = {
@@ -51,7 +55,8 @@ class Hardware:
 
 def detect(device: str | None = None) -> Hardware:
     """The named device, or else the fastest one."""
-    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # a driver may be too old
+    has_mps = torch.backends.mps.is_available()
     device = device or ("cuda" if gpus else "mps" if has_mps else "cpu")
     kind, _, index = device.partition(":")
     if (kind == "cuda" and int(index or 0) >= gpus) or (kind == "mps" and not has_mps):
@@ -81,7 +86,8 @@ def cpu_has_bf16() -> bool:
 def _gpu(device: str) -> Hardware:
     properties = torch.cuda.get_device_properties(device)
     bf16 = torch.version.hip is not None or properties.major >= 8
-    known = next((peak * 1e12 for name, peak in _GPU_PEAKS.items() if name in properties.name), None)
+    peaks = (peak for name, peak in _GPU_PEAKS.items() if re.search(rf"{name}\b", properties.name))
+    known = next((peak * 1e12 for peak in peaks), None)
     flops = _GPU_UTILISATION * (known or _USUAL_GPU_PEAK * 1e12)
     return Hardware(device, properties.name, properties.total_memory, bf16, bf16, flops / 5, flops, known)
 
@@ -93,6 +99,25 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 2**25)
         mallopt(trim_threshold, 2**30)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an error of its own."""
+    said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said))
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Failure(
+            "The device ran out of memory. Run the same command with a lower `micro_batch`, which changes "
+            "the speed and not the result. If one row is too much, the model or `seq_len` is too large."
+        ) from None
 
 
 def peak_memory(device: torch.device) -> int:
@@ -107,4 +132,8 @@ def peak_memory(device: torch.device) -> int:
         return psutil.Process().memory_info().peak_wset
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's getrusage also counts the parent that this process was forked from. Sandboxes may lack the line.
+    own = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return 1024 * (int(own[1]) if own else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -3,10 +3,15 @@
 from rich.console import Console
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would end the process
+
+
 def console() -> Console:
     """Takes no text for markup. In a log file, tables are not squeezed into 80 columns."""
-    plain = Console(markup=False, emoji=False, highlight=False)
-    return plain if plain.is_terminal else Console(markup=False, emoji=False, highlight=False, width=160)
+    width = None if Console().is_terminal else 160
+    return _Console(markup=False, emoji=False, highlight=False, width=width)
 
 
 def count(value: float) -> str:

@@ -1,6 +1,10 @@
-"""What was chosen once stays chosen: a key that a request leaves open takes the run folder's value."""
+"""What was chosen once stays chosen: a key that was left open then and now takes the run folder's value.
+
+A key that the user set then and leaves open now is chosen afresh, and so shows up as an edit.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 from lehr.config import Plan, Run
 from lehr.config.model import Model
@@ -9,72 +13,86 @@ from lehr.config.schedule import Schedule
 from lehr.resolve.recipe import filled
 
 
-def carry_choices(request: Run, earlier: Run, step: int) -> Run:
-    over = [phase.last_step <= step for phase in Plan(earlier).phases]
-    same_sources = request.sources.keys() == earlier.sources.keys()
-    phases = list(request.phases)
-    for index, (phase, old) in enumerate(zip(request.phases, earlier.phases, strict=False)):
-        # A mix that is left open takes in a new source, as long as its phase has steps to go.
-        keeps_mix = (same_sources or over[index]) and (old.mix or {}).keys() <= request.sources.keys()
-        phases[index] = _phase(phase, old, keeps_mix)
-    needs_overall = not all(phase.lr for phase in phases)
+def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:
+    """`asked` is the earlier run as the user wrote it, and `resolved` what became of it."""
+    same_sources = run.sources.keys() == asked.sources.keys()
+    earlier = {
+        planned.name: (written, became, same_sources or planned.last_step <= step)
+        for written, became, planned in zip(asked.phases, resolved.phases, Plan(resolved).phases, strict=True)
+    }
+    phases = tuple(
+        _phase(phase, run, *earlier[name]) if name in earlier else phase
+        for name, phase in zip(run.phase_names, run.phases, strict=True)
+    )
+    sizes = chosen(asked, resolved, "chunk_length", "tokens_per_step")
+    if all(phase.tokens_per_step for phase in phases):
+        sizes.pop("tokens_per_step", None)
+    evaluation = filled(run.eval, **chosen(asked.eval, resolved.eval, "every", "tokens"))
     return replace(
-        request,
-        tokenizer=_tokenizer(request.tokenizer or Tokenizer(), earlier.tokenizer or Tokenizer()),
-        model=_model(request.model or Model(), earlier.model or Model()),
-        sources=_sources(request.sources, earlier.sources),
-        chunk_length=request.chunk_length or earlier.chunk_length,
-        tokens_per_step=request.tokens_per_step or earlier.tokens_per_step,
-        optimizer=_optimizer(request.optimizer, earlier.optimizer),
-        lr=_schedule(request.lr or Schedule(), earlier.lr) if needs_overall else None,
-        phases=tuple(phases),
+        filled(run, **sizes),
+        tokenizer=_tokenizer(
+            run.tokenizer or Tokenizer(), asked.tokenizer or Tokenizer(), resolved.tokenizer
+        ),
+        model=_model(run.model or Model(), asked.model or Model(), resolved.model or Model()),
+        sources=_sources(run.sources, asked.sources, resolved.sources),
+        optimizer=_optimizer(run.optimizer, asked.optimizer, resolved.optimizer),
+        lr=None
+        if all(phase.lr for phase in phases)
+        else _schedule(run.lr or Schedule(), asked.lr, resolved.lr),
+        phases=phases,
         eval=replace(
-            filled(request.eval, every=earlier.eval.every, tokens=earlier.eval.tokens),
-            sources=_sources(request.eval.sources, earlier.eval.sources),
+            evaluation, sources=_sources(run.eval.sources, asked.eval.sources, resolved.eval.sources)
         ),
     )
 
 
-def _phase(phase: Phase, old: Phase, keeps_mix: bool) -> Phase:
-    return replace(
-        phase,
-        steps=phase.steps if phase.has_budget else old.steps,
-        seq_len=phase.seq_len or old.seq_len,
-        mix=phase.mix or (old.mix if keeps_mix else None),
-        lr=phase.lr and _schedule(phase.lr, old.lr),
-    )
+def chosen(asked: Any, resolved: Any, *keys: str) -> dict[str, Any]:
+    """Of these keys, or of all, those that lehr filled in."""
+    return {key: getattr(resolved, key) for key in keys or vars(asked) if getattr(asked, key) is None}
 
 
-def _schedule(schedule: Schedule, old: Schedule | None) -> Schedule:
-    if old is None:
+def _phase(phase: Phase, run: Run, asked: Phase, resolved: Phase, keeps_mix: bool) -> Phase:
+    """A mix that is left open takes in a new source, as long as its phase has steps to go."""
+    keys = ["seq_len"]
+    keys += ["mix"] if keeps_mix and (resolved.mix or {}).keys() <= run.sources.keys() else []
+    keys += [] if phase.has_budget or asked.has_budget else ["steps"]
+    phase = filled(phase, **chosen(asked, resolved, *keys))
+    return replace(phase, lr=phase.lr and _schedule(phase.lr, asked.lr, resolved.lr))
+
+
+def _schedule(schedule: Schedule, asked: Schedule | None, resolved: Schedule | None) -> Schedule:
+    if resolved is None:
         return schedule
-    schedule = filled(schedule, peak=old.peak, warmup=old.warmup)
-    if old.decays and schedule.decay in (None, old.decay):
-        return filled(schedule, decay=old.decay, decay_span=old.decay_span, final=old.final)
-    return schedule
+    asked = asked or Schedule()
+    keys = () if schedule.decay == asked.decay else ("peak", "warmup")
+    return filled(schedule, **chosen(asked, resolved, *keys))
 
 
-def _optimizer(optimizer: Optimizer, old: Optimizer) -> Optimizer:
-    if (optimizer.name, optimizer.uses_muon) != (old.name, old.uses_muon):
+def _optimizer(optimizer: Optimizer, asked: Optimizer, resolved: Optimizer) -> Optimizer:
+    if (optimizer.name, optimizer.uses_muon) != (asked.name, asked.uses_muon):
         return optimizer
-    return replace(filled(optimizer, **vars(old)), multiples=old.multiples | optimizer.multiples)
+    multiples = {role: value for role, value in resolved.multiples.items() if role not in asked.multiples}
+    return replace(filled(optimizer, **chosen(asked, resolved)), multiples=multiples | optimizer.multiples)
 
 
-def _tokenizer(tokenizer: Tokenizer, old: Tokenizer) -> Tokenizer:
-    return (
-        tokenizer if tokenizer.path or tokenizer.train else replace(tokenizer, path=old.path, train=old.train)
-    )
+def _tokenizer(tokenizer: Tokenizer, asked: Tokenizer, resolved: Tokenizer | None) -> Tokenizer:
+    if tokenizer.path or tokenizer.train:
+        return tokenizer
+    return filled(tokenizer, **chosen(asked, resolved, "path", "train"))
 
 
-def _model(model: Model, old: Model) -> Model:
-    left_open = not model.has_size or (model.pretrained and model.base == old.base)
-    return replace(old, **model.given) if left_open else model
+def _model(model: Model, asked: Model, resolved: Model) -> Model:
+    if model == asked:
+        return resolved
+    return model if model.has_size or asked.has_size else filled(model, **chosen(asked, resolved))
 
 
-def _sources(sources: dict[str, Source], old: dict[str, Source]) -> dict[str, Source]:
-    """A source without a revision stays at the commit that it had at the start."""
+def _sources(
+    sources: dict[str, Source], asked: dict[str, Source], resolved: dict[str, Source]
+) -> dict[str, Source]:
+    """A branch, a tag or no revision at all stays at the commit that it meant at the start."""
     pinned = dict(sources)
-    for name, source in sources.items():
-        if source.hub and name in old and source.hub == old[name].hub:
-            pinned[name] = replace(source, revision=source.revision or old[name].revision)
+    for name in sources.keys() & asked.keys():
+        if (sources[name].hub, sources[name].revision) == (asked[name].hub, asked[name].revision):
+            pinned[name] = replace(sources[name], revision=resolved[name].revision)
     return pinned

@@ -18,24 +18,24 @@ from lehr.errors import Refusal
 log = logging.getLogger(__name__)
 
 FIXED = ("seed", "model", "separators", "isolate_documents", "chunk_length", "optimizer")
-EXECUTION = ("device", "precision", "compile", "micro_batch")
+SCHEDULED = ("phases", "lr", "tokens_per_step")  # what the history may hold in another form
 
 
 class PastChanged(Refusal):
     def __init__(self, key: str, change: str, step: int) -> None:
         super().__init__(
             f"{change}, but the run in this output folder has trained {step:,} steps the earlier way. "
-            "Undo the edit to carry on, or choose another `output` for a new run.",
+            "To carry on, undo the edit or run `lehr train` on the folder. For a new run, set another `output`.",
             key,
         )
 
 
-def baseline(asked: Run, record: Record) -> Run:
-    """What `asked` is an edit of: the user's own file or, where it is closer to that, the folder's."""
+def baseline(asked: Run, record: Record) -> tuple[Run, Run]:
+    """What `asked` is an edit of, as written and as resolved: the user's own file, or the folder's."""
+    own, folders = (record.asked, record.request), (record.run, record.run)
     if not set(record.run.phase_names) <= set(asked.phase_names):
-        return record.request
-    stated = {key for key, _ in _flattened(run_to_mapping(asked)) if key.startswith("phases")}
-    return min(record.request, record.run, key=lambda run: len(stated & changes(run, asked).keys()))
+        return own
+    return min(own, folders, key=lambda pair: len(changes(pair[0], asked)))
 
 
 def changes(old: Run, new: Run) -> dict[str, str]:
@@ -74,9 +74,7 @@ def check_settings(request: Run, earlier: Run, step: int) -> None:
 def with_history(request: Run, earlier: Run, history: Run, step: int) -> Run:
     """The request, an edit of `earlier`, with the phases of `history` up to `step`."""
     old, new = Plan(earlier), Plan(request)
-    edited = [
-        key for key in changes(earlier, request) if key.split(".")[0] in ("phases", "lr", "tokens_per_step")
-    ]
+    edited = [key for key in changes(earlier, request) if key.split(".")[0] in SCHEDULED]
     if not edited:
         return replace(request, phases=history.phases, lr=history.lr, tokens_per_step=history.tokens_per_step)
 
@@ -90,24 +88,30 @@ def with_history(request: Run, earlier: Run, history: Run, step: int) -> Run:
         after.schedule,
     )
     cut = before.last_step if unchanged else step
-    if new.steps == step and request.lr != earlier.lr:
+    to_come = [
+        phase for phase, planned in zip(request.phases, new.phases, strict=True) if planned.last_step > step
+    ]
+    if request.lr != earlier.lr and request.lr and all(phase.lr for phase in to_come):
         key = next(key for key in edited if key.startswith("lr"))
         raise PastChanged(key, changes(earlier, request)[key], step)
     phases = [*phases_between(Plan(history), 0, cut), *phases_between(new, cut, new.steps)]
-    return replace(request, phases=tuple(phases), lr=None)
+    return replace(request, phases=tuple(phases), lr=None, tokens_per_step=None)
 
 
-def report(earlier: Run, request: Run, history: Run, run: Run, step: int) -> None:
+def report(earlier: Run, request: Run, history: Run, run: Run, step: int, finished: bool) -> None:
     """`earlier` became `request`, and so `history` becomes `run`."""
-    found = {key: change for key, change in changes(earlier, request).items() if key not in EXECUTION}
-    found |= {key: change for key, change in changes(history, run).items() if key in EXECUTION}
+    found = {key: text for key, text in changes(earlier, request).items() if key.split(".")[0] in SCHEDULED}
     plans = Plan(history), Plan(run)
-    if step < plans[1].steps and any(key.startswith(("phases", "lr")) for key in found):
+    if found and step < plans[1].steps:
         rates = (f"{plan.rate(step + 1):.4g}" if step < plan.steps else "not set" for plan in plans)
         found[f"the rate of step {step + 1}"] = " → ".join(rates)
+    unchanged = (*SCHEDULED, "tokenizer")  # it is the same one, wherever it is now read from
+    found |= {key: text for key, text in changes(history, run).items() if key.split(".")[0] not in unchanged}
     if found:
-        lines = (f"{key}: {change}" for key, change in found.items())
-        log.warning("\n  ".join(["Edits that apply from here on:", *lines]))
+        heading = (
+            "Edits that come too late for a finished run:" if finished else "Edits that apply from here on:"
+        )
+        log.warning("\n  ".join([heading, *(f"{key}: {text}" for key, text in found.items())]))
 
 
 def phases_between(plan: Plan, done: int, last: int) -> Iterator[Phase]:

@@ -13,6 +13,8 @@ from lehr.errors import Refusal
 from lehr.files import lack_of_disk
 from lehr.parallel.hardware import Hardware
 from lehr.resolve import estimates
+from lehr.resolve.carry import chosen
+from lehr.resolve.recipe import filled
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +26,18 @@ MEMORY_SHARE = 0.8
 
 
 def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:
-    earlier = record.run if record and record.hardware == hardware.name else None
-    precision = run.precision or (
-        earlier.precision if earlier else "bf16" if hardware.prefers_bf16 else "fp32"
-    )
+    if record and record.hardware == hardware.name:
+        same_lengths = {phase.seq_len for phase in run.phases} <= {
+            phase.seq_len for phase in record.run.phases
+        }
+        keys = ["precision", "compile", *(["micro_batch"] if same_lengths else [])]
+        run = filled(run, **chosen(record.asked, record.run, *keys))
+    precision = run.precision or ("bf16" if hardware.prefers_bf16 else "fp32")
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
         precision = "fp32"
     pays = estimates.seconds(spec, plan, hardware, precision) > COMPILE_FROM_SECONDS[hardware.kind]
-    compiles = run.compile if run.compile is not None else earlier.compile if earlier else pays
-    run = replace(run, device=hardware.device, precision=precision, compile=compiles)
-    if earlier and {p.seq_len for p in run.phases} <= {p.seq_len for p in earlier.phases}:
-        return replace(run, micro_batch=run.micro_batch or earlier.micro_batch)
+    run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
     return replace(run, micro_batch=run.micro_batch or _micro_batch(run, spec, plan, hardware))
 
 

@@ -15,7 +15,7 @@ from lehr.resolve.saved import SavedModel
 @dataclass(frozen=True)
 class Past:
     record: Record
-    step: int  # that the run has reached
+    step: int  # up to which the run is fixed, because something was saved there
     finished: bool
 
     @classmethod
@@ -23,16 +23,18 @@ class Past:
         """None where nothing has been saved yet."""
         if not folder.is_run:
             return None
-        record, status = folder.record(), folder.status()
-        if status.get("state") == "finished" and status["step"] == Plan(record.run).steps:
-            return cls(record, status["step"], finished=True)
-        step = folder.newest_whole_step()
-        return cls(record, step, finished=False) if step or folder.phases.exists() else None
+        record, status, saved = folder.record(), folder.status(), folder.checkpoint_steps()
+        plan = Plan(record.run)
+        has_ended = status.get("state") == "finished" and status["step"] == plan.steps
+        if has_ended and (folder.final.exists() or not saved):
+            return cls(record, plan.steps, finished=True)
+        saved += [phase.last_step for phase in plan.phases if (folder.phases / phase.name).exists()]
+        return cls(record, max(saved), finished=False) if saved else None
 
-    def step_to_resume(self, folder: RunFolder, stays_finished: bool) -> int:
-        if stays_finished or not self.finished:
-            return self.step
-        if not (step := folder.newest_whole_step()):
+    def step_to_resume(self, folder: RunFolder) -> int:
+        """If that is before `step`, the steps between are trained again as they were."""
+        step = folder.newest_whole_step()
+        if self.finished and not step:
             raise Refusal(
                 f"{folder.path} has no checkpoint left to extend the run from. To train its model further, "
                 f"choose another `output` and set `model: {folder.final}`.",

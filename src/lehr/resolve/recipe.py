@@ -9,7 +9,7 @@ from lehr.config.schedule import Schedule
 from lehr.config.values import Span
 from lehr.errors import Refusal, suggest
 
-Settings = TypeVar("Settings", Optimizer, Schedule, Evaluation)
+Settings = TypeVar("Settings", bound=Any)
 
 BASE_RATE, BASE_WIDTH = 1e-3, 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
@@ -42,6 +42,10 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
         )
         for index, phase in enumerate(run.phases)
     )
+    for index, phase in enumerate(phases):
+        lr, length, key = (phase.lr, phase.steps, f"phases.{index}.lr") if phase.lr else (run.lr, steps, "lr")
+        if lr and lr.length and lr.length < lr.offset + (length or 0):
+            raise Refusal("the steps go on past the schedule's end. Raise or remove it.", f"{key}.length")
     overall = None if all(phase.lr for phase in phases) else schedule(run.lr, steps, cold=True)
     optimizer = _optimizer(run.optimizer, spec, steps, (overall or phases[0].lr or Schedule()).peak or peak)
     return replace(run, phases=phases, lr=overall, optimizer=optimizer, eval=_evaluation(run, steps))

@@ -50,8 +50,10 @@ def resolve(run: Run, purpose: Purpose) -> Job:
 class _Resolver:
     def __init__(self, asked: Run, folder: RunFolder, past: Past | None, purpose: Purpose) -> None:
         self.asked, self.folder, self.past, self.purpose = asked, folder, past, purpose
-        self.earlier = edits.baseline(asked, past.record) if past else None
-        self.run = carry_choices(asked, self.earlier, past.step) if past and self.earlier else asked
+        self.run = self.earlier = asked
+        if past:
+            written, self.earlier = edits.baseline(asked, past.record)
+            self.run = carry_choices(asked, written, self.earlier, past.step)
         self.warnings: list[str] = []
         self.base: SavedModel | None = None
         self.most_tokens: int | None = None  # bounds the budget, if lehr has sized the model
@@ -60,7 +62,7 @@ class _Resolver:
 
     def job(self) -> Job:
         past, corpus = self.past, self.corpus
-        if past and past.step:
+        if past:
             edits.check_data(self.run, corpus.fingerprints, past.record, past.step)
         model = self._model()
         self._open_text(model)
@@ -71,14 +73,16 @@ class _Resolver:
         plan = Plan(run)
         run = execution.fill_execution(run, spec, plan, self.hardware, past.record if past else None)
         finished = bool(past and past.finished and plan.steps == past.step)
-        step = past.step_to_resume(self.folder, finished) if past else 0
+        step = 0 if not past else past.step if finished else past.step_to_resume(self.folder)
+        if model.pretrained and not step and not self.base:
+            self._open_base(model)
         if not finished:
             for lack in execution.shortcomings(run, spec, plan, self.hardware, self.folder):
                 self._lacks(lack)
             execution.warn_if_synced(self.folder.path)
             corpus.store_for(run, plan)
-            if past and self.earlier:
-                edits.report(self.earlier, request, past.record.run, run, step)
+        if past:
+            edits.report(self.earlier, request, past.record.run, run, past.step, finished)
         if corpus.tokenizer:
             check_vocabulary(corpus.tokenizer, spec.vocab_size, corpus.all)
 
@@ -118,8 +122,12 @@ class _Resolver:
             tokens = sum(data.estimated_tokens for data in self.corpus.training.values())
             model = replace(model, base=sizing.choose_preset(tokens, flops))
             self.most_tokens = sizing.affordable_tokens(model.spec(), flops)
-        if not model.pretrained or (self.past and self.past.step and model.hidden_size):
+        if not model.pretrained or (self.past and model.hidden_size):
             return model  # a run that has a checkpoint no longer needs the weights it started from
+        return self._open_base(model)
+
+    def _open_base(self, model: Model) -> Model:
+        assert model.pretrained
         with about("model"):
             self.base = base = SavedModel.open(model.pretrained)
         for key, value in model.given.items():
@@ -141,17 +149,22 @@ class _Resolver:
 
     def _request(self, model: Model, spec: ModelSpec) -> Run:
         """What the user asked for, with all that decides the result filled in."""
-        run = sizing.fill_phases(replace(self.run, model=model), spec, self.corpus.training, self.most_tokens)
+        run = sizing.fill_phases(
+            replace(_without_unused(self.run, self.asked), model=model),
+            spec,
+            self.corpus.training,
+            self.most_tokens,
+        )
         run = fill_recipe(sizing.in_steps(run, self.corpus.pass_tokens(run)), spec)
         treatments(run.optimizer, spec)  # refuses a rule that cannot apply
         return run
 
     def _with_past(self, request: Run) -> Run:
-        if not (self.past and self.earlier):
+        if not self.past:
             return request
         step, trained = self.past.step, self.past.record.run
         edits.check_settings(request, trained, step)
-        run = edits.with_history(request, self.earlier, trained, step) if step else request
+        run = edits.with_history(request, self.earlier, trained, step)
         is_same = run.sources.keys() == trained.sources.keys() and run.tokenizer == trained.tokenizer
         if run.tokenizer and run.tokenizer.train and not is_same:
             # Trained again on other sources, it would not be the tokenizer that the run has.
@@ -159,16 +172,24 @@ class _Resolver:
         return run
 
     def _record(self, run: Run, request: Run) -> Record:
-        context_length = self.base.context_length if self.base else 0
+        asked, context_length = self.asked, self.base.context_length if self.base else 0
         if self.past:
             old = self.past.record
             context_length = old.base_context_length
-            keys = ("phases", "lr", "tokenizer", "sources")
-            if all(getattr(request, key) == getattr(old.run, key) for key in keys):
-                # The folder's run.yaml was run, and the user's own file must still be recognised later.
-                request = replace(request, **{key: getattr(old.request, key) for key in keys})
+            if all(getattr(asked, key) == getattr(old.run, key) for key in ("phases", "lr", "sources")):
+                asked, request = old.asked, old.request  # the folder's run.yaml says nothing new
         tokenizer = self.corpus.tokenizer.fingerprint if self.corpus.tokenizer else ""
-        return Record(run, request, self.corpus.fingerprints, tokenizer, self.hardware.name, context_length)
+        return Record(
+            run, asked, request, self.corpus.fingerprints, tokenizer, self.hardware.name, context_length
+        )
+
+
+def _without_unused(run: Run, asked: Run) -> Run:
+    """A top-level key is only the default of the phases, which may all have their own."""
+    unused = [key for key in ("lr", "tokens_per_step") if all(getattr(phase, key) for phase in run.phases)]
+    for key in (key for key in unused if getattr(asked, key)):
+        log.warning(f"The top-level `{key}` has no effect, since every phase has its own.")
+    return replace(run, **dict.fromkeys(unused))  # type: ignore[arg-type]
 
 
 def _left_open(asked: Run) -> list[str]:

@@ -1,5 +1,6 @@
 """What `lehr train` shows: the plan, the progress, and how the run ended."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lehr.report import metrics, tables
@@ -22,10 +23,15 @@ class Display(Callback):
                 print(f"Resuming after step {job.step:,} of {job.plan.steps:,}.", flush=True)
 
     def on_step(self, trainer: "Trainer", metrics: metrics.Metrics) -> None:
-        self._progress.show(metrics)
+        with suppress(OSError):  # a closed pipe or terminal must not end a run before it has saved
+            self._progress.show(metrics)
 
     def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
-        self._progress.close()
+        with suppress(OSError):
+            self._progress.close()
+            self._sum_up(trainer, outcome)
+
+    def _sum_up(self, trainer: "Trainer", outcome: Outcome) -> None:
         folder = trainer.job.folder
         if trainer.job.finished:
             message = f"This run is already finished, after {outcome.step:,} steps. Its model: {folder.final}"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -33,7 +33,7 @@ class Journal:
         self._trackers: list[Tracker] = []
         self._status = self._folder.status()
         self._peak_memory: dict[str, int] = self._status.get("peak_memory", {}) if job.step else {}
-        self._clock = self._status_at = 0.0
+        self._status_at = 0.0
         self.is_open = False
         if job.run.report.wandb:
             WeightsAndBiases.check_installed()
@@ -45,6 +45,7 @@ class Journal:
             held.enter_context(folder.locked())
             if folder.status() != self._status:
                 raise Refusal(f"Another process has just trained in {folder.path}. Run the command again.")
+            folder.keep_edited_run_file(job.run.document.path)
             folder.write_record(job.record)
             folder.clear_after(step)
             folder.prune(job.run.checkpoint.keep)
@@ -63,7 +64,6 @@ class Journal:
                 held.callback(tracker.close)
             self.write_status("running", step)
             self._held, self.is_open = held.pop_all(), True
-        self.restart_clock()
         return last
 
     def close(self, state: State, step: int) -> None:
@@ -71,14 +71,9 @@ class Journal:
             self.is_open = False
             self.write_status(state, step)
 
-    def restart_clock(self) -> None:
-        """Throughput counts training alone, not set-up, evaluation or the wait for a save."""
-        self._clock = time.perf_counter()
-
     def measure(self, step: int, result: StepResult | str) -> Metrics:
         """The step's line. A step that was not run has the reason in place of a result."""
-        plan, seconds = self._job.plan, time.perf_counter() - self._clock
-        self.restart_clock()
+        plan = self._job.plan
         phase = plan.phase(step)
         line: Metrics = {
             "step": step,
@@ -91,7 +86,7 @@ class Journal:
         if isinstance(result, str):
             return line | {"skipped": result}
         line |= {"loss": finite(result.loss), "grad_norm": finite(result.grad_norm)}
-        line |= {"tokens_per_second": round(phase.tokens_per_step / seconds, 1)}
+        line |= {"tokens_per_second": round(phase.tokens_per_step / result.seconds, 1)}
         if result.spike:
             line["spike"] = True
         if not result.accepted:
@@ -106,7 +101,8 @@ class Journal:
         for tracker in self._trackers:
             tracker.log(line)
         if time.monotonic() - self._status_at > STATUS_SECONDS:
-            self.write_status("running", line["step"])
+            with suppress(OSError):  # no reason to end a run
+                self.write_status("running", line["step"])
 
     def write_status(self, state: State, step: int) -> None:
         job, phase = self._job, self._job.plan.phase(step).name

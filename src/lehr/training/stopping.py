@@ -1,12 +1,30 @@
 """Reasons to save and stop before the end: a signal, or a time limit that is about to run out."""
 
+import _thread
 import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from lehr.config.values import Duration
 
+MIN_PREPARATION_SECONDS = 15.0  # enough to get to a commit, so that every launch gains something
 WRITE_BYTES_PER_SECOND = 100e6  # a slow disk, for the time that the last save needs
+
+
+@contextmanager
+def interrupting(limit: Duration | None, started: float) -> Iterator[None]:
+    """Breaks off preparation, which resumes by itself, shortly before the limit, as Ctrl-C would."""
+    left = started + 0.98 * limit.seconds - time.time() if limit else 0
+    timer = threading.Timer(max(left, MIN_PREPARATION_SECONDS), _thread.interrupt_main)
+    if limit and threading.current_thread() is threading.main_thread():
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class StopRequests:

@@ -19,6 +19,7 @@ from lehr.evaluation import Abandoned, evaluate_run
 from lehr.files import explaining_write
 from lehr.model import Transformer, initialise
 from lehr.parallel.engine import Engine, QueuedStep
+from lehr.parallel.hardware import explaining_memory
 from lehr.report.metrics import Metrics
 from lehr.resolve import estimates
 from lehr.resolve.resolver import resolve
@@ -26,7 +27,7 @@ from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.exports import check_export, export
 from lehr.training.journal import Journal
-from lehr.training.stopping import StopRequests
+from lehr.training.stopping import StopRequests, interrupting
 
 
 class Trainer:
@@ -34,7 +35,8 @@ class Trainer:
 
     def __init__(self, run: Run, callbacks: Sequence[Callback] = (), started: float | None = None) -> None:
         started = started or time.time()
-        self.job = job = resolve(run, "train")
+        with interrupting(run.time_limit, started):
+            self.job = job = resolve(run, "train")
         self.run, self.plan, self.step = job.run, job.plan, job.step
         self._callbacks, self._record, self._finished = callbacks, job.record, job.finished
         if not job.finished:
@@ -45,7 +47,7 @@ class Trainer:
             self._saver = Saver(job.folder, job.tokenizer, job.run.checkpoint.keep)
             self._saved_step, self._saved_at = job.step, time.monotonic()
             self._unread: tuple[int, QueuedStep | str] | None = None
-            self.engine = Engine(job.run, job.spec)
+            self.engine = Engine(job.run, job.spec, may_shrink=run.micro_batch is None)
             self._restore()
         self._tell("on_setup")
 
@@ -69,7 +71,7 @@ class Trainer:
         if self.step == self.plan.steps:
             raise Refusal(f"The run has made all its {self.plan.steps:,} steps. Raise its budget to go on.")
         with self._working():
-            self._journal.restart_clock()
+            self.engine.restart_clock()
             self._advance(wait=True)
             if self.step == self.plan.steps:
                 self._conclude()
@@ -100,7 +102,8 @@ class Trainer:
                 self._end_phase()
             if saves:
                 self._save(wait=False)
-            self._journal.restart_clock()
+        if evaluates or saves or ends_phase:
+            self.engine.restart_clock()  # throughput counts training alone
         self._collect_save(wait=False)
 
     def _log_unread(self, evaluate: bool = False) -> None:
@@ -112,8 +115,10 @@ class Trainer:
     def _log(self, line: Metrics, again: bool = False) -> None:
         self._latest = line
         self._journal.write(line, again)
-        if self._record.run.compile and not self.engine.compiles:  # a resume must not round differently
-            self._record = replace(self._record, run=replace(self.run, compile=False))
+        # What the engine had to give up is recorded, or a resume would round differently.
+        actual = {"compile": self.engine.compiles, "micro_batch": self.engine.scorer.micro_batch}
+        if any(getattr(self._record.run, key) != value for key, value in actual.items()):
+            self._record = replace(self._record, run=replace(self.run, **actual))  # type: ignore[arg-type]
             self.job.folder.write_record(self._record)
         if not again:
             self._tell("on_step", line)
@@ -123,7 +128,8 @@ class Trainer:
             steps = f"{max(line['step'] - streak, self._saved_step) + 1}-{line['step']}"
             raise Failure(
                 f"Giving up after {streak} bad steps in a row; none of them changed the weights. "
-                f"If the text is at fault, run again with skip_steps={steps}. Otherwise lower the rate."
+                f"If the text is at fault, run again with skip_steps={steps}. Otherwise lower the rate, "
+                "and delete the checkpoints from after the loss began to rise."
             )
 
     def _evaluate(self) -> Metrics:
@@ -168,14 +174,15 @@ class Trainer:
     def _open(self) -> None:
         """Takes the folder, and does what a stop or an edit left undone at this step."""
         self._latest = line = self._journal.open(self.step) or {}
-        if line.get("eval_pending") and line["step"] == self.step and self._held_out:
+        is_due = line.get("eval_pending") or (self.step == self.plan.steps and "eval_loss" not in line)
+        if is_due and line.get("step") == self.step and self._held_out:
             self._log(
                 {key: line[key] for key in line if key != "eval_pending"} | self._evaluate(), again=True
             )
         phase = self.plan.phase(self.step)
         if self.step == phase.last_step and not (self.job.folder.phases / phase.name).exists():
             self._end_phase()
-        self._journal.restart_clock()
+        self.engine.restart_clock()
 
     def _conclude(self) -> Outcome:
         self._log_unread()
@@ -198,7 +205,7 @@ class Trainer:
     @contextmanager
     def _working(self) -> Iterator[None]:
         try:
-            with explaining_write(self.job.folder.path):
+            with explaining_write(self.job.folder.path), explaining_memory():
                 if not self._journal.is_open:
                     self._open()
                 yield
