@@ -1,10 +1,10 @@
 """What must stay cheap in a long run: the batch of a late step, and the pause for a checkpoint."""
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 from harness import scratch, spread, synthetic_run
 
 import lehr
@@ -48,13 +48,11 @@ def save_stall(folder: Path, batch: int, every: int) -> None:
     run = synthetic_run(folder, 32_000, **settings, phases=phases, checkpoint={"every": every, "keep": 1})
     ticks = Ticks()
     lehr.Trainer(lehr.load_run(run, output=str(folder / "run")), [ticks]).train()
-    usual = statistics.median(ticks.at[step + 1] - ticks.at[step] for step in range(1, steps))
+    usual = np.median([ticks.at[step + 1] - ticks.at[step] for step in range(1, steps)])
     stalls = [ticks.at[step + every] - ticks.at[step] - every * usual for step in range(every, steps, every)]
     print(f"99M model with AdamW, {usual:.2f} s a step of {batch:,} tokens")
     print(f"  a save costs {spread(stalls)} s")
-    print(
-        f"  that is {statistics.median(stalls) / (RECIPE_INTERVAL * usual):.2%} of {RECIPE_INTERVAL} such steps"
-    )
+    print(f"  that is {np.median(stalls) / (RECIPE_INTERVAL * usual):.2%} of {RECIPE_INTERVAL} such steps")
 
 
 def main() -> None:

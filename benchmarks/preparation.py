@@ -59,9 +59,7 @@ def main() -> None:
                 folder / "run",
             )
             done = launch("lehr", "prepare", *flags, f"cache={folder / 'cache'}")
-            print(
-                f"lehr prepare, {copies} x the text: peak {done.peak_bytes / 1e6:.0f} MB, {done.seconds:.1f} s"
-            )
+            print(f"lehr prepare, text x {copies}: peak {done.peak_bytes / 1e6:.0f} MB, {done.seconds:.1f} s")
 
 
 if __name__ == "__main__":

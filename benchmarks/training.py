@@ -138,9 +138,10 @@ def compare_time_to_loss(contest: Contest, setting: dict[str, int]) -> None:
         if reached and steps < full:
             continue
         ours, loss = contest.lehr(f"phases.0.steps={steps}"), contest.held_out_loss(contest.output / "final")
+        memory = f"{ours.peak_bytes / 1e6:,.0f} MB"
         share = f"{ours.seconds / theirs.seconds:.3f} of the peer's time"
         print(
-            f"lehr, {steps} steps: loss {loss:.4f} in {ours.seconds:.0f} s ({share}), {ours.peak_bytes / 1e6:,.0f} MB",
+            f"lehr, {steps} steps: loss {loss:.4f} in {ours.seconds:.0f} s ({share}), {memory}",
             flush=True,
         )
         reached = loss <= target

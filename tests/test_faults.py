@@ -221,7 +221,7 @@ def test_bad_steps_in_a_row_end_the_run_and_can_be_skipped(space, monkeypatch):
     poison(monkeypatch, space, {1, 4, 5, 6}, lambda loss: loss * torch.inf)
     way_out = space.train(expect=1).err.split("run again with ")[1].split(". ")[0]
     assert (space.status()["state"], space.steps_logged()) == ("failed", 6)
-    space.train(way_out)
+    assert "2 of 8 steps made no update: non-finite" in space.train(way_out).out
     assert space.status()["state"] == "finished"
 
 

@@ -21,6 +21,7 @@ def rates(space, steps, **lr):
         ({"warmup": 2, "decay": "none"}, [0.5, 1, 1, 1, 1, 1]),
         ({"warmup": "20%", "decay": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ({"warmup": 2, "decay": "linear", "decay_span": "50%", "final": 0.2}, [0.5, 1, 1, 1, 1, 0.6]),
+        ({"warmup": 2, "decay_span": 1.0}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ({"warmup": 2, "decay": "cosine"}, [0.5, 1, 1, 0.5 + 0.125**0.5, 0.5, 0.5 - 0.125**0.5]),
         ({"warmup": 2, "decay": "1-sqrt"}, [0.5, 1, 1, 0.5, 1 - 0.5**0.5, 1 - 0.75**0.5]),
         ({"warmup": 0, "decay_start": 1, "decay_span": 2, "final": 0.5}, [1, 1, 0.75, 0.5, 0.5, 0.5]),

@@ -130,12 +130,12 @@ def test_an_array_reads_the_same_through_any_window(monkeypatch):
         (
             "a.jsonl",
             b'{"text": "a"}\n{"text": "\\ud83d"}\n',
-            "a.jsonl:2: the record field `text` holds bytes",
+            "field `text` holds '\\ud83d', which is half",
         ),
         ("a.jsonl", b'{"text": "a"}\n' + b"[" * 100_000, "a.jsonl:2: the record is nested too deeply"),
         ("a.json", b'[\n{"text": "a"},\n{"text": []}\n]', "a.json:3: the record field `text` is a list"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', "a.csv:4: the record has 3 fields"),
-        ("a.csv", b'id,text\n1,a\n2,"never closed\n3,c\n', "a.csv:3: the record is not valid CSV"),
+        ("a.csv", b'id,text\n1,a\n2,"closed" early\n', "a.csv:3: the record is not valid CSV"),
     ],
 )
 def test_a_bad_record_is_named_or_skipped_and_counted(space, name, content, expected):
@@ -158,6 +158,8 @@ def test_a_bad_record_is_named_or_skipped_and_counted(space, name, content, expe
         ("a.json", b'[{"text": "a"}', "found the end of the file"),
         ("a.json", b'{\n"text": "a"\n}', "spread over several lines"),
         ("a.csv", b"id;body\n1;a\n", "a.csv:1: the header has no field `text` (its fields: id, body)"),
+        ("a.csv", b'id,text\n1,a\n2,"never closed\n3,c\n', "a.csv:3: a quote opens here"),
+        ("a.jsonl.xz", b"packed", "an archive that lehr does not open"),
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.arrow", b"not arrow", "Cannot read"),
         ("a.jsonl.zst", b"not zstd", "Cannot read"),
@@ -200,6 +202,15 @@ def test_folders_and_globs(space):
     assert "matches no file" in space.refusal("--data", folder / "*.csv")
 
 
-def test_a_run_inside_its_data_does_not_read_itself(space):
-    space.train("--data", ".", "--stop-after", 2)
-    assert "Resuming after step 2" in space.train("--data", ".").out
+@pytest.mark.parametrize("data", [".", "**/*.jsonl", "*"])
+def test_a_run_inside_its_data_does_not_read_itself(space, data):
+    space.train("--data", data, "--stop-after", 2)
+    assert "Resuming after step 2" in space.train("--data", data).out
+
+
+def test_tables_without_quoting_and_with_excels_first_line():
+    Path("a.tsv").write_text('id\ttext\n1\t"Hello" she said\n')
+    assert "format: tsv" in read("a.tsv")[0].problem
+    assert read("a.tsv", format="tsv") == ['"Hello" she said']
+    Path("a.csv").write_text("sep=;\nid;text\n1;a, b\n")
+    assert read("a.csv") == ["a, b"]

@@ -61,7 +61,9 @@ def test_a_count_parses_exactly_or_is_refused():
             "run.yaml:3: phases.0.lr.peek: unknown key. Did you mean `peak`?",
         ),
         ("seq_len: 64", "It belongs at `phases.0.seq_len`"),
-        ("parallel: {tensor: 2}", "parallel: unknown key"),
+        ("parallel: {tensor: 2}", "run.yaml:2: parallel.tensor: lehr trains on one device"),
+        ("batch_size: 8", "It belongs at `tokens_per_step`"),
+        ("checkpoint: {every: 1.5m}", "or a time"),
         ("\nseed: many", "run.yaml:3: seed: expected a whole number"),
         ("phases:\n- steps: 0", "run.yaml:3: phases.0.steps: expected a whole number of 1 or more"),
         ("phases: {steps: 3}", "expected a list"),
@@ -176,3 +178,44 @@ def test_help_and_mistakes_import_nothing_heavy(space):
         result = space.process("train", "run.yaml", mistake, prelude=prelude, expect=2)
         assert "imported set()" in result.out
         assert result.err.count("\n") == 1
+
+
+def test_the_single_device_layout_is_accepted():
+    layout = "parallel: {replicate: 1, shard: auto, tensor: 1, pipeline: 1, context: 1}"
+    assert load(SOURCES + layout).parallel.tensor == 1
+
+
+def test_every_word_after_data_finds_its_place(space):
+    names = ["ch-2.txt", "ch.md", "ch.txt", *(f"{n}.txt" for n in range(9))]
+    for name in names:
+        Path(name).write_text("text " * 99)
+    plan = space.json("plan", "--data", *names[:3], "run.yaml", "seed=1")
+    assert (len(plan["sources"]), plan["steps"]) == (3, 8)
+    (source,) = space.json("plan", "run.yaml", "--data", *names)["sources"].values()
+    assert source["documents"] == 12
+    assert list(load_run(data="books.jsonl").sources) == ["books"]
+    for mistake in ("data.jsonl", "cache"):
+        assert f"use --data {mistake}" in space.lehr("train", mistake, expect=2).err
+
+
+def test_a_folder_does_not_shadow_a_preset():
+    Path("5m").mkdir()
+    assert load(SOURCES, model="5m").model.pretrained is None
+    assert load(SOURCES, model="./5m").model.pretrained == str(Path("5m").absolute())
+
+
+@pytest.mark.parametrize(
+    ("setting", "notice"),
+    [
+        ("lr.warmup=2000", "outlasts"),
+        ("lr.decay_start=100", "would start after"),
+        ("lr={decay_start: 1, decay_span: 2}", "have rate 0"),
+        ("skip_steps=100-200", "beyond the last step"),
+        ("sources.data={path: run.yaml, field: body}", "no effect on plain text"),
+        ("sources.data=run.yaml", "read as one plain text"),
+        ("output=.", "is not a lehr run"),
+    ],
+)
+def test_settings_that_would_not_do_what_they_say_get_a_notice(space, setting, notice):
+    assert "Note" not in space.lehr("plan", "run.yaml").err
+    assert notice in space.lehr("plan", "run.yaml", setting).err

@@ -5,6 +5,7 @@ from pathlib import Path
 from support import TINY, sentences, write_jsonl
 
 from lehr.config import Run
+from lehr.config.run import Parallel
 from lehr.config.schema import _dotted_keys
 
 # Each of these changes the losses or the rates.
@@ -72,7 +73,7 @@ CHANGES = [
 ]
 # Their effect is not on the metrics of a healthy run on local files; the named file shows it.
 ELSEWHERE = {
-    "test_run_file.py": ["output", "tokenizer.path"],
+    "test_run_file.py": ["output", "tokenizer.path", *(f"parallel.{axis}" for axis in vars(Parallel()))],
     "test_export.py": ["model.base"],
     "test_hub.py": [f"sources.NAME.{key}" for key in ("hub", "config", "split", "revision")],
     "test_readers.py": ["sources.NAME.bad_records"],

@@ -104,6 +104,9 @@ def test_a_cut_store_is_rebuilt_and_a_newer_one_refused(space):
     (folder,) = Path("cache/stores").glob("*/")
     os.truncate(folder / "tokens.bin", 10)
     assert built(space) == ["data.jsonl"]
+    (folder / "store.json").write_text("")
+    assert space.json("cache")["stores"][0]["state"] == "damaged"
+    assert built(space) == ["data.jsonl"]
     (folder / "store.json").write_text(json.dumps({"format": 99}))
     assert "Upgrade lehr" in space.refusal()
 

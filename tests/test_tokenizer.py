@@ -107,3 +107,11 @@ def test_an_id_beyond_the_table_is_refused_and_a_larger_table_is_not(space):
     space.train("model.vocab_size=320")
     assert space.weights()["model.embed_tokens.weight"].shape[0] == 320
     assert space.json("generate", "out", "--temperature", 100, "--seed", 1)["text"]
+
+
+def test_a_tokenizer_that_cannot_spell_the_text_is_named(space):
+    word_tokenizer(["<unk>", "glass"])
+    assert "no tokens for much of this text" in space.lehr("plan", "run.yaml", "tokenizer=tokenizer.json").err
+    backend = tokenizers.Tokenizer(models.WordLevel({"</s>": 0}, "absent"))
+    backend.save("tokenizer.json")
+    assert "sources.data: the tokenizer cannot encode" in space.refusal("tokenizer=tokenizer.json")

@@ -121,6 +121,21 @@ def test_evaluation_repeats_and_leaves_training_alone(space):
     assert losses[-1] == pytest.approx(space.json("eval", "out", "--data", "held.jsonl")["loss"], rel=1e-5)
 
 
+def test_evaluation_can_be_turned_off_over_a_holdout(space):
+    space.train()
+    space.train("eval.enabled=false", "output=off")
+    assert space.column("loss") == space.column("loss", "off")
+    assert space.column("eval_loss", "off") == [None] * 8
+
+
+@pytest.mark.parametrize("width", [64, 1024])
+def test_the_first_loss_is_that_of_guessing(space, width):
+    space.train(
+        f"model={{hidden_size: {width}, layers: 1, vocab_size: 8192}}", "phases.0.steps=1", "optimizer=adamw"
+    )
+    assert space.column("loss")[0] == pytest.approx(np.log(8192), abs=0.5)
+
+
 def test_each_source_and_phase_is_evaluated_and_kept(space):
     write_jsonl("digits.jsonl", [str(7**n) for n in range(200)])
     phases = [

@@ -23,7 +23,7 @@ def demo_run(output: str, *overrides: str) -> Run:
     settings = {
         "output": output,
         "model": PRESET,
-        "sources": {"python": {"path": str(library / "*.py"), "bad_records": "skip"}},
+        "sources": {"python": {"path": str(library / "*.py"), "format": "text", "bad_records": "skip"}},
         "phases": [{"tokens": tokens}],
         "compile": False,
     }

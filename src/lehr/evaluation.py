@@ -76,6 +76,7 @@ def evaluate_model(
     selection, manifest = data.splits[0].training, data.stores[0].manifest
 
     seq_len = seq_len or min(saved.context_length, MAX_DEFAULT_SEQ_LEN)
+    seq_len = min(seq_len, selection.tokens)
     per_pass = TokenCount(min(8192, FAST_PASS_TOKENS[hardware.kind]))
     scorer = Scorer(saved.load(hardware.device), "fp32", per_pass)
     isolate = saved.packing.get("isolate_documents", False)

@@ -61,7 +61,11 @@ class RunFolder:
             )
 
     def status(self) -> dict[str, Any]:
-        return read_json(self._status) if self._status.is_file() else {}
+        """Empty if it is missing or damaged: the checkpoints tell the same."""
+        try:
+            return read_json(self._status)
+        except Refusal:
+            return {}
 
     def write_status(self, state: State, step: int, **details: Any) -> None:
         write_json(self._status, {"state": state, "step": step, "world_size": 1, **details})
@@ -70,7 +74,10 @@ class RunFolder:
         """Refuses a folder that holds anything but a run, and one that another process is training in."""
         if self.path.exists() and not self.is_run:
             ours = (self._lock.name, PARTIAL_SUFFIX, *LITTER)
-            if self.path.is_file() or not all(entry.name.endswith(ours) for entry in self.path.iterdir()):
+            if self.path.is_file() or not all(
+                entry.name.endswith(ours) or (entry / "locks/CACHEDIR.TAG").exists()
+                for entry in self.path.iterdir()
+            ):
                 raise Refusal(
                     f"{self.path} is not empty and is not a lehr run, so it is left alone. "
                     "Choose another folder.",

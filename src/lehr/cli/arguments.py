@@ -35,6 +35,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if after_data:
             arguments.data = [word for word in arguments.data if word not in after_data]
         names_file = "tokenizer" in arguments and words and not _is_override(words[0])
+        run_files = [
+            word for word in getattr(arguments, "data", []) if word.lower().endswith((".yaml", ".yml"))
+        ]
+        if "tokenizer" in arguments and len(run_files) == 1 < len(arguments.data) and not names_file:
+            arguments.data.remove(run_files[0])
+            words, names_file = run_files + words, True
         arguments.file, arguments.overrides = (words[0], words[1:]) if names_file else (None, words)
     return arguments
 
@@ -93,7 +99,12 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("--data", required=True, action="extend", nargs="+", metavar="PATH", help="a file, folder or glob")
     add("settings", nargs="*", metavar="key=value", help="keys of a source, like field=body")
-    add("--seq-len", type=count, metavar="N", help="default: the model's context, up to 2048")
+    add(
+        "--seq-len",
+        type=_typed(whole_number(1, 2**20)),
+        metavar="N",
+        help="default: the model's context, up to 2048",
+    )
     add("--tokens", type=count, metavar="N", help="score this many, in evenly spaced rows (default: all)")
     add("--device", help="cpu, mps, cuda or cuda:N")
 

@@ -154,6 +154,8 @@ def generate(arguments: Namespace) -> Result:
 
 def export(arguments: Namespace) -> Result:
     folder = Path(arguments.folder).absolute()
+    if any(parent.is_file() for parent in folder.parents):
+        raise Refusal(f"{folder} lies inside a file. Name a new folder.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise Refusal(f"{folder} is not empty, so it is left alone. Name a new folder.")
     from lehr.resolve.saved import SavedModel

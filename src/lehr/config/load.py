@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,30 @@ from lehr.config.run import Run
 from lehr.config.schema import build, to_plain
 from lehr.errors import Refusal
 
+MAX_NAMED_SOURCES = 8  # more paths than this after --data are one source
+_DATA_NAME = re.compile(r"\.(txt|md|jsonl|ndjson|csv|tsv|parquet|arrow|zst|gz)$", re.IGNORECASE)
+
 
 def load_run(
     path: str | os.PathLike | None = None,
     *overrides: str,
-    data: Sequence[str] = (),
+    data: str | Sequence[str] = (),
     model: str | None = None,
     tokenizer: str | None = None,
     output: str | None = None,
 ) -> Run:
     """Defaults, then the file (or a run folder's), then the keywords, then `dotted.key=value` overrides."""
     file = None if path is None else Path(path)
-    file = file / "run.yaml" if file and file.is_dir() else file
+    if file and file.is_dir():
+        if not (file := file / "run.yaml").exists():
+            raise Refusal(f"{path} has no run.yaml. To train on the text in it, use --data {path}.")
+    elif file and _DATA_NAME.search(file.name):
+        raise Refusal(f"{path} is data, not a run file. To train on it, use --data {path}.")
     document = Document.read(file) if file else Document()
     if file and file.name == "run.yaml" and file.with_name("record.json").exists():
         document.set(("output",), str(file.parent))  # a run folder may have been moved or copied
     if data:
-        document.set(("sources",), _named(data))
+        document.set(("sources",), _named([data] if isinstance(data, str) else [str(path) for path in data]))
     for key, value in (("model", model), ("tokenizer", tokenizer), ("output", output)):
         if value is not None:
             document.set((key,), value)
@@ -59,11 +67,13 @@ def dump_run(run: Run) -> str:
     return yaml.safe_dump(to_plain(run), sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
-def _named(paths: Sequence[str]) -> dict[str, str]:
-    sources: dict[str, str] = {}
+def _named(paths: Sequence[str]) -> dict[str, Any]:
+    if len(paths) > MAX_NAMED_SOURCES:  # a glob that the shell has expanded
+        return {_stem(str(Path(paths[0]).parent)): {"path": list(paths)}}
+    sources: dict[str, Any] = {}
     for path in paths:
-        name = _stem(path)
-        sources[f"{name}-{len(sources) + 1}" if name in sources else name] = path
+        names = (f"{_stem(path)}-{n}" if n > 1 else _stem(path) for n in count(1))
+        sources[next(name for name in names if name not in sources)] = path
     return sources
 
 

@@ -134,7 +134,8 @@ class Model:
             if name not in values:
                 raise Refusal(f"`{name}` is missing. Add it, or start from a preset with `base: 100m`.")
         width = values["hidden_size"]
-        heads = values.setdefault("heads", max(1, width // values.get("head_dim", 64)))
+        fitting = (n for n in range(width // values.get("head_dim", 64), 1, -1) if width % (2 * n) == 0)
+        heads = values.setdefault("heads", next(fitting, 1))
         ffn_size = -(-8 * width // 192) * 64  # 8/3 of the width, rounded up to a multiple of 64
         derived = {"vocab_size": 32_000, "kv_heads": heads, "head_dim": width // heads, "ffn_size": ffn_size}
         return ModelSpec(**derived | values)

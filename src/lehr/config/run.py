@@ -26,7 +26,7 @@ from lehr.config.values import (
 )
 from lehr.errors import Refusal, suggest
 
-Format = Literal["text", "jsonl", "json", "csv", "parquet", "arrow"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 OptimizerName = Literal["muon", "adamw"]
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 HOLDOUT_BUCKETS = 10_000
@@ -153,9 +153,8 @@ class Evaluation:
     @property
     def holdout_buckets(self) -> int:
         """Documents whose hash bucket is below this are held out."""
-        if not self.enabled or self.sources:
-            return 0
-        return int(exact(self.holdout or 0.01) * HOLDOUT_BUCKETS)
+        usual = 0.01 if self.enabled and not self.sources else 0.0
+        return int(exact(self.holdout or usual) * HOLDOUT_BUCKETS)
 
 
 @dataclass(frozen=True)
@@ -174,6 +173,22 @@ class Guard:
 class Reporting:
     tensorboard: bool = True
     wandb: str | None = None  # a Weights & Biases project
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """Devices along each axis. A run file for several is refused, and never trained some other way."""
+
+    replicate: Count | None = None
+    shard: Count | None = None
+    tensor: Count | None = None
+    pipeline: Count | None = None
+    context: Count | None = None
+
+    def __post_init__(self) -> None:
+        for axis, devices in vars(self).items():
+            if devices not in (None, 1):
+                raise Refusal("lehr trains on one device. Set this to 1, or remove it.", axis)
 
 
 def _device(text: str) -> str:
@@ -203,6 +218,7 @@ class Run:
     report: Reporting = field(default_factory=Reporting)
     time_limit: Duration | None = None
     device: Annotated[str, _device] | None = None
+    parallel: Parallel | None = None
     precision: Literal["bf16", "fp32"] | None = None
     compile: bool | None = None
     micro_batch: MicroBatch | None = None

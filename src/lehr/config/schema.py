@@ -14,10 +14,18 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from lehr.config.document import SHORTHAND, Document, Key
+from lehr.config.model import PRESETS
 from lehr.config.values import PATH, PATH_OR_NAME, boolean
 from lehr.errors import Refusal, suggest
 
 _NAME_OR_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# What other trainers call lehr's keys.
+_OTHER_NAMES = {
+    "batch_size": "tokens_per_step",
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "data": "sources",
+}
 
 
 def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
@@ -88,6 +96,7 @@ def _way_out(name: str, section: Any) -> str:
     """The nearest key of this section or, for a misplaced key, the place where it belongs."""
     from lehr.config.run import Run
 
+    name = _OTHER_NAMES.get(name, name)
     homes = [f"`{home}`" for home in _dotted_keys(Run) if home.rpartition(".")[2] == name]
     if homes:
         return f"It belongs at {' or '.join(homes[:3])}."
@@ -130,12 +139,14 @@ def _text(text: str) -> str:
 def _place(text: str, kind: str, folder: Path) -> str:
     path = os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111, leaves ~unknown as it is
     is_name = kind == PATH_OR_NAME and _NAME_OR_HUB_ID.fullmatch(text) and not text.lower().endswith(".json")
-    return text if is_name and not Path(path).exists() else path
+    is_builtin = text.lower() in (*PRESETS, "bytes")  # a folder of such a name is written ./5m
+    return text if is_name and (is_builtin or not Path(path).exists()) else path
 
 
 def _wrong(expected: str, value: Any, key: Key, document: Document) -> Refusal:
     found = {dict: "a mapping", list: "a list", NoneType: "nothing"}.get(type(value)) or f"`{value!s:.80}`"
-    return locate(Refusal(f"expected {expected}, found {found}."), document, key)
+    hint = " Put quotes around text that starts with a bracket." if expected == "text" and value else ""
+    return locate(Refusal(f"expected {expected}, found {found}.{hint}"), document, key)
 
 
 def _is_structure(value: Any) -> bool:

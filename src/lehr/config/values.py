@@ -75,7 +75,7 @@ class Span:
     @classmethod
     def parse(cls, text: str) -> "Span":
         expected = "a number of steps (100) or a share (1%)"
-        if not text.endswith("%"):
+        if not text.endswith("%") and not re.fullmatch(r"1\.0*", text):  # 1.0 is all, and 1 is one step
             value = _quantity(text, _MAGNITUDES, expected)
             if value >= 0 and value.denominator == 1:
                 return cls(steps=int(value))
@@ -109,7 +109,7 @@ class Duration:
 
 def interval(text: str) -> int | Duration:
     try:
-        if text[-1:].lower() == "m" and text[:-1].strip().isdigit():
+        if text[-1:].lower() == "m":
             raise ValueError  # 30m is meant as minutes, but would read as millions of steps
         return Duration.parse(text) if text.lower().endswith(tuple(_SECONDS)) else whole_number(1)(text)
     except ValueError:

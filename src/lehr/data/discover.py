@@ -20,6 +20,7 @@ FORMATS: dict[str, Format] = {
 }
 COMPRESSIONS = {".zst": "zstd", ".zstd": "zstd", ".gz": "gzip", ".bz2": "bz2"}
 
+_OTHER_ARCHIVES = {".xz", ".zip", ".7z", ".tar", ".tgz", ".rar", ".lz4"}
 # What `datasets` and Python keep beside data.
 _BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "__pycache__"}
 
@@ -52,6 +53,8 @@ def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
         names_its_files = Path(pattern).is_file() or (suffix and not glob.has_magic(suffix))
         found: list[Path] = []
         for match in matches(pattern):
+            if str(match) != pattern and any(map(_is_lehrs_own, _folders_matched(match, pattern))):
+                continue
             for path in _walk(match, passed_over) if match.is_dir() else [match]:
                 wanted = source.format or format_of(path) or (names_its_files and path == match)
                 (found if wanted else passed_over).append(path)
@@ -60,8 +63,17 @@ def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
                 f"{pattern} holds no file that lehr reads ({', '.join(FORMATS)}). "
                 "To read other files as plain text, name them by a glob like *.py, or set `format: text`."
             )
+        if packed := [path for path in found if path.suffix.lower() in _OTHER_ARCHIVES]:
+            raise Refusal(
+                f"{packed[0]} is an archive that lehr does not open. Unpack it, or use .zst or .gz."
+            )
         files |= {path: DataFile.at(path, source) for path in sorted(found, key=PurePath.as_posix)}
     return list(files.values()), sorted(set(passed_over) - files.keys())
+
+
+def _folders_matched(match: Path, pattern: str) -> Iterator[Path]:
+    """Those that a glob's wildcards led through."""
+    return (folder for folder in (match, *match.parents) if not Path(pattern).is_relative_to(folder))
 
 
 def _walk(folder: Path, passed_over: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -37,7 +37,7 @@ def pieces(blocks: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
 def encode_pieces(tokenizer: Tokenizer, batch: list[tuple[str, str]]) -> Iterator[list[int]]:
     """The ids of each (context, piece). The library spreads the batch over all cores."""
     texts = [context + piece for context, piece in batch]
-    encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+    encodings = tokenizer.encode_all(texts)
     for (context, piece), encoding in zip(batch, encodings, strict=True):
         ids, known = encoding.ids, tokenizer.encode(context) if context else []
         yield ids[len(known) :] if ids[: len(known)] == known else tokenizer.encode(piece)

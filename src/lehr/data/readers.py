@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -122,12 +123,13 @@ def _read_csv(file: DataFile, source: Source) -> Records:
     with _open_text(file, source) as text:
         lines = json_records.bounded_lines(text, file.label)
         top = [next(lines, "")]
-        while top[-1].isspace():
-            top.append(next(lines, ""))
+        while top[-1].isspace() or re.fullmatch(r'"?sep=."?\s*', top[-1]):  # Excel's line, and blank ones
+            top[-1:] = ["\n", next(lines, "")]
         if not top[-1]:
             return
         delimiter = _delimiter(top[-1], f"{file.label}:{len(top)}", source)
-        rows = csv.reader(chain(top, lines), delimiter=delimiter, strict=True)
+        quoting: Any = csv.QUOTE_NONE if file.format == "tsv" else csv.QUOTE_MINIMAL
+        rows = csv.reader(chain(top, lines), delimiter=delimiter, quoting=quoting, strict=True)
         header: list[str] = []
         while True:
             line = rows.line_num + 1
@@ -136,7 +138,13 @@ def _read_csv(file: DataFile, source: Source) -> Records:
             except StopIteration:
                 return
             except csv.Error as error:
-                yield BadRecord(line, f'is not valid CSV ({error}). Inside quotes, write " as "".')
+                problem = f'is not valid CSV ({error}). Inside quotes, write " as "".'
+                problem += " If quotes are plain text in this file, set `format: tsv`." * (delimiter == "\t")
+                if rows.line_num > line:  # it has swallowed other rows, which could not be counted
+                    raise Refusal(
+                        f"{file.label}:{line}: a quote opens here, and the record {problem}"
+                    ) from None
+                yield BadRecord(line, problem)
                 continue
             if not any(cell.strip() for cell in row):
                 continue
@@ -154,7 +162,7 @@ def _delimiter(header: str, place: str, source: Source) -> str:
     if not header.isprintable() and any(c == "\0" or "\udc80" <= c <= "\udcff" for c in header):
         raise Refusal(f"{place}: the header {undecodable(source)}")
     candidates = {delimiter: next(csv.reader([header], delimiter=delimiter)) for delimiter in ",\t;|"}
-    if ".tsv" in place.lower():
+    if ".tsv" in place.lower() or source.format == "tsv":
         candidates = {"\t": candidates["\t"]} | candidates
     for delimiter, names in candidates.items():
         if find_field(names, source.field):
@@ -187,7 +195,8 @@ def _columns(schema: pa.Schema, file: DataFile, source: Source) -> list[str]:
     text = find_field(schema.names, source.field)
     if text is None:
         raise Refusal(f"{file.label} {missing_field(schema.names, source)}")
-    return [text, *(name for name in ID_FIELDS if name in schema.names and name != text)]
+    ids = (name for name in ID_FIELDS if name in schema.names and name != text)
+    return [text, *(name for name in ids if not pa.types.is_temporal(schema.field(name).type))]
 
 
 def _table_records(batches: Iterator[pa.RecordBatch], source: Source) -> Records:
@@ -207,6 +216,7 @@ _READERS: dict[str, Callable[[DataFile, Source], Records]] = {
     "jsonl": _read_json,
     "json": _read_json,
     "csv": _read_csv,
+    "tsv": _read_csv,
     "parquet": _read_parquet,
     "arrow": _read_arrow,
 }

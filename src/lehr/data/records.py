@@ -68,7 +68,9 @@ def record_from(fields: Any, line: int, source: Source) -> Record | BadRecord:
         return BadRecord(line, f"field `{name}` has no text.")
     try:
         encoded = text.encode()  # readers turn undecodable bytes into surrogates, which fail here
-    except UnicodeEncodeError:
+    except UnicodeEncodeError as error:
+        if not "\udc80" <= (character := text[error.start]) <= "\udcff":
+            return BadRecord(line, f"field `{name}` holds {character!a}, which is half of a character.")
         return BadRecord(line, f"field `{name}` {undecodable(source)}")
     identity = new_hash()
     given = (str(fields[key]) for key in ID_FIELDS if fields.get(key) not in (None, ""))

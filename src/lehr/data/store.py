@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lehr.errors import Refusal
 from lehr.files import check_format, read_json, write_json
 
 FORMAT = 1
@@ -33,11 +34,12 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
-        """None where there is no store, or one whose files are shorter than it says."""
+        """None where there is no store, or a damaged one, which is simply built again."""
         path = folder / "store.json"
-        if not path.exists():
+        try:
+            content = read_json(path)
+        except Refusal:
             return None
-        content = read_json(path)
         check_format(path, content, FORMAT)
         manifest = cls(**content)
         files = manifest.file_sizes(folder).items()

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
@@ -121,9 +122,10 @@ class Tokenizer:
     @property
     def leading_ids(self) -> list[int]:
         """What the tokenizer puts before a text by itself, which is what a prompt starts with."""
-        encoding = self.backend.encode("a")
-        mask = [*encoding.special_tokens_mask, 0]
-        return encoding.ids[: mask.index(0)]
+        encoding = self.backend.post_process(
+            self.backend.encode(self.settings["eos_token"], add_special_tokens=False)
+        )
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
     def with_leading_bos(self) -> "Tokenizer":
         """For a model that is trained on BOS before each document, so that its prompts get one too."""
@@ -140,7 +142,22 @@ class Tokenizer:
         return Tokenizer.parse(json.dumps(parts), settings=settings, stop_ids=self.stop_ids)
 
     def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self.encode_all([text])[0].ids
+
+    def encode_all(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """On all cores."""
+        try:
+            return self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # the library raises nothing narrower
+            raise Refusal(f"the tokenizer cannot encode this text ({error}). Choose another.") from None
+
+    def misses_text(self, ids: np.ndarray, bytes_per_token: float) -> bool:
+        """Whether it turns much of a text into its unknown token, or into nothing."""
+        if isinstance(self.backend.decoder, decoders.ByteLevel):
+            return False
+        model = json.loads(self.definition)["model"]
+        unknown = model.get("unk_id", self.backend.token_to_id(model.get("unk_token") or ""))
+        return bytes_per_token > 20 or bool((ids == unknown).mean() > 0.02)
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)

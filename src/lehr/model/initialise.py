@@ -8,7 +8,10 @@ from torch import Tensor
 from lehr.config.model import Parameter
 from lehr.model.transformer import Transformer
 
-LOGIT_STD = 0.64  # of the first logits; it makes a table's entries 0.04 at width 256 and 0.01 at 4096
+TABLE_STD = 0.02
+# Through blocks that start as the identity, a tied table gives each token a logit of width x deviation for
+# itself. Held to this, the first loss is near that of guessing.
+MAX_OWN_LOGIT = 8.0
 
 
 def initial_value(name: str, parameter: Parameter, seed: int) -> Tensor:
@@ -18,8 +21,9 @@ def initial_value(name: str, parameter: Parameter, seed: int) -> Tensor:
         return torch.zeros(parameter.shape)  # every block starts as the identity
     digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest))
-    std = parameter.shape[1] ** -0.5 * (1.0 if parameter.role == "hidden" else LOGIT_STD)
-    return torch.randn(parameter.shape, generator=generator).mul_(std)
+    inputs = parameter.shape[1]
+    std = {"hidden": inputs**-0.5, "embedding": TABLE_STD, "head": min(TABLE_STD, MAX_OWN_LOGIT / inputs)}
+    return torch.randn(parameter.shape, generator=generator).mul_(std[parameter.role])
 
 
 @torch.no_grad()

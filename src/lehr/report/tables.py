@@ -1,5 +1,6 @@
 """The plan before a run and the results after it, as tables."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -74,7 +75,9 @@ def model_line(spec: dict[str, Any], parameters: int) -> str:
 def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None:
     """Each phase's tokens, last losses and peak memory."""
     last: dict[str, Metrics] = {}
+    skipped = Counter[str]()
     for line in lines:
+        skipped[line.get("skipped", "")] += 1
         known = {key: value for key, value in line.items() if value is not None}
         last[line["phase"]] = last.get(line["phase"], {}) | known
     names = list(dict.fromkeys(name for line in last.values() for name in line.get("eval_losses", ())))
@@ -86,6 +89,8 @@ def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None
         rows.append([phase, count(line["tokens"] - before), *map(loss, losses), memory])
         before = line["tokens"]
     print_table(("phase", "tokens", "last loss", "held out", *names, "peak memory"), rows)
+    for reason in filter(None, skipped):
+        print(f"{skipped[reason]:,} of {skipped.total():,} steps made no update: {reason}.")
 
 
 def _phase_row(phase: dict[str, Any]) -> list[str]:

@@ -136,6 +136,8 @@ class Corpus:
         return Batches(plan, self.streams(run), run.isolate_documents)
 
     def held_out(self, run: Run) -> list[HeldOut]:
+        if not run.eval.enabled:
+            return []
         if self.evaluation:
             selections = {name: data.splits[0].training for name, data in self.evaluation.items()}
             weights = run.eval.mix or {name: selection.tokens for name, selection in selections.items()}
@@ -143,7 +145,7 @@ class Corpus:
             selections = {name: data.splits[0].held_out for name, data in self.training.items()}
             weights = run.eval.mix or run.phases[0].mix or {}
         usable = {name: selection for name, selection in selections.items() if selection.tokens > 1}
-        if run.eval.enabled and (lacking := selections.keys() - usable.keys()):
+        if lacking := selections.keys() - usable.keys():
             log.warning(f"Too little text to evaluate on: {', '.join(sorted(lacking))}.")
         total = sum(weights.get(name, 0) for name in usable)
         return [HeldOut(name, part, weights.get(name, 0) / total) for name, part in usable.items() if total]

@@ -25,7 +25,8 @@ class PastChanged(Refusal):
     def __init__(self, key: str, change: str, step: int) -> None:
         super().__init__(
             f"{change}, but the run in this output folder has trained {step:,} steps the earlier way. "
-            "To carry on, undo the edit or run `lehr train` on the folder. For a new run, set another `output`.",
+            "To carry on, undo the edit or run `lehr train` on the folder. "
+            "For a new run, set another `output`.",
             key,
         )
 
@@ -63,7 +64,11 @@ def check_settings(request: Run, earlier: Run, step: int) -> None:
             raise PastChanged(key, change, step)
     if request.eval.holdout_buckets != earlier.eval.holdout_buckets:
         shares = (f"{run.eval.holdout_buckets / 100:g}%" for run in (earlier, request))
-        raise PastChanged("eval.holdout", " → ".join(shares) + " held out of training", step)
+        raise PastChanged(
+            "eval.holdout",
+            " → ".join(shares) + " held out (`eval.enabled=false` with the same holdout keeps it)",
+            step,
+        )
     plans = Plan(earlier), Plan(request)
     edges = {edge for run in (earlier, request) for s in run.skip_steps for edge in (s.first, s.last + 1)}
     for edge in sorted(edge for edge in edges if edge <= step):

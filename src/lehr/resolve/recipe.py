@@ -1,19 +1,22 @@
 """The default recipe: rates, decay and momentum as rules in width and length, and how often to evaluate."""
 
+import logging
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from lehr.config import ModelSpec, Run
+from lehr.config import ModelSpec, Plan, Run
 from lehr.config.run import Evaluation, Optimizer
 from lehr.config.schedule import Schedule
 from lehr.config.values import Span
 from lehr.errors import Refusal, suggest
 
+log = logging.getLogger(__name__)
+
 Settings = TypeVar("Settings", bound=Any)
 
 BASE_RATE, BASE_WIDTH = 1e-3, 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
-MUON_MULTIPLES = {"hidden": 10.0, "embedding": 100.0, "head": 10.0, "norm": 10.0}
+MUON_MULTIPLES = {"hidden": 10.0, "embedding": 10.0, "head": 10.0, "norm": 10.0}
 MAX_EVAL_TOKENS = 2_000_000
 
 
@@ -27,12 +30,13 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
     steps = sum(phase.steps or 0 for phase in run.phases)
     peak = BASE_RATE * (BASE_WIDTH / spec.hidden_size) ** 0.5
     peak = float(f"{peak * (PRETRAINED_RATE if run.model and run.model.pretrained else 1):.2g}")
+    peak = next((phase.lr.peak for phase in reversed(run.phases) if phase.lr and phase.lr.peak), peak)
     uses_muon = run.optimizer.name == "muon"
 
     def schedule(given: Schedule | None, length: int, cold: bool) -> Schedule:
         given = given or Schedule()
         warmup = (min(40, -(-length // 50)) if uses_muon else min(2000, -(-length // 20))) if cold else 0
-        span = Span(share=1.0 if given.decay or given.decay_start is not None else 0.6)
+        span = Span(share=1.0 if given.decay or given.decay_start is not None else 0.7)
         given = filled(given, peak=peak, warmup=Span(warmup), decay="linear")
         return filled(given, decay_span=span, final=0.0) if given.decays else given
 
@@ -51,6 +55,24 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
     return replace(run, phases=phases, lr=overall, optimizer=optimizer, eval=_evaluation(run, steps))
 
 
+def warn_of_idle_settings(run: Run, plan: Plan) -> None:
+    """Settings that are valid, and that a run of this length does not get to use as they were meant."""
+    for phase in plan.phases:
+        lr, end = phase.schedule, phase.schedule.offset + phase.steps
+        if end < (lr.length or 0):
+            continue  # the schedule goes on in a later phase
+        if lr.warmup and lr.warmup.of(end) > end:
+            log.warning(
+                f"{phase.name}: the warm-up of {lr.warmup} steps outlasts the {end:,} that there are."
+            )
+        elif (lr.decay_start or 0) >= end:
+            log.warning(f"{phase.name}: the decay would start after the last step.")
+        elif not plan.rate(phase.last_step):
+            log.warning(f"{phase.name}: the last steps have rate 0, and learn nothing.")
+    for steps in (steps for steps in run.skip_steps if steps.first > plan.steps):
+        log.warning(f"skip_steps: {steps} lies beyond the last step, {plan.steps:,}.")
+
+
 def _optimizer(given: Optimizer, spec: ModelSpec, steps: int, peak: float) -> Optimizer:
     roles = dict.fromkeys(parameter.role for parameter in spec.parameters().values())
     for role in given.multiples:
@@ -64,7 +86,7 @@ def _optimizer(given: Optimizer, spec: ModelSpec, steps: int, peak: float) -> Op
         return filled(given, betas=(0.9, 0.95), weight_decay=0.1)
     # Decay forgets within 1 / (rate x decay) steps, which should be no less than a fifth of the run.
     decay = min(0.1, 5 / (peak * MUON_MULTIPLES["hidden"] * steps))
-    return filled(given, betas=(0.8, 0.95), weight_decay=float(f"{decay:.2g}"))
+    return filled(given, betas=(0.6, 0.99), weight_decay=float(f"{decay:.2g}"))
 
 
 def _evaluation(run: Run, steps: int) -> Evaluation:

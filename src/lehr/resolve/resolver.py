@@ -18,7 +18,7 @@ from lehr.resolve import edits, execution, sizing
 from lehr.resolve.carry import carry_choices
 from lehr.resolve.corpus import Corpus
 from lehr.resolve.job import Job, Past
-from lehr.resolve.recipe import fill_recipe
+from lehr.resolve.recipe import fill_recipe, warn_of_idle_settings
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import about
 from lehr.resolve.tokenizer import check_belongs, check_vocabulary, choose_tokenizer
@@ -57,6 +57,11 @@ class _Resolver:
         self.warnings: list[str] = []
         self.base: SavedModel | None = None
         self.most_tokens: int | None = None  # bounds the budget, if lehr has sized the model
+        if purpose == "plan" and not folder.is_run:
+            try:
+                folder.check_ours()
+            except Refusal as lack:
+                self._lacks(lack)
         self.hardware = self._hardware()
         self.corpus = Corpus(self.run, may_estimate=purpose == "plan")
 
@@ -79,6 +84,7 @@ class _Resolver:
         if not finished:
             for lack in execution.shortcomings(run, spec, plan, self.hardware, self.folder):
                 self._lacks(lack)
+            warn_of_idle_settings(run, plan)
             execution.warn_if_synced(self.folder.path)
             corpus.store_for(run, plan)
         if past:

@@ -58,7 +58,7 @@ class SavedModel:
     def _from_config(cls, reference: str, path: Path) -> "SavedModel":
         spec, config = read_config(path)
         context_length = config.get("max_position_embeddings") or 2048
-        return cls(reference, path.parent, spec, context_length, config.get("lehr", {}))
+        return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.folder)
@@ -95,12 +95,18 @@ def newest_model(folder: RunFolder) -> Path:
     if folder.status().get("state") == "finished" and folder.final.exists():
         return folder.final
     if not (step := folder.newest_whole_step()):
+        if folder.final.exists():
+            return folder.final
         raise Refusal(f"{folder.path} has no model yet. Train it until its first checkpoint.")
     log.info(f"{folder.path} is not finished; using its checkpoint of step {step}.")
     return folder.checkpoint(step).path
 
 
 def whole(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.path.exists():
+        raise Refusal(
+            f"{checkpoint.path} does not exist. Name a checkpoint, like runs/NAME/checkpoints/step-100."
+        )
     if damage := checkpoint.damage():
         raise Refusal(f"{checkpoint.path} is not a whole checkpoint: {damage}. Choose another.")
     return checkpoint

@@ -7,17 +7,19 @@ from dataclasses import dataclass, field, replace
 
 from lehr.config.run import Source
 from lehr.data.cache import Cache, key_of
-from lehr.data.discover import discover
+from lehr.data.discover import discover, format_of
 from lehr.data.prepare import Input, Preparer, Segment
 from lehr.data.selection import Split, split
 from lehr.data.store import Store
 from lehr.data.stream import Stream, pass_length
+from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
 
 BYTES_PER_TOKEN = 4.2  # for estimates
 LISTED_FILES = 20
+SAMPLE_TOKENS = 100_000
 
 
 @dataclass
@@ -82,7 +84,7 @@ class SourceData:
         """Takes up what the cache already holds."""
         with about(self.key):
             while not self.is_exact and self.segments and (store := preparer.stored(self._next)):
-                self._add(store)
+                self._add(store, preparer.tokenizer)
 
     def store(self, preparer: Preparer, tokens: int | None = None, chunk_length: int = 1) -> None:
         """Stores segments, at least one, until there are `tokens` to train on or none is left."""
@@ -91,7 +93,7 @@ class SourceData:
                 tokens is None or not self.splits or self.stored_tokens(chunk_length) < tokens
             ):
                 segment = self._next
-                self._add(preparer.store(segment))
+                self._add(preparer.store(segment), preparer.tokenizer)
                 if self.source.hub:
                     from lehr.data.hub import discard_downloads
 
@@ -106,7 +108,7 @@ class SourceData:
     def _next(self) -> Segment:
         return self.segments[len(self.splits)]
 
-    def _add(self, store: Store) -> None:
+    def _add(self, store: Store, tokenizer: Tokenizer) -> None:
         manifest = store.manifest
         if manifest.bad_records:
             number, line, problem = manifest.first_bad_record
@@ -118,6 +120,10 @@ class SourceData:
         self.splits.append(split(store, self.holdout_buckets, allow_ranges=not self.splits))
         if self.is_exact and not any(store.manifest.text_bytes for store in self.stores):
             raise Refusal(f"{manifest.description} holds no text. Check the path and `field`.")
+        if manifest.tokens and tokenizer.misses_text(
+            store.map()[0][:SAMPLE_TOKENS], manifest.text_bytes / manifest.tokens
+        ):
+            log.warning(f"{self.key}: the tokenizer has no tokens for much of this text. Choose another.")
         if not self.splits[-1].by_document:
             log.warning(
                 f"{self.key}: too few documents ({manifest.documents:,}) to hold some out, so "
@@ -140,4 +146,9 @@ def _local_segment(key: str, source: Source, cache: Cache) -> Segment:
         more = len(passed_over) - LISTED_FILES
         listed = [*map(str, passed_over[:LISTED_FILES]), *([f"and {more:,} more"] if more > 0 else [])]
         log.warning("\n  ".join([f"{key}: passed over, as hidden or of no format that lehr reads:", *listed]))
+    guessed = [file for file in files if not source.format and not format_of(file.path)]
+    if guessed:
+        log.warning(f"{key}: {guessed[0].label} is read as one plain text. If it is not, set `format`.")
+    if source.field != "text" and all(file.format == "text" for file in files):
+        log.warning(f"{key}.field has no effect on plain text. If the files have fields, set `format`.")
     return Segment(source, tuple(Input.local(file, cache) for file in files))

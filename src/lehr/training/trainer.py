@@ -23,6 +23,7 @@ from lehr.parallel.hardware import explaining_memory
 from lehr.report.metrics import Metrics
 from lehr.resolve import estimates
 from lehr.resolve.resolver import resolve
+from lehr.resolve.saved import SavedModel
 from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.exports import check_export, export
@@ -33,12 +34,14 @@ from lehr.training.stopping import StopRequests, interrupting
 class Trainer:
     """`started` is when the clock of `time_limit` began, as `time.time` gives it; by default now."""
 
-    def __init__(self, run: Run, callbacks: Sequence[Callback] = (), started: float | None = None) -> None:
+    def __init__(
+        self, run: Run, callbacks: Sequence[Callback] | None = None, started: float | None = None
+    ) -> None:
         started = started or time.time()
         with interrupting(run.time_limit, started):
             self.job = job = resolve(run, "train")
         self.run, self.plan, self.step = job.run, job.plan, job.step
-        self._callbacks, self._record, self._finished = callbacks, job.record, job.finished
+        self._callbacks, self._record, self._finished = callbacks or (), job.record, job.finished
         if not job.finished:
             self._journal = Journal(job)
             self._stop = StopRequests(run.time_limit, started, estimates.state_bytes(job.run, job.spec))
@@ -53,6 +56,8 @@ class Trainer:
 
     @property
     def model(self) -> Transformer:
+        if self.job.finished:
+            return SavedModel.open(str(self.job.folder.path)).load(self.job.hardware.device)
         return self.engine.model
 
     def train(self, stop_after: int | None = None) -> Outcome:
