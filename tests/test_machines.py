@@ -65,7 +65,24 @@ def test_a_compiled_run_follows_the_plain_one_and_resumes_exactly(space, precisi
     )
 
 
-def test_compilation_is_chosen_where_it_pays(space):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_two_lanes_follow_one_and_resume_exactly(space, bf16_cpu, monkeypatch, precision):
+    space.write(tokens_per_step=224, micro_batch=2, isolate_documents=True, precision=precision)
+    space.train("output=one")
+    torch.set_num_threads(2)
+    losses, threads = Scorer.losses, set()
+    monkeypatch.setattr(Scorer, "losses", lambda *args: threads.add(torch.get_num_threads()) or losses(*args))
+    for arguments in (["output=unbroken"], ["--stop-after", 3], []):
+        space.train(*arguments)
+    space.assert_same_run("out", "unbroken")
+    assert (threads, torch.get_num_threads()) == ({1, 2}, 2)  # a lane has one core, and evaluation both
+    for key in ("loss", "grad_norm"):
+        assert space.column(key) == pytest.approx(
+            space.column(key, "one"), rel=1e-4 if precision == "fp32" else 3e-2
+        )
+
+
+def test_compilation_is_chosen_where_it_pays(space, bf16_cpu):
     assert space.json("plan", "run.yaml")["compile"] is False
     assert space.json("plan", "run.yaml", "phases.0.steps=100M")["compile"] is True
 
@@ -122,11 +139,12 @@ def test_the_disk_estimate_covers_what_a_run_leaves(space):
 @pytest.mark.parametrize(("model", "seq_len"), [("5m", 256), ("40m", 1024)])
 def test_the_memory_estimate_is_within_a_quarter(space, model, seq_len):
     sizes = {"base": model, "vocab_size": 16_384}
+    torch.set_num_threads(2)
     space.write(
         model=sizes, tokens_per_step=4096, phases=[{"steps": 3, "seq_len": seq_len}], checkpoint={"every": 2}
     )
     estimate = space.json("plan", "run.yaml")["estimates"]["memory_bytes"]
-    space.process("train", "run.yaml")
+    space.process("train", "run.yaml", env={"OMP_NUM_THREADS": "2"})
     assert estimate == pytest.approx(space.status()["peak_memory"]["main"], rel=0.25)
 
 

@@ -29,6 +29,11 @@ class Batch:
             cls(inputs, np.where(ends, IGNORED, targets), starts) if isolate else cls(inputs, targets, None)
         )
 
+    def rows(self, part: slice) -> "Batch":
+        return Batch(
+            self.input_ids[part], self.labels[part], None if self.starts is None else self.starts[part]
+        )
+
     @property
     def supervised(self) -> int:
         return int((self.labels != IGNORED).sum())

@@ -17,6 +17,7 @@ from lehr.data.batches import Batch
 from lehr.model import Transformer
 from lehr.optim import Optimizer
 from lehr.parallel.hardware import explaining_memory, is_out_of_memory
+from lehr.parallel.lanes import Lanes, lane_count
 from lehr.parallel.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class Engine:
                 self.scorer.dtype,
             )
         self.compiles = bool(run.compile)
+        self._lanes = Lanes(self.scorer) if lane_count(spec, self.device.type) > 1 else None
         self._deterministic, self._may_shrink = run.deterministic, may_shrink
         self.restart_clock()
 
@@ -93,6 +95,9 @@ class Engine:
 
     def _accumulate(self, batch: Batch) -> Tensor:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""
+        rows, seq_len = batch.input_ids.shape
+        if self._lanes and not self.compiles and rows > self.scorer.rows_per_pass(seq_len):
+            return self._lanes.accumulate(batch)
         mean, supervised = torch.zeros((), device=self.device), batch.supervised
         for loss in self.scorer.losses(batch):
             share = loss / supervised

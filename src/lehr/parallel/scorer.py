@@ -48,15 +48,19 @@ class Scorer:
         starts = None if batch.starts is None else self._placed(batch.starts)
         size = self.rows_per_pass(seq_len)
         for part in (slice(first, first + size) for first in range(0, rows, size)):
-            with (
-                torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
-            ):
+            with self._precision():
                 hidden = self.model(ids[part], None if starts is None else starts[part])
             yield head_loss(hidden, self.model.head_weight, labels[part], self.dtype, self.chunk_loss)
 
     def evaluate(self, batch: Batch) -> Tensor:
         with torch.no_grad(), self.uncompiled():
             return torch.stack(list(self.losses(batch))).sum()
+
+    def _precision(self) -> AbstractContextManager:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        # A pass uses each weight once, and threads would share the cache.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def _placed(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)

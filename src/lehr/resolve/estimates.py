@@ -6,6 +6,7 @@ from lehr.config.values import Duration, rows_per_pass
 from lehr.kernels.head_loss import chunk_rows
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS
 from lehr.parallel.hardware import Hardware
+from lehr.parallel.lanes import lane_count
 
 PROCESS_BYTES = 330e6  # Python with torch and the other libraries
 COMPILER_BYTES = 180e6
@@ -18,6 +19,11 @@ def state_bytes(run: Run, spec: ModelSpec) -> int:
     return sum(
         part.size * (8 if kinds[name].name == "muon" else 12) for name, part in spec.parameters().items()
     )
+
+
+def lanes(run: Run, spec: ModelSpec, hardware: Hardware) -> int:
+    """Passes that are under way at once."""
+    return 1 if run.compile else lane_count(spec, hardware.kind)
 
 
 def memory_bytes(run: Run, spec: ModelSpec, hardware: Hardware, seq_len: int, rows: int) -> int:
@@ -38,7 +44,8 @@ def memory_bytes(run: Run, spec: ModelSpec, hardware: Hardware, seq_len: int, ro
     head += 8 * spec.vocab_size * width
     stack = min(MAX_STACK_ELEMENTS, 2 * spec.layers * width * spec.ffn_size) * run.optimizer.uses_muon
     state = state_bytes(run, spec)
-    peak = state + 4 * count + max(activations + head, 16 * stack)
+    at_once = lanes(run, spec, hardware)
+    peak = state + 4 * count * at_once + max(at_once * (activations + head), 16 * stack)
     if hardware.kind != "cpu":
         return int(peak)
     return int(

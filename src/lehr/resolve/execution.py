@@ -1,6 +1,7 @@
 """Precision, compilation and micro-batch for one device. They change the speed, and losses by rounding."""
 
 import logging
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +19,9 @@ from lehr.resolve.recipe import filled
 
 log = logging.getLogger(__name__)
 
-# Compiling takes about half a minute. It pays when a run is longer than this, by the share that it saves.
-COMPILE_FROM_SECONDS = {"cpu": 1200.0, "cuda": 120.0, "mps": float("inf")}
+# Compiling takes up to a minute, and pays in a run longer than this. In fp32 a CPU spends its time in matrix
+# products, which compiling does not speed up.
+COMPILE_FROM_SECONDS = {("cpu", "bf16"): 600.0, ("cuda", "bf16"): 120.0, ("cuda", "fp32"): 600.0}
 # Tokens in a pass beyond which nothing gets faster; on a CPU, more would only leave the cache.
 FAST_PASS_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
 MEMORY_SHARE = 0.8
@@ -36,7 +38,8 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
         precision = "fp32"
-    pays = estimates.seconds(spec, plan, hardware, precision) > COMPILE_FROM_SECONDS[hardware.kind]
+    seconds = estimates.seconds(spec, plan, hardware, precision)
+    pays = seconds > COMPILE_FROM_SECONDS.get((hardware.kind, precision), math.inf)
     run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
     return replace(run, micro_batch=run.micro_batch or _micro_batch(run, spec, plan, hardware))
 
@@ -44,7 +47,8 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
 def _micro_batch(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int | TokenCount:
     longest = max(plan.phases, key=lambda phase: phase.seq_len)
     seq_len, rows = longest.seq_len, longest.rows_per_step
-    most = min(rows, rows_per_pass(TokenCount(FAST_PASS_TOKENS[hardware.kind]), seq_len))
+    lanes = estimates.lanes(run, spec, hardware)
+    most = max(1, min(rows, rows_per_pass(TokenCount(FAST_PASS_TOKENS[hardware.kind]), seq_len)) // lanes)
     while (
         most > 1
         and estimates.memory_bytes(run, spec, hardware, seq_len, most) > MEMORY_SHARE * hardware.memory
