@@ -9,6 +9,7 @@ RUN is a run file with one phase. Without one, the 5M model (or with --gpu the 9
 
 import argparse
 import json
+import math
 import shutil
 import statistics
 from dataclasses import dataclass
@@ -126,7 +127,7 @@ def compare_speed(contest: Contest, setting: dict[str, int], steps: int, rounds:
     print("memory ratio", spread([ours.peak_bytes / theirs.peak_bytes for ours, theirs in pairs]), flush=True)
 
 
-def compare_time_to_loss(contest: Contest, setting: dict[str, int]) -> None:
+def compare_time_to_loss(contest: Contest, setting: dict[str, int], known_loss: float) -> None:
     """Whole commands with warm caches. lehr's run is lengthened until it is as good as the peer's."""
     full = contest.phase.steps
     theirs, target = contest.peer(setting, full), contest.held_out_loss(contest.folder / "final")
@@ -144,7 +145,7 @@ def compare_time_to_loss(contest: Contest, setting: dict[str, int]) -> None:
             f"lehr, {steps} steps: loss {loss:.4f} in {ours.seconds:.0f} s ({share}), {memory}",
             flush=True,
         )
-        reached = loss <= target
+        reached = loss <= min(target, known_loss)
 
 
 def main() -> None:
@@ -157,6 +158,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=15, help="in each round")
     parser.add_argument("--peer-rate", type=float, default=1e-3, help="its best for bench-5m")
+    parser.add_argument("--known-loss", type=float, default=math.inf, help="the peer's best in other runs")
     options = parser.parse_args()
     with scratch() as name:
         folder = Path(name)
@@ -177,7 +179,7 @@ def main() -> None:
         if options.rounds:
             compare_speed(contest, setting, options.steps, options.rounds)
         if options.to_loss:
-            compare_time_to_loss(contest, setting)
+            compare_time_to_loss(contest, setting, options.known_loss)
 
 
 if __name__ == "__main__":
