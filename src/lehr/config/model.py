@@ -1,120 +1,67 @@
-"""A model's architecture: as the user asks for it (`Model`), and complete (`ModelSpec`)."""
+"""A model's architecture as the user asks for it. `Model.spec` completes it."""
 
-import math
 import re
-from dataclasses import asdict, dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, ClassVar
 
-from lehr.config.values import Positive, Reference, whole_number
+from lehr.config.block_keys import BLOCK_KEYS, Block, Size, block_spec, keys_of
+from lehr.config.blocks import AttentionSpec, BlockSpec, NormKind, NormSpec, Parameter, Role
+from lehr.config.presets import HERMES_PRESETS, PRESETS, find_preset
+from lehr.config.spec import MODEL_WIDE, ModelSpec
+from lehr.config.values import BelowOne, Positive, Reference, number, whole_number
 from lehr.errors import Refusal
 
-Size = Annotated[int, whole_number(1, 2**24)]
-Depth = Annotated[int, whole_number(1, 4096)]
+__all__ = ["PRESETS", "Depth", "Model", "ModelSpec", "Parameter", "Role", "Size"]
 
-# What a parameter does decides its optimizer, rate and decay. A tied table is the head.
-Role = Literal["hidden", "embedding", "head", "norm"]
+MAX_LAYERS = 4096
+MAX_PARAMETERS = 10**13
 
+Depth = Annotated[int, whole_number(1, MAX_LAYERS)]
+Factor = Annotated[float, number("a number", lambda value: True)]
 
-@dataclass(frozen=True)
-class Parameter:
-    shape: tuple[int, ...]
-    role: Role
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+_LLAMA_KEYS = ("heads", "kv_heads", "head_dim", "ffn_size", "qk_norm", "rope_base", "norm_eps")
 
 
 @dataclass(frozen=True)
-class ModelSpec:
-    """A Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
-
-    vocab_size: int
-    hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn_size: int
-    tie_embeddings: bool = True
-    qk_norm: bool = False
-    rope_base: float = 10_000.0
-    norm_eps: float = 1e-5
-
-    def __post_init__(self) -> None:
-        if self.hidden_size % self.heads:
-            raise Refusal(f"{self.heads} heads do not divide hidden_size {self.hidden_size}.", "heads")
-        if self.heads % self.kv_heads:
-            raise Refusal(f"{self.kv_heads} kv_heads do not divide {self.heads} heads.", "kv_heads")
-        if self.head_dim % 2:
-            raise Refusal(f"rotary positions need an even head_dim, not {self.head_dim}.", "head_dim")
-
-    @property
-    def layer_kinds(self) -> list[str]:
-        return ["attention"] * self.layers
-
-    def parameters(self) -> dict[str, Parameter]:
-        """Every parameter by name, without allocating any."""
-        width, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        block = {
-            "mixer_norm": Parameter((width,), "norm"),
-            "mixer.q": Parameter((queries, width), "hidden"),
-            "mixer.k": Parameter((keys, width), "hidden"),
-            "mixer.v": Parameter((keys, width), "hidden"),
-            "mixer.out": Parameter((width, queries), "hidden"),
-        }
-        if self.qk_norm:
-            block["mixer.q_norm"] = block["mixer.k_norm"] = Parameter((self.head_dim,), "norm")
-        block["ffn_norm"] = Parameter((width,), "norm")
-        block["ffn.gate"] = block["ffn.up"] = Parameter((self.ffn_size, width), "hidden")
-        block["ffn.down"] = Parameter((width, self.ffn_size), "hidden")
-
-        table = (self.vocab_size, width)
-        modules = {"embedding": Parameter(table, "head" if self.tie_embeddings else "embedding")}
-        modules |= {f"blocks.{n}.{name}": part for n in range(self.layers) for name, part in block.items()}
-        modules["norm"] = Parameter((width,), "norm")
-        if not self.tie_embeddings:
-            modules["head"] = Parameter(table, "head")
-        return {f"{name}.weight": parameter for name, parameter in modules.items()}
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(parameter.size for parameter in self.parameters().values())
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward: six per multiplied parameter, plus attention counted as if unmasked."""
-        multiplied = sum(part.size for part in self.parameters().values() if part.role != "embedding")
-        return 6 * multiplied + 12 * self.layers * self.heads * self.head_dim * seq_len
-
-
-@dataclass(frozen=True)
-class Model:
-    """The run file's `model`. Keys that are set win over those of `base`."""
-
-    shorthand: ClassVar[str] = "base"
-
-    base: Reference | None = None  # a preset, or a Hugging Face folder or hub id whose weights are the start
+class _Outline:
+    base: Reference | None = None  # a preset, a file that describes a model, or weights to start from
     vocab_size: Size | None = None
     hidden_size: Size | None = None
     layers: Depth | None = None
-    heads: Size | None = None
-    kv_heads: Size | None = None
-    head_dim: Size | None = None
-    ffn_size: Size | None = None
+
+
+@dataclass(frozen=True)
+class Model(Block, _Outline):
+    """The run file's `model`. Its block keys hold for every layer, unless an entry of `pattern` has its own.
+
+    Keys that are set win over those of `base`.
+    """
+
+    shorthand: ClassVar[str] = "base"
+
     tie_embeddings: bool | None = None
-    qk_norm: bool | None = None
-    rope_base: Positive | None = None
-    norm_eps: Positive | None = None
+    embedding_scale: Factor | None = None
+    embedding_dropout: BelowOne | None = None
+    final_norm: NormKind | None = None
+    final_norm_eps: Positive | None = None
+    head_bias: bool | None = None
+    context_length: Size | None = None
+    name: str | None = None
+    description: str | None = None
+    pattern: tuple[Block, ...] | None = None  # repeated over the layers
 
     def __post_init__(self) -> None:
-        if self.pretrained and re.fullmatch(r"[\d.]+[mb]", self.pretrained, re.IGNORECASE):
-            raise Refusal(f"there is no preset `{self.base}`. Choose from: {', '.join(PRESETS)}.")
+        if self.pretrained and re.fullmatch(r"[\d.]+[mb]|hermes/[^/\\]*", self.pretrained, re.IGNORECASE):
+            choices = HERMES_PRESETS if "/" in self.pretrained else PRESETS
+            raise Refusal(f"there is no preset `{self.base}`. Choose from: {', '.join(choices)}.")
+        if self.pattern == ():
+            raise Refusal("give at least one block, or leave the key out.", "pattern")
         if self.has_size and not self.pretrained:
             self.spec(vocab_size=1)  # sizes that do not fit are refused here, where the line is known
 
     @property
     def pretrained(self) -> str | None:
-        return None if self.base is None or self.base.lower() in PRESETS else self.base
+        return None if self.base is None or find_preset(self.base) else self.base
 
     @property
     def has_size(self) -> bool:
@@ -123,44 +70,65 @@ class Model:
 
     @property
     def given(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(ModelSpec)}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "base"}
         return {name: value for name, value in values.items() if value is not None}
+
+    def over(self, base: "Model") -> "Model":
+        """These keys in place of the base's, in each of its blocks too."""
+        mine = self.given
+        cleared = dict.fromkeys(self.block_keys)
+        pattern = base.pattern and tuple(replace(block, **cleared) for block in base.pattern)
+        return replace(base, **{"pattern": pattern and pattern[: mine.get("layers")]} | mine)
 
     def spec(self, vocab_size: int | None = None) -> ModelSpec:
         """Fills in what is left open. `vocab_size` is the tokenizer's, where there is one."""
-        values = dict(PRESETS.get((self.base or "").lower(), {}))
+        values = {"vocab_size": 32_000} | (find_preset(self.base or "") or {})
         values |= ({"vocab_size": vocab_size} if vocab_size else {}) | self.given
         for name in ("hidden_size", "layers"):
             if name not in values:
                 raise Refusal(f"`{name}` is missing. Add it, or start from a preset with `base: 100m`.")
-        width = values["hidden_size"]
-        fitting = (n for n in range(width // values.get("head_dim", 64), 1, -1) if width % (2 * n) == 0)
-        heads = values.setdefault("heads", next(fitting, 1))
-        ffn_size = -(-8 * width // 192) * 64  # 8/3 of the width, rounded up to a multiple of 64
-        derived = {"vocab_size": 32_000, "kv_heads": heads, "head_dim": width // heads, "ffn_size": ffn_size}
-        return ModelSpec(**derived | values)
+        blocks = self._blocks(values)
+        first = blocks[0].norm
+        spec = ModelSpec.of(
+            blocks,
+            NormSpec(self.final_norm or first.kind, self.final_norm_eps or first.eps),
+            **{key: values[key] for key in ("vocab_size", "hidden_size", *MODEL_WIDE) if key in values},
+        )
+        if (count := spec.parameter_count) > MAX_PARAMETERS:
+            raise Refusal(f"{count:,} parameters are past the limit of {MAX_PARAMETERS:,}. Check the sizes.")
+        return spec
+
+    def _blocks(self, values: dict[str, Any]) -> list[BlockSpec]:
+        """A key that no layer reads is refused."""
+        width, layers = values["hidden_size"], values["layers"]
+        entries = [block.block_keys for block in self.pattern] if self.pattern else values.get("pattern", [{}])
+        if self.pattern and len(entries) > layers:
+            raise Refusal(f"has {len(entries)} blocks for {layers} layers. Shorten it.", "pattern")
+        shared, idle, cycle = {key: values[key] for key in BLOCK_KEYS if key in values}, self.block_keys, []
+        for index, own in enumerate(entries):
+            cycle.append(block := block_spec(shared | own, width))
+            read = keys_of(block)
+            try:
+                if isinstance(block.mixer, AttentionSpec):
+                    block.mixer.check(width)
+                for key in (key for key in own if key not in read):
+                    raise Refusal("has no effect in this block. Remove it.", key)
+            except Refusal as refusal:
+                place = f"pattern.{index}." if refusal.key in own else ""
+                raise Refusal(str(refusal), f"{place}{refusal.key}") from None
+            idle = {key: value for key, value in idle.items() if key in own or key not in read}
+        for key in idle if not self.pretrained else ():
+            raise Refusal("has no effect, as no layer reads it. Remove it, or set it in `pattern`.", key)
+        return [cycle[layer % len(cycle)] for layer in range(layers)]
 
     @classmethod
     def of(cls, spec: ModelSpec, base: str | None = None) -> "Model":
-        return cls(base, **asdict(spec))
-
-
-def _preset(vocab_size: int, hidden_size: int, layers: int, heads: int, kv_heads: int, ffn_size: int) -> dict:
-    return dict(locals())
-
-
-_LARGE = {"tie_embeddings": False, "rope_base": 500_000.0}
-
-# Smallest first. A preset's vocabulary is the size of the tokenizer that is trained for it.
-PRESETS: dict[str, dict[str, Any]] = {
-    "1m": _preset(4096, 128, 3, 2, 1, 320),
-    "2m": _preset(4096, 192, 3, 3, 1, 512),
-    "5m": _preset(8192, 256, 4, 4, 2, 768),
-    "15m": _preset(16_384, 384, 6, 6, 2, 1024),
-    "40m": _preset(16_384, 512, 10, 8, 2, 1536),
-    "100m": _preset(32_000, 640, 16, 10, 2, 2048),
-    "300m": _preset(32_000, 1024, 24, 16, 4, 2816),
-    "1b": _preset(32_000, 2048, 16, 16, 4, 8192),
-    "3b": _preset(128_256, 3072, 28, 24, 8, 8192) | {"rope_base": 500_000.0},
-    "8b": _preset(128_256, 4096, 32, 32, 8, 14_336) | _LARGE,
-}
+        """Every key that decides a block. Of the other keys, those that differ from a Llama's."""
+        keys = {key: getattr(spec, key) for key in ("vocab_size", "hidden_size", "layers", "tie_embeddings")}
+        keys |= {key: value for key in MODEL_WIDE if (value := getattr(spec, key)) != getattr(ModelSpec, key)}
+        if spec.final_norm:
+            keys |= {"final_norm": spec.final_norm.kind, "final_norm_eps": spec.final_norm.eps}
+        if len(spec.pattern) > 1:
+            return cls(base, **keys, pattern=tuple(Block(**keys_of(block)) for block in spec.pattern))
+        block = keys_of(spec.cycle[0])
+        return cls(base, **keys, **block if spec.pattern else {key: block[key] for key in _LLAMA_KEYS})

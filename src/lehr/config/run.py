@@ -191,6 +191,15 @@ class Parallel:
                 raise Refusal("lehr trains on one device. Set this to 1, or remove it.", axis)
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """Which implementation computes what. `portable` runs everywhere."""
+
+    scan: Literal["portable", "triton"] | None = None
+    attention: Literal["portable", "flash", "cudnn"] | None = None
+    masked_attention: Literal["portable", "flex"] | None = None  # with isolated documents or a window
+
+
 def _device(text: str) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d{1,3})?", text.lower()):
         raise ValueError("auto, cpu, mps, cuda or cuda:N")
@@ -222,6 +231,7 @@ class Run:
     precision: Literal["bf16", "fp32"] | None = None
     compile: bool | None = None
     micro_batch: MicroBatch | None = None
+    kernels: Kernels = field(default_factory=Kernels)
     deterministic: bool = False
     cache: FilePath | None = None
     document: Document = field(default_factory=Document, compare=False, repr=False)  # for lines in messages

@@ -8,6 +8,9 @@ from lehr.config.run import Optimizer, OptimizerName
 from lehr.errors import Refusal
 
 
+UNDECAYED = ("norm", "bias", "state")
+
+
 @dataclass(frozen=True)
 class Treatment:
     name: OptimizerName
@@ -22,7 +25,7 @@ def treatments(settings: Optimizer, spec: ModelSpec) -> dict[str, Treatment]:
         name: Treatment(
             settings.name if parameter.role == "hidden" else "adamw",
             settings.multiples[parameter.role],
-            0.0 if parameter.role == "norm" else settings.weight_decay,
+            0.0 if parameter.role in UNDECAYED else settings.weight_decay,
         )
         for name, parameter in parameters.items()
     }

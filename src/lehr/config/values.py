@@ -11,6 +11,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated
 
+IGNORED = -100  # the label of a position that the loss does not count
+
 _NUMBER = re.compile(r"([+-]?(?:\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(?:e[+-]?\d{1,2})?)\s*(.*)", re.I)
 _MAGNITUDES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _SHARES = {"": 1, "%": Fraction(1, 100)}

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lehr.config import Plan
+from lehr.config.values import IGNORED
 from lehr.data.selection import Selection
 from lehr.data.stream import Tokens, TokenSource, read_in_order
-
-IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class Batch:
     input_ids: np.ndarray
     labels: np.ndarray
     starts: np.ndarray | None  # where documents open, if they are isolated
+    keys: np.ndarray | None = None  # [rows], which seed dropout; none outside training
 
     @classmethod
     def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
@@ -30,9 +30,7 @@ class Batch:
         )
 
     def rows(self, part: slice) -> "Batch":
-        return Batch(
-            self.input_ids[part], self.labels[part], None if self.starts is None else self.starts[part]
-        )
+        return Batch(*(None if array is None else array[part] for array in vars(self).values()))  # type: ignore[arg-type]
 
     @property
     def supervised(self) -> int:
@@ -42,8 +40,8 @@ class Batch:
 class Batches:
     """`batches[step]` follows from the plan alone. While a step trains, a thread fetches the next."""
 
-    def __init__(self, plan: Plan, sources: Mapping[str, TokenSource], isolate: bool) -> None:
-        self._plan, self._sources, self._isolate = plan, sources, isolate
+    def __init__(self, plan: Plan, sources: Mapping[str, TokenSource], isolate: bool, seed: int = 0) -> None:
+        self._plan, self._sources, self._isolate, self._seed = plan, sources, isolate, seed
         self._pool = ThreadPoolExecutor(1, "lehr-batches")
         self._ahead: dict[int, Future[Batch]] = {}
 
@@ -55,7 +53,8 @@ class Batches:
     def fetch(self, step: int) -> Batch:
         seq_len = self._plan.phase(step).seq_len
         rows = [self._sources[row.source].read(row.start, seq_len) for row in self._plan.rows(step)]
-        return Batch.of(rows, self._isolate)
+        keys = np.random.SeedSequence([self._seed, step]).generate_state(len(rows)).astype(np.int64)
+        return replace(Batch.of(rows, self._isolate), keys=keys)
 
 
 def evaluation_batches(

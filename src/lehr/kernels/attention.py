@@ -1,44 +1,50 @@
-"""Causal grouped-query attention. Tensors are [rows, heads, positions, head_dim].
+"""Grouped-query attention, causal unless a mask says otherwise. Tensors are [rows, heads, positions, size]."""
 
-Where there are fewer queries than keys, as when decoding with a cache, the queries are the last positions.
-"""
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from lehr.kernels.masks import causal_mask, document_mask
+
+__all__ = ["attention", "causal_mask", "document_mask", "plain_attention"]
+
+# Causal and in bf16 only. They take grouped heads as they are.
+_FUSED = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
-def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """[queries, keys], true where a query may look."""
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-
-
-def document_mask(documents: Tensor) -> Tensor:
-    """[rows, 1, queries, keys] from each position's document number."""
-    length = documents.shape[1]
-    same_document = documents[:, None, :, None] == documents[:, None, None, :]
-    return same_document & causal_mask(length, length, documents.device)
-
-
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, drop: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """`drop` acts on the weights, which no fused kernel shows."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     visible = causal_mask(q.shape[2], k.shape[2], q.device) if mask is None else mask
-    scores = q @ k.mT / q.shape[-1] ** 0.5
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v
+    weights = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
+    return (drop(weights) if drop else weights) @ v
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | BlockMask | None = None, kernel: str = "portable"
+) -> Tensor:
+    if isinstance(mask, BlockMask):
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)  # type: ignore[return-value]
     queries, keys = q.shape[2], k.shape[2]
     on_cpu = q.device.type == "cpu"
     if mask is None and 1 < queries < keys:
         mask = causal_mask(queries, keys, q.device)
     if on_cpu and q.dtype == torch.bfloat16 and keys <= 256:
         return _short_attention(q, k, v, mask)
-    if not on_cpu and k.shape[1] != q.shape[1]:
+    is_causal = mask is None and queries > 1
+    is_fused = kernel in _FUSED and is_causal and q.dtype == torch.bfloat16
+    if not (on_cpu or is_fused) and k.shape[1] != q.shape[1]:
         # The GPU kernels for masks and fp32 take no grouped heads; torch would fall back to full scores.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    is_causal = mask is None and queries > 1
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=on_cpu)
+    with sdpa_kernel(_FUSED[kernel]) if is_fused else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=on_cpu or is_fused)
 
 
 def _short_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-IGNORED = -100
+from lehr.config.values import IGNORED
 
 # Logits in one chunk. A CPU wants them in its cache; a GPU wants few, large products.
 CPU_CHUNK = 2**22
@@ -21,8 +21,8 @@ MIN_CHUNK_ROWS = 128
 ChunkLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def plain_head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    logits = F.linear(hidden, weight).float()
+def plain_head_loss(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None) -> Tensor:
+    logits = F.linear(hidden, weight, bias).float()
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
@@ -49,9 +49,13 @@ def chunk_rows(vocab_size: int, device_type: str) -> int:
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, loss_of: ChunkLoss = chunk_loss
+    hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, loss_of: ChunkLoss = chunk_loss,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The summed loss of all positions whose label is not IGNORED, with products in `dtype`."""
+    if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
+        hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
+        weight = torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _HeadLoss.apply(hidden.flatten(0, -2), weight, labels.flatten(), dtype, loss_of, wants_gradient)
 

@@ -1,9 +1,14 @@
 """Attention as a mixer: `forward(x, layout, cache)`, with a cache of its own making."""
 
+from functools import partial
+
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.config import ModelSpec
-from lehr.kernels.attention import attention
+from lehr.config.blocks import AttentionSpec
+from lehr.kernels.attention import attention, plain_attention
+from lehr.kernels.dropout import dropout
 from lehr.kernels.pointwise import rotate
 from lehr.model.layers import Linear, RMSNorm
 from lehr.model.layout import Layout
@@ -30,24 +35,33 @@ class KeyValueCache:
 
 
 class Attention(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, layer: int = 0) -> None:
         super().__init__()
-        self.head_dim = spec.head_dim
-        self.q = Linear(spec.hidden_size, spec.heads * spec.head_dim)
-        self.k = Linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
-        self.v = Linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
-        self.out = Linear(spec.heads * spec.head_dim, spec.hidden_size)
-        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
+        block, width = spec.blocks[layer], spec.hidden_size
+        own = block.mixer
+        assert isinstance(own, AttentionSpec)
+        self.head_dim, self.dropout = own.head_dim, own.dropout
+        self.q = Linear(width, own.heads * own.head_dim, own.bias)
+        self.k = Linear(width, own.kv_heads * own.head_dim, own.bias)
+        self.v = Linear(width, own.kv_heads * own.head_dim, own.bias)
+        self.out = Linear(own.heads * own.head_dim, width, own.bias)
+        norm = RMSNorm if own.qk_norm else nn.Identity
+        self.q_norm, self.k_norm = norm(own.head_dim, block.norm.eps), norm(own.head_dim, block.norm.eps)
 
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache()
 
     def forward(self, x: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q, self.k, self.v))
-        q = rotate(self.q_norm(q), layout.cos, layout.sin)
-        k = rotate(self.k_norm(k), layout.cos, layout.sin)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if layout.cos is not None and layout.sin is not None:
+            q, k = rotate(q, layout.cos, layout.sin), rotate(k, layout.cos, layout.sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
-        return self.out(attention(q, k, v, layout.mask).transpose(1, 2).flatten(2))
+        if self.dropout and layout.keys is not None:
+            assert not isinstance(layout.mask, BlockMask)
+            mixed = plain_attention(q, k, v, layout.mask, partial(dropout, rate=self.dropout, keys=layout.keys))
+        else:
+            mixed = attention(q, k, v, layout.mask, layout.kernels.attention or "portable")
+        return self.out(mixed.transpose(1, 2).flatten(2))

@@ -1,6 +1,7 @@
 """Initial weights. Each depends on the seed and its own name alone, never on the device or on order."""
 
 import hashlib
+import math
 
 import torch
 from torch import Tensor
@@ -12,22 +13,35 @@ TABLE_STD = 0.02
 # Through blocks that start as the identity, a tied table gives each token a logit of width x deviation for
 # itself. Held to this, the first loss is near that of guessing.
 MAX_OWN_LOGIT = 8.0
+DT_RANGE = (1e-3, 1e-1)  # of Mamba's time steps, as published
+
+_OUTPUTS = (".out.weight", ".down.weight")
+_MAMBA_UNIFORM = (".conv_weight", *(f".{name}.weight" for name in ("x", "z", "dt_in", "b", "c", "dt_out")))
 
 
-def initial_value(name: str, parameter: Parameter, seed: int) -> Tensor:
-    if parameter.role == "norm":
-        return torch.ones(parameter.shape)
-    if name.endswith((".out.weight", ".down.weight")):
-        return torch.zeros(parameter.shape)  # every block starts as the identity
+def initial_value(name: str, parameter: Parameter, seed: int, residual: bool = True) -> Tensor:
+    shape, role = parameter.shape, parameter.role
+    if role == "norm" or name.endswith(".skip"):
+        return torch.ones(shape)
+    # Every block starts as the identity. Without a residual, zeros would let no gradient through.
+    if role == "bias" or name.endswith(".conv_bias") or (residual and name.endswith(_OUTPUTS)):
+        return torch.zeros(shape)
+    if name.endswith(".a_log"):
+        return torch.arange(1.0, shape[1] + 1).log().expand(shape)
     digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
-    generator = torch.Generator().manual_seed(int.from_bytes(digest))
-    inputs = parameter.shape[1]
+    generator, inputs = torch.Generator().manual_seed(int.from_bytes(digest)), shape[-1]
+    if name.endswith(".dt_bias"):
+        dt = torch.empty(shape).uniform_(*map(math.log, DT_RANGE), generator=generator).exp()
+        return dt.expm1().log()  # the inverse of softplus
+    if name.endswith(_MAMBA_UNIFORM):
+        return torch.empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
     std = {"hidden": inputs**-0.5, "embedding": TABLE_STD, "head": min(TABLE_STD, MAX_OWN_LOGIT / inputs)}
-    return torch.randn(parameter.shape, generator=generator).mul_(std[parameter.role])
+    return torch.randn(shape, generator=generator).mul_(std[role])
 
 
 @torch.no_grad()
 def initialise(model: Transformer, seed: int) -> None:
-    declared = model.spec.parameters()
+    declared, blocks = model.spec.parameters(), model.spec.blocks
     for name, weight in model.named_parameters():
-        weight.copy_(initial_value(name, declared[name], seed))
+        residual = not name.startswith("blocks.") or blocks[int(name.split(".")[1])].residual
+        weight.copy_(initial_value(name, declared[name], seed, residual))

@@ -1,26 +1,43 @@
 """The parts of a block that treat each position alone. Weights are left empty for `initialise` or a load."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config import ModelSpec
+from lehr.config.blocks import Activation, FeedForwardSpec, NormSpec
+from lehr.kernels.dropout import dropout
 from lehr.kernels.pointwise import rms_norm
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def empty(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.weight = empty(outputs, inputs)
+        self.bias = empty(outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+        return F.linear(x, self.weight, self.bias)
 
 
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+        self.weight = empty(vocab_size, width)
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
@@ -29,19 +46,39 @@ class Embedding(nn.Module):
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
-        self.eps = eps
+        self.weight, self.eps = empty(width), eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x.float(), self.weight, self.eps).to(x.dtype)
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+class LayerNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.gate = Linear(spec.hidden_size, spec.ffn_size)
-        self.up = Linear(spec.hidden_size, spec.ffn_size)
-        self.down = Linear(spec.ffn_size, spec.hidden_size)
+        self.weight, self.bias, self.eps = empty(width), empty(width), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+        return F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps).to(x.dtype)
+
+
+def make_norm(spec: NormSpec, width: int) -> nn.Module:
+    return {"rms": RMSNorm, "layer": LayerNorm, "none": nn.Identity}[spec.kind](width, spec.eps)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, spec: FeedForwardSpec, width: int) -> None:
+        super().__init__()
+        self.activation, self.dropout = spec.activation, spec.dropout
+        self.gate = Linear(width, spec.size, spec.bias) if spec.gated else None
+        self.up = Linear(width, spec.size, spec.bias)
+        self.down = Linear(spec.size, width, spec.bias)
+
+    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+        activate = ACTIVATIONS[self.activation]
+        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        return self.down(dropout(hidden, self.dropout, keys))
+
+
+class SwiGLU(FeedForward):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(FeedForwardSpec(spec.ffn_size), spec.hidden_size)

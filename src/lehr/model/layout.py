@@ -1,34 +1,66 @@
 """Where each token stands: what a mixer needs to know about a batch besides its values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.config import ModelSpec
-from lehr.kernels.attention import document_mask
+from lehr.config.blocks import AttentionSpec
+from lehr.config.run import Kernels
+from lehr.kernels.dropout import subkeys
+from lehr.kernels.masks import block_mask, dense_mask
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Made once for a batch and shared by all layers."""
+    """Made once for a batch and shared by the layers with the same mixer."""
 
     positions: Tensor  # [rows or 1, length], counted from the start of the row or isolated document
     documents: Tensor | None  # [rows, length]: each position's document, if documents are isolated
-    mask: Tensor | None  # attention's form of `documents`
-    cos: Tensor  # [rows or 1, length, 1, head_dim], of the rotary angles
-    sin: Tensor  # likewise, with the first half negated
+    mask: Tensor | BlockMask | None = None  # attention's, unless it is plain causal
+    cos: Tensor | None = None  # [rows or 1, length, 1, head_dim], of the rotary angles
+    sin: Tensor | None = None  # likewise, with the first half negated
+    keys: Tensor | None = None  # [rows], which seed this layer's dropout
+    kernels: Kernels = field(default_factory=Kernels)
 
     @classmethod
-    def of(cls, spec: ModelSpec, ids: Tensor, starts: Tensor | None = None, offset: int = 0) -> "Layout":
+    def of(
+        cls,
+        spec: ModelSpec,
+        ids: Tensor,
+        starts: Tensor | None = None,
+        offset: int = 0,
+        layer: int = 0,
+        kernels: Kernels | None = None,
+    ) -> "Layout":
         """`starts` marks each isolated document's first token. `offset` tokens are already in a cache."""
-        positions = torch.arange(offset, offset + ids.shape[1], device=ids.device)[None]
-        documents = mask = None
+        (rows, length), mixer, kernels = ids.shape, spec.blocks[layer].mixer, kernels or Kernels()
+        positions = places = torch.arange(offset, offset + length, device=ids.device)[None]
+        documents, mask = None, None
         if starts is not None:
             documents = starts.cumsum(1)
-            positions = positions - (positions * starts).cummax(1).values
-            mask = document_mask(documents)
-        exponents = torch.arange(0, spec.head_dim, 2, device=ids.device).float() / spec.head_dim
-        angles = positions[:, :, None, None].float() * (1.0 / spec.rope_base**exponents)
-        cos, sin = angles.cos(), angles.sin()
-        return cls(positions, documents, mask, torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+            positions = places - (places * starts).cummax(1).values
+        if not isinstance(mixer, AttentionSpec):
+            return cls(positions, documents, kernels=kernels)
+
+        window = mixer.window if mixer.window and mixer.window < offset + length else None
+        if starts is not None or window or not mixer.causal:
+            if kernels.masked_attention == "flex" and mixer.causal and not (mixer.dropout or offset):
+                mask = block_mask((places - positions.clamp(max=(window or length) - 1)).expand(rows, -1))
+            else:
+                mask = dense_mask(length, offset + length, ids.device, documents, window, mixer.causal)
+        return cls(positions, documents, mask, *_rotation(mixer, positions), None, kernels)
+
+    def keys_at(self, site: int) -> Tensor | None:
+        return None if self.keys is None else subkeys(self.keys, ~site)
+
+
+def _rotation(mixer: AttentionSpec, positions: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    if mixer.rope_base is None:
+        return None, None
+    exponents = torch.arange(0, mixer.head_dim, 2, device=positions.device).float() / mixer.head_dim
+    angles = positions[:, :, None, None].float() * (1.0 / mixer.rope_base**exponents / mixer.rope_scaling)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

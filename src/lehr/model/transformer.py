@@ -3,18 +3,22 @@
 `forward` stops before the head, so that the loss can be fused with it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config import ModelSpec
+from lehr.config.run import Kernels
+from lehr.kernels.dropout import dropout, subkeys
 from lehr.model.attention import Attention
-from lehr.model.layers import Embedding, Linear, RMSNorm, SwiGLU
+from lehr.model.layers import Embedding, FeedForward, Linear, empty, make_norm
 from lehr.model.layout import Layout
+from lehr.model.mamba import Mamba
 
-MIXERS = {"attention": Attention}
+MIXERS: dict[str, type[Attention | Mamba]] = {"attention": Attention, "mamba": Mamba}
 
 
 @dataclass
@@ -26,27 +30,40 @@ class Cache:
 
 
 class Block(nn.Module):
-    def __init__(self, spec: ModelSpec, kind: str) -> None:
+    def __init__(self, spec: ModelSpec, kind: str, layer: int = 0) -> None:
         super().__init__()
-        self.mixer_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.mixer = MIXERS[kind](spec)
-        self.ffn_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.ffn = SwiGLU(spec)
+        own, width = spec.blocks[layer], spec.hidden_size
+        self.post_norm, self.residual, self.dropout = own.post_norm, own.residual, own.dropout
+        self.mixer_norm = make_norm(own.norm, width)
+        self.mixer = MIXERS[kind](spec, layer)
+        self.ffn_norm = make_norm(own.norm, width) if own.ffn else None
+        self.ffn = FeedForward(own.ffn, width) if own.ffn else None
 
     def forward(self, x: Tensor, layout: Layout, cache: Any = None) -> Tensor:
-        x = x + self.mixer(self.mixer_norm(x), layout, cache)
-        return x + self.ffn(self.ffn_norm(x))
+        x = self._part(x, self.mixer_norm, lambda x: self.mixer(x, layout, cache), layout.keys_at(0))
+        if (ffn := self.ffn) is None or self.ffn_norm is None:
+            return x
+        return self._part(x, self.ffn_norm, lambda x: ffn(x, layout.keys_at(1)), layout.keys_at(2))
+
+    def _part(self, x: Tensor, norm: nn.Module, part: Callable[[Tensor], Tensor], keys: Tensor | None) -> Tensor:
+        change = dropout(part(x if self.post_norm else norm(x)), self.dropout, keys)
+        x = x + change if self.residual else change.to(x.dtype)
+        return norm(x) if self.post_norm else x
 
 
 class Transformer(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.kernels = spec, Kernels()
         self.embedding = Embedding(spec.vocab_size, spec.hidden_size)
-        self.blocks = nn.ModuleList(Block(spec, kind) for kind in spec.layer_kinds)
-        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.blocks = nn.ModuleList(Block(spec, kind, layer) for layer, kind in enumerate(spec.layer_kinds))
+        self.norm = make_norm(spec.output_norm, spec.hidden_size)
         # A tied model has no head at all, so there is no second copy that could come apart.
         self.head = None if spec.tie_embeddings else Linear(spec.hidden_size, spec.vocab_size)
+        self.head_bias = empty(spec.vocab_size) if spec.head_bias else None
+        self._has_dropout = spec != spec.without_dropout()
+        mixers = [block.mixer for block in spec.blocks]
+        self._first_alike = [mixers.index(mixer) for mixer in mixers]
 
     @property
     def head_weight(self) -> Tensor:
@@ -55,15 +72,25 @@ class Transformer(nn.Module):
     def new_cache(self) -> Cache:
         return Cache([block.mixer.new_cache() for block in self.blocks if isinstance(block, Block)])
 
-    def forward(self, ids: Tensor, starts: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        """Hidden states for [rows, length] ids. `starts` marks where isolated documents begin."""
-        layout = Layout.of(self.spec, ids, starts, cache.length if cache else 0)
+    def forward(
+        self, ids: Tensor, starts: Tensor | None = None, cache: Cache | None = None, keys: Tensor | None = None
+    ) -> Tensor:
+        """Hidden states for [rows, length] ids.
+
+        `starts` marks where isolated documents begin. `keys`, one for each row, turn dropout on and seed it.
+        """
+        spec, offset, keys = self.spec, cache.length if cache else 0, keys if self._has_dropout else None
+        layouts = {n: Layout.of(spec, ids, starts, offset, n, self.kernels) for n in set(self._first_alike)}
         x = self.embedding(ids)
-        for index, block in enumerate(self.blocks):
-            x = block(x, layout, cache.mixers[index] if cache else None)
+        x = dropout(x if spec.embedding_scale == 1 else x * spec.embedding_scale, spec.embedding_dropout, keys)
+        for layer, block in enumerate(self.blocks):
+            layout = layouts[self._first_alike[layer]]
+            if keys is not None:
+                layout = replace(layout, keys=subkeys(keys, ~layer))
+            x = block(x, layout, cache.mixers[layer] if cache else None)
         if cache:
             cache.length += ids.shape[1]
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight)
+        return F.linear(hidden, self.head_weight, self.head_bias)

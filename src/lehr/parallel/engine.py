@@ -62,6 +62,7 @@ class Engine:
             _prepare_gpu(self.device, run.deterministic)
         with explaining_memory(), self.device:
             self.model = Transformer(spec)
+            self.model.kernels = run.kernels
             self.scorer = Scorer(self.model, run.precision, run.micro_batch)
             self.optimizer = Optimizer(
                 dict(self.model.named_parameters()),

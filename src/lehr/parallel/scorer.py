@@ -1,7 +1,8 @@
 """A batch's summed loss on one device, a micro-batch at a time, in the run's precision."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ class Scorer:
             keep_freed_memory()
 
     def compile(self) -> None:
-        """Block by block: all blocks share one graph, so the wait does not grow with depth."""
+        """Block by block: equal blocks share one graph, so the wait does not grow with depth."""
         import torch._dynamo
 
         torch._dynamo.config.recompile_limit = 256  # each shape of micro-batch is one; past it torch gives up
@@ -35,9 +36,16 @@ class Scorer:
             self.chunk_loss = torch.compile(chunk_loss, dynamic=False, fullgraph=True)
         self.is_compiled = True
 
-    def uncompiled(self) -> AbstractContextManager:
-        """For work that is too short to earn graphs of its own."""
-        return torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For work that is too short to earn graphs of its own. FlexAttention is fast only when compiled."""
+        kernels = self.model.kernels
+        self.model.kernels = replace(kernels, masked_attention="portable")
+        try:
+            with torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext():
+                yield
+        finally:
+            self.model.kernels = kernels
 
     def rows_per_pass(self, seq_len: int) -> int:
         return rows_per_pass(self.micro_batch, seq_len)
@@ -45,12 +53,13 @@ class Scorer:
     def losses(self, batch: Batch) -> Iterator[Tensor]:
         rows, seq_len = batch.input_ids.shape
         ids, labels = self._placed(batch.input_ids), self._placed(batch.labels)
-        starts = None if batch.starts is None else self._placed(batch.starts)
-        size = self.rows_per_pass(seq_len)
+        optional = [None if array is None else self._placed(array) for array in (batch.starts, batch.keys)]
+        model, size = self.model, self.rows_per_pass(seq_len)
         for part in (slice(first, first + size) for first in range(0, rows, size)):
+            starts, keys = (None if tensor is None else tensor[part] for tensor in optional)
             with self._precision():
-                hidden = self.model(ids[part], None if starts is None else starts[part])
-            yield head_loss(hidden, self.model.head_weight, labels[part], self.dtype, self.chunk_loss)
+                hidden = model(ids[part], starts, keys=keys)
+            yield head_loss(hidden, model.head_weight, labels[part], self.dtype, self.chunk_loss, model.head_bias)
 
     def evaluate(self, batch: Batch) -> Tensor:
         with torch.no_grad(), self.uncompiled():

@@ -133,7 +133,7 @@ class Corpus:
         return {name: data.stream(run.chunk_length, run.seed) for name, data in self.training.items()}
 
     def batches(self, run: Run, plan: Plan) -> Batches:
-        return Batches(plan, self.streams(run), run.isolate_documents)
+        return Batches(plan, self.streams(run), run.isolate_documents, run.seed)
 
     def held_out(self, run: Run) -> list[HeldOut]:
         if not run.eval.enabled:

@@ -16,7 +16,7 @@ Settings = TypeVar("Settings", bound=Any)
 
 BASE_RATE, BASE_WIDTH = 1e-3, 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
-MUON_MULTIPLES = {"hidden": 10.0, "embedding": 10.0, "head": 10.0, "norm": 10.0}
+MUON_MULTIPLES = {"hidden": 10.0, "embedding": 10.0, "head": 10.0, "norm": 10.0, "bias": 1.0, "state": 10.0}
 MAX_EVAL_TOKENS = 2_000_000
 
 

@@ -1,0 +1,110 @@
+"""A block as the run file has it: flat keys, any of which may be left open."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, Literal
+
+from lehr.config.blocks import (
+    Activation,
+    AttentionSpec,
+    BlockSpec,
+    FeedForwardSpec,
+    MambaSpec,
+    NormKind,
+    NormSpec,
+)
+from lehr.config.values import BelowOne, Positive, whole_number
+
+Size = Annotated[int, whole_number(1, 2**24)]
+SizeOrZero = Annotated[int, whole_number(0, 2**24)]
+SmallSize = Annotated[int, whole_number(1, 4096)]
+
+# The run file's key → the field of the part that it sets.
+_ATTENTION = {key: key for key in ("heads", "kv_heads", "head_dim", "qk_norm", "window", "causal")} | {
+    "attention_bias": "bias",
+    "attention_dropout": "dropout",
+}
+_ROPE = {key: key for key in ("rope_base", "rope_scaling")}
+_MAMBA = {key: key for key in ("state_size", "conv_size", "expand", "dt_rank")} | {"mamba_norms": "norms"}
+_FFN = {"activation": "activation", "gated": "gated", "ffn_bias": "bias", "ffn_dropout": "dropout"}
+_NORM = {"norm": "kind", "norm_eps": "eps"}
+_BLOCK = {key: key for key in ("residual", "dropout")}
+
+
+@dataclass(frozen=True)
+class Block:
+    shorthand: ClassVar[str] = "mixer"
+
+    heads: Size | None = None
+    kv_heads: Size | None = None
+    head_dim: Size | None = None
+    ffn_size: SizeOrZero | None = None  # 0 for no feed-forward part
+    qk_norm: bool | None = None
+    rope_base: Positive | None = None
+    norm_eps: Positive | None = None
+    mixer: Literal["attention", "mamba"] | None = None
+    positions: Literal["rope", "none"] | None = None
+    rope_scaling: Positive | None = None
+    window: SizeOrZero | None = None  # 0 for none
+    causal: bool | None = None
+    attention_bias: bool | None = None
+    attention_dropout: BelowOne | None = None
+    state_size: SmallSize | None = None
+    conv_size: SmallSize | None = None
+    expand: SmallSize | None = None
+    dt_rank: Size | None = None
+    mamba_norms: bool | None = None
+    activation: Activation | None = None
+    gated: bool | None = None
+    ffn_bias: bool | None = None
+    ffn_dropout: BelowOne | None = None
+    norm: NormKind | None = None
+    norm_position: Literal["pre", "post"] | None = None
+    residual: bool | None = None
+    dropout: BelowOne | None = None
+
+    @property
+    def block_keys(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {key: value for key in BLOCK_KEYS if (value := getattr(self, key)) is not None}
+
+
+BLOCK_KEYS = tuple(field.name for field in fields(Block))
+
+
+def block_spec(keys: dict[str, Any], width: int) -> BlockSpec:
+    """Fills in what is left open."""
+
+    def given(names: dict[str, str]) -> dict[str, Any]:
+        return {name: keys[key] for key, name in names.items() if key in keys}
+
+    mixer: AttentionSpec | MambaSpec
+    if keys.get("mixer") == "mamba":
+        mixer = MambaSpec(**{"dt_rank": -(-width // 16)} | given(_MAMBA))
+    else:
+        fitting = (n for n in range(width // keys.get("head_dim", 64), 1, -1) if width % (2 * n) == 0)
+        heads = keys.get("heads") or next(fitting, 1)
+        derived = {"heads": heads, "kv_heads": heads, "head_dim": width // heads}
+        rope = {"rope_base": None} if keys.get("positions") == "none" else given(_ROPE)
+        mixer = AttentionSpec(**derived | given(_ATTENTION) | rope | {"window": keys.get("window") or None})
+    ffn_size = keys.get("ffn_size", -(-8 * width // 192) * 64)  # 8/3 of the width, in multiples of 64
+    ffn = FeedForwardSpec(ffn_size, **given(_FFN)) if ffn_size else None
+    post_norm = keys.get("norm_position") == "post"
+    return BlockSpec(mixer, ffn, NormSpec(**given(_NORM)), post_norm, **given(_BLOCK))
+
+
+def keys_of(block: BlockSpec) -> dict[str, Any]:
+    """Every key that has an effect on this block, with its value."""
+
+    def read(part: Any, names: dict[str, str]) -> dict[str, Any]:
+        return {key: getattr(part, name) for key, name in names.items()}
+
+    mixer, ffn = block.mixer, block.ffn
+    keys: dict[str, Any] = {"mixer": mixer.kind}
+    if isinstance(mixer, MambaSpec):
+        keys |= read(mixer, _MAMBA)
+    else:
+        keys |= read(mixer, _ATTENTION) | {"window": mixer.window or 0}
+        keys |= {"positions": "rope"} | read(mixer, _ROPE) if mixer.rope_base else {"positions": "none"}
+    keys |= {"ffn_size": ffn.size} | read(ffn, _FFN) if ffn else {"ffn_size": 0}
+    keys |= read(block.norm, _NORM) | {"norm_position": "post" if block.post_norm else "pre"}
+    return keys | read(block, _BLOCK)

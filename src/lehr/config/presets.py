@@ -1,0 +1,68 @@
+"""Models by name, each as the keys of a run file's `model`."""
+
+from typing import Any
+
+
+def _preset(vocab_size: int, hidden_size: int, layers: int, heads: int, kv_heads: int, ffn_size: int) -> dict:
+    return dict(locals())
+
+
+_LARGE = {"tie_embeddings": False, "rope_base": 500_000.0}
+
+# Smallest first. A preset's vocabulary is the size of the tokenizer that is trained for it.
+PRESETS: dict[str, dict[str, Any]] = {
+    "1m": _preset(4096, 128, 3, 2, 1, 320),
+    "2m": _preset(4096, 192, 3, 3, 1, 512),
+    "5m": _preset(8192, 256, 4, 4, 2, 768),
+    "15m": _preset(16_384, 384, 6, 6, 2, 1024),
+    "40m": _preset(16_384, 512, 10, 8, 2, 1536),
+    "100m": _preset(32_000, 640, 16, 10, 2, 2048),
+    "300m": _preset(32_000, 1024, 24, 16, 4, 2816),
+    "1b": _preset(32_000, 2048, 16, 16, 4, 8192),
+    "3b": _preset(128_256, 3072, 28, 24, 8, 8192) | {"rope_base": 500_000.0},
+    "8b": _preset(128_256, 4096, 32, 32, 8, 14_336) | _LARGE,
+}
+
+
+def _hermes(name: str, hidden_size: int, layers: int, heads: int, context_length: int, **rest: Any) -> dict:
+    sizes = {"vocab_size": 32_000, "hidden_size": hidden_size, "layers": layers, "ffn_size": 4 * hidden_size}
+    return sizes | {"name": name, "heads": heads, "context_length": context_length, "tie_embeddings": False} | rest
+
+
+_HYBRID = ({"mixer": "mamba"}, {"mixer": "mamba"}, {"mixer": "attention"})
+_CLASSIC: dict[str, Any] = {
+    "activation": "gelu",
+    "norm": "layer",
+    "attention_bias": True,
+    "ffn_bias": True,
+    "attention_dropout": 0.1,
+    "ffn_dropout": 0.1,
+}
+_RETRIEVER: dict[str, Any] = {
+    "vocab_size": 50_277,
+    "kv_heads": 4,
+    "ffn_size": 1536,
+    "tie_embeddings": True,
+    "qk_norm": True,
+    "rope_base": 100_000.0,
+}
+
+HERMES_PRESETS: dict[str, dict[str, Any]] = {
+    f"hermes/{preset['name'].replace('_', '-')}": preset
+    for preset in (
+        _hermes("nano", 64, 2, 2, 256, activation="gelu"),
+        _hermes("tiny", 128, 4, 4, 512, activation="gelu"),
+        _hermes("hybrid-tiny", 128, 6, 4, 512, pattern=_HYBRID),
+        _hermes("retriever-100m", 512, 24, 8, 8192, pattern=_HYBRID, **_RETRIEVER),
+        _hermes("gpt2_small", 768, 12, 12, 1024, **_CLASSIC),
+        _hermes("gpt2_medium", 1024, 24, 16, 1024, **_CLASSIC),
+        _hermes("gpt2_large", 1280, 36, 20, 1024, **_CLASSIC),
+        _hermes("llama_small", 1024, 16, 16, 2048),
+        _hermes("llama_7b", 4096, 32, 32, 4096, ffn_size=11_008),
+        _hermes("mistral_7b", 4096, 32, 32, 32_768, ffn_size=14_336, kv_heads=8, window=4097),
+    )
+}
+
+
+def find_preset(name: str) -> dict[str, Any] | None:
+    return (PRESETS | HERMES_PRESETS).get(name.lower().replace("_", "-"))

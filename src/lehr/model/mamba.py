@@ -1,0 +1,76 @@
+"""Mamba (Gu and Dao, 2023) as a mixer: a short causal convolution, a selective scan, and a gate."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lehr.config import ModelSpec
+from lehr.config.blocks import MambaSpec
+from lehr.kernels import portable_scan
+from lehr.kernels.scan import selective_scan
+from lehr.model.layers import Linear, RMSNorm, empty
+from lehr.model.layout import Layout
+
+
+@dataclass
+class RecurrentState:
+    """All that generation keeps, however long the text."""
+
+    recent: Tensor | None = None  # [rows, conv_size - 1, channels]: the convolution's last inputs
+    scan: Tensor | None = None  # [rows, state, channels]
+
+
+class Mamba(nn.Module):
+    def __init__(self, spec: ModelSpec, layer: int = 0) -> None:
+        super().__init__()
+        block, width = spec.blocks[layer], spec.hidden_size
+        own = block.mixer
+        assert isinstance(own, MambaSpec)
+        channels, self.sizes = own.expand * width, (own.dt_rank, own.state_size, own.state_size)
+        self.x, self.z = Linear(width, channels), Linear(width, channels)
+        self.conv_weight, self.conv_bias = empty(channels, 1, own.conv_size), empty(channels)
+        self.dt_in, self.b, self.c = (Linear(channels, size) for size in self.sizes)
+        norm = RMSNorm if own.norms else nn.Identity
+        self.dt_in_norm, self.b_norm, self.c_norm = (norm(size, block.norm.eps) for size in self.sizes)
+        self.dt_out, self.dt_bias = Linear(own.dt_rank, channels), empty(channels)
+        self.a_log, self.skip = empty(channels, own.state_size), empty(channels)
+        self.out = Linear(channels, width)
+
+    def new_cache(self) -> RecurrentState:
+        return RecurrentState()
+
+    def forward(self, x: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
+        inputs = self.x(x)
+        u = F.silu(self._convolve(inputs, layout, cache)).to(inputs.dtype)
+        selecting = torch.cat([self.dt_in.weight, self.b.weight, self.c.weight])  # one pass over u
+        dt, B, C = F.linear(u, selecting).split(self.sizes, -1)
+        delta = F.softplus(self.dt_out(self.dt_in_norm(dt)) + self.dt_bias)
+        scanned = u, delta, -self.a_log.exp(), self.b_norm(B), self.c_norm(C)
+        if cache is None:
+            starts = None if layout.documents is None else layout.positions == 0
+            y = selective_scan(*scanned, starts, layout.kernels.scan or "portable")
+        else:
+            if cache.scan is None:
+                cache.scan = delta.new_zeros(len(u), *reversed(self.a_log.shape))
+            y, _ = portable_scan.forward(*scanned, None, cache.scan)
+        return self.out(torch.addcmul(y, u, self.skip) * F.silu(self.z(x)))
+
+    def _convolve(self, x: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
+        """As a sum of shifted copies, so that each can stop at a document's start."""
+        length, taps = x.shape[1], self.conv_weight[:, 0].T.contiguous()
+        reach = len(taps) - 1
+        if cache is None or cache.recent is None:
+            padded = F.pad(x, (0, 0, reach, 0))
+        else:
+            padded = torch.cat([cache.recent, x], 1)
+        if cache is not None:
+            cache.recent = padded[:, length:].clone()
+        total = torch.addcmul(self.conv_bias, x, taps[reach])
+        for tap in range(reach):
+            earlier = padded[:, tap : tap + length]
+            if layout.documents is not None:
+                earlier = earlier * (layout.positions >= reach - tap)[..., None]
+            total = torch.addcmul(total, earlier, taps[tap])
+        return total
