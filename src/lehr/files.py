@@ -69,15 +69,22 @@ def move(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def writing_file(path: Path) -> Iterator[Path]:
+    """Yields a path whose file replaces `path` once it is complete and on disk."""
     partial = aside(path)
     try:
-        partial.write_text(text, encoding="utf-8", newline="\n")
+        yield partial
         sync_file(partial)
         move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -79,14 +79,14 @@ class Checkpoint:
             (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
 
 
-def save_tensors(tensors: dict[str, "Tensor"], path: Path) -> None:
+def save_tensors(tensors: dict[str, "Tensor"], path: Path, metadata: dict[str, str] | None = None) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     path.touch()
     mode = path.stat().st_mode  # the library's file is private to its owner, whatever the umask
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, metadata or {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(mode)

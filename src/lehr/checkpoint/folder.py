@@ -83,6 +83,9 @@ class RunFolder:
                     "Choose another folder.",
                     "output",
                 )
+        self.check_idle()
+
+    def check_idle(self) -> None:
         if self.status().get("state") == "running":
             with self.locked():
                 pass

@@ -18,10 +18,17 @@ REFUSED, FAILED, STOPPED = 2, 1, 75
 
 
 class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        label = "Note: " if record.levelno >= logging.WARNING else ""
+        message, is_notice = record.getMessage(), record.levelno >= logging.WARNING
+        if message in self._shown:  # a command may read its input twice
+            return
+        self._shown |= {message} if is_notice else set()
         with suppress(OSError):
-            print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+            print("Note: " * is_notice + printable(message), file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

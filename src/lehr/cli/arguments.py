@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lehr import __version__
+from lehr.cli.hermes_arguments import add_hermes
+from lehr.cli.types import typed
 from lehr.config.values import number, whole_number
 
-MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder or a hub id"
+MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a hub id"
 EXAMPLES = """examples:
   lehr demo
   lehr train --data my-texts/
@@ -26,6 +28,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if arguments.command is None:
         parser.print_help()
         parser.exit(2 if rest else 0)
+    if arguments.command == "hermes":
+        arguments.overrides = list(filter(_is_override, rest))
+        rest = [word for word in rest if word not in arguments.overrides]
     if unknown := [word for word in rest if word.startswith("-") or "settings" not in arguments]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}. See `lehr {arguments.command} --help`.")
     if "settings" in arguments:
@@ -58,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"lehr {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    count = _typed(whole_number(1))
+    count = typed(whole_number(1))
 
     def command(name: str, purpose: str) -> Callable[..., Any]:
         subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
@@ -71,9 +76,23 @@ def _parser() -> argparse.ArgumentParser:
         add = command(name, purpose)
         add("settings", nargs="*", metavar="RUN key=value", help="a run file or run folder, then overrides")
         add("--data", action="extend", nargs="+", default=[], metavar="PATH", help="a file, folder or glob")
-        add("--model", help=f"a preset (1m to 8b), or weights to start from: {MODEL_HELP}")
+        add(
+            "--model",
+            help=f"a preset (1m to 8b, hermes/NAME), a .mal file, or weights to start from: {MODEL_HELP}",
+        )
         add("--tokenizer", help="a tokenizer.json, a Hugging Face folder or hub id, or `bytes`")
         add("--output", metavar="FOLDER", help="the run folder (default: runs/NAME)")
+        return add
+
+    def model_command(name: str, purpose: str) -> Callable[..., Any]:
+        add = command(name, purpose)
+        add("model", metavar="MODEL", help=MODEL_HELP)
+        add(
+            "--tokenizer",
+            dest="model_tokenizer",
+            metavar="FILE",
+            help="for a model that has none, as hermes's",
+        )
         return add
 
     add = command("demo", "Train a small model on Python's own source in about two minutes.")
@@ -93,37 +112,34 @@ def _parser() -> argparse.ArgumentParser:
     add("--step", type=count, default=1, metavar="N", help="counted from 1")
 
     add = command("model", "Describe a model without allocating it, or list the presets.")
-    add("spec", nargs="?", metavar="SPEC", help=f"a preset, a config.json, {MODEL_HELP}")
+    add("spec", nargs="?", metavar="SPEC", help=f"a preset, a .mal or .json file, {MODEL_HELP}")
 
-    add = command("eval", "Measure loss, perplexity and bits per byte on a text.")
-    add("model", metavar="MODEL", help=MODEL_HELP)
+    add = model_command("eval", "Measure loss, perplexity and bits per byte on a text.")
     add("--data", required=True, action="extend", nargs="+", metavar="PATH", help="a file, folder or glob")
     add("settings", nargs="*", metavar="key=value", help="keys of a source, like field=body")
     add(
         "--seq-len",
-        type=_typed(whole_number(1, 2**20)),
+        type=typed(whole_number(1, 2**20)),
         metavar="N",
         help="default: the model's context, up to 2048",
     )
     add("--tokens", type=count, metavar="N", help="score this many, in evenly spaced rows (default: all)")
     add("--device", help="cpu, mps, cuda or cuda:N")
 
-    add = command("generate", "Continue a prompt.")
-    add("model", metavar="MODEL", help=MODEL_HELP)
+    add = model_command("generate", "Continue a prompt.")
     add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
     add("--max-tokens", type=count, default=200, metavar="N")
-    temperature = _typed(number("a number of 0 or more", lambda value: value >= 0))
+    temperature = typed(number("a number of 0 or more", lambda value: value >= 0))
     add("--temperature", type=temperature, default=0.8, metavar="T", help="0 takes the likeliest token")
     add("--top-k", type=count, metavar="K", help="sample from the K likeliest tokens")
-    share = _typed(number("a number above 0, up to 1", lambda value: 0 < value <= 1))
+    share = typed(number("a number above 0, up to 1", lambda value: 0 < value <= 1))
     add("--top-p", type=share, default=1.0, metavar="P", help="sample from the likeliest that add up to P")
-    add("--seed", type=_typed(whole_number(0)), metavar="N", help="default: a new one each time")
+    add("--seed", type=typed(whole_number(0)), metavar="N", help="default: a new one each time")
     add("--device", help="cpu, mps, cuda or cuda:N")
 
-    add = command("export", "Write a folder that transformers loads.")
-    add("model", metavar="MODEL", help=MODEL_HELP)
+    add = model_command("export", "Write a folder that transformers or hermes loads.")
     add("folder", metavar="DIR", help="a new or empty folder")
-    add("--format", choices=["hf"], default="hf")
+    add("--format", choices=["hf", "hermes", "lehr"], default="hf", help="lehr's own takes any model")
 
     add = command("anneal", "Branch a cool-down from a checkpoint into a new run.")
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest")
@@ -131,17 +147,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", type=count, required=True, metavar="N", help="the length of the cool-down")
     add("--output", metavar="FOLDER", help="default: RUN-anneal-STEP, beside the run")
 
+    add_hermes(commands)
+
     add = command("cache", "List the token stores, or remove some.")
     add("--remove", nargs="+", default=[], metavar="ID", help="ids from the list, or their beginnings")
     add("--cache", metavar="FOLDER", help="default: LEHR_CACHE, else the platform's cache folder")
     return parser
-
-
-def _typed(parser: Callable[[str], Any]) -> Callable[[str], Any]:
-    def parse_argument(text: str) -> Any:
-        try:
-            return parser(text)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"expected {expected}, found {text!r}") from None
-
-    return parse_argument

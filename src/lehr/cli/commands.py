@@ -4,13 +4,15 @@ import logging
 import os
 import secrets
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lehr.config import PRESETS, Run, load_run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.paths import check_paths
+from lehr.config.presets import HERMES_PRESETS
+from lehr.config.schema import to_plain
 from lehr.errors import Refusal
 from lehr.text import printable
 
@@ -46,6 +48,17 @@ def anneal(arguments: Namespace) -> Result:
     return _train(branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides))
 
 
+def hermes(arguments: Namespace) -> Result:
+    from lehr.interop.hermes.recipe import Flags
+
+    flags = Flags(**{f.name: getattr(arguments, f.name) for f in fields(Flags) if f.name in arguments})
+    _check_one_process()
+    from lehr import hermes_train
+
+    outcome = hermes_train.train(flags, *arguments.overrides, stop_after=arguments.stop_after)
+    return asdict(outcome) | {"output": str(outcome.output)}
+
+
 def plan(arguments: Namespace) -> Result:
     job = _job(arguments, "plan")
     from lehr.report.tables import print_plan, print_table
@@ -55,8 +68,10 @@ def plan(arguments: Namespace) -> Result:
     print_plan(result)
     if arguments.parameters:
         result["parameter_settings"] = rows = describe_parameters(job)
-        header = ("parameter", "shape", "role", "optimizer", "rate multiple", "decay")
-        print_table(header, (list(row.values()) for row in rows), left=range(4))
+        header = ("parameter", "shape", "role", "optimizer", "rate multiple", "decay", "joined with")
+        columns = len(header) - (not any(row["joined"] for row in rows))
+        cells = ([*list(row.values())[:6], row["joined"] or ""][:columns] for row in rows)
+        print_table(header[:columns], cells, left=(0, 1, 2, 3, 6))
     if arguments.rates:
         result["lr"] = [job.plan.rate(step) for step in range(1, job.plan.steps + 1)]
         for step, rate in enumerate([] if arguments.json else result["lr"], 1):
@@ -91,11 +106,12 @@ def batch(arguments: Namespace) -> Result:
 
 
 def model(arguments: Namespace) -> Result:
-    from lehr.report.tables import print_table
+    from lehr.report.tables import print_model, print_table
+    from lehr.resolve.architecture import read_architecture
     from lehr.resolve.saved import SavedModel
 
     if arguments.spec is None:
-        specs = {name: Model(name).spec() for name in PRESETS}
+        specs = {name: Model(name).spec() for name in PRESETS | HERMES_PRESETS}
         keys = ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "ffn_size")
         rows = (
             [name, f"{s.parameter_count:,}", *(getattr(s, key) for key in keys)] for name, s in specs.items()
@@ -103,9 +119,11 @@ def model(arguments: Namespace) -> Result:
         print_table(("preset", "parameters", *keys), rows)
         return {"presets": {name: spec.parameter_count for name, spec in specs.items()}}
     named = Model(arguments.spec)
+    named = read_architecture(named) or named
     spec = SavedModel.open(arguments.spec).spec if named.pretrained else named.spec()
-    print_table(("", ""), [("parameters", f"{spec.parameter_count:,}"), *asdict(spec).items()])
-    return asdict(spec) | {"parameters": spec.parameter_count, "layers": spec.layer_kinds}
+    result = to_plain(Model.of(spec)) | {"parameters": spec.parameter_count, "layers": spec.layer_kinds}
+    print_model(result)
+    return result
 
 
 def eval(arguments: Namespace) -> Result:
@@ -116,7 +134,7 @@ def eval(arguments: Namespace) -> Result:
     from lehr.evaluation import evaluate_model
     from lehr.resolve.saved import SavedModel
 
-    saved = SavedModel.open(arguments.model)
+    saved = SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
     result = evaluate_model(saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device)
     print(
         "loss {loss:.4f}  perplexity {perplexity:,.2f}  bits per byte {bits_per_byte:.4f}  "
@@ -130,7 +148,7 @@ def generate(arguments: Namespace) -> Result:
     from lehr.parallel.hardware import detect
     from lehr.resolve.saved import SavedModel
 
-    saved = SavedModel.open(arguments.model)
+    saved = SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
     tokenizer, device = saved.tokenizer(), detect(arguments.device).device
     # In a locale that is not UTF-8, an argument's bytes arrive as surrogates.
     prompt = arguments.prompt.encode(errors="surrogateescape").decode(errors="replace")
@@ -160,7 +178,9 @@ def export(arguments: Namespace) -> Result:
         raise Refusal(f"{folder} is not empty, so it is left alone. Name a new folder.")
     from lehr.resolve.saved import SavedModel
 
-    SavedModel.open(arguments.model).export(folder)
+    SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer).export(
+        folder, arguments.format
+    )
     print(printable(f"Wrote {folder}"))
     return {"output": str(folder)}
 
@@ -203,9 +223,13 @@ def _job(arguments: Namespace, purpose: "Purpose") -> "Job":
     return resolve(run, purpose)
 
 
-def _train(run: Run, stop_after: int | None = None) -> Result:
+def _check_one_process() -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise Refusal("lehr trains on one device. Start it once, without a launcher.")
+
+
+def _train(run: Run, stop_after: int | None = None) -> Result:
+    _check_one_process()
     import psutil
 
     from lehr.training import Display, Trainer

@@ -1,6 +1,6 @@
 """A block as the run file has it: flat keys, any of which may be left open."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.config.blocks import (
@@ -14,9 +14,11 @@ from lehr.config.blocks import (
 )
 from lehr.config.values import BelowOne, Positive, whole_number
 
-Size = Annotated[int, whole_number(1, 2**24)]
-SizeOrZero = Annotated[int, whole_number(0, 2**24)]
-SmallSize = Annotated[int, whole_number(1, 4096)]
+MAX_SIZE, MAX_SMALL_SIZE = 2**24, 1024
+
+Size = Annotated[int, whole_number(1, MAX_SIZE)]
+SizeOrZero = Annotated[int, whole_number(0, MAX_SIZE)]
+SmallSize = Annotated[int, whole_number(1, MAX_SMALL_SIZE)]
 
 # The run file's key → the field of the part that it sets.
 _ATTENTION = {key: key for key in ("heads", "kv_heads", "head_dim", "qk_norm", "window", "causal")} | {
@@ -79,13 +81,13 @@ def block_spec(keys: dict[str, Any], width: int) -> BlockSpec:
 
     mixer: AttentionSpec | MambaSpec
     if keys.get("mixer") == "mamba":
-        mixer = MambaSpec(**{"dt_rank": -(-width // 16)} | given(_MAMBA))
+        mixer = replace(MambaSpec(dt_rank=-(-width // 16)), **given(_MAMBA))
     else:
         fitting = (n for n in range(width // keys.get("head_dim", 64), 1, -1) if width % (2 * n) == 0)
         heads = keys.get("heads") or next(fitting, 1)
-        derived = {"heads": heads, "kv_heads": heads, "head_dim": width // heads}
-        rope = {"rope_base": None} if keys.get("positions") == "none" else given(_ROPE)
-        mixer = AttentionSpec(**derived | given(_ATTENTION) | rope | {"window": keys.get("window") or None})
+        mixer = replace(AttentionSpec(heads, heads, width // heads), **given(_ATTENTION))
+        rope: dict[str, Any] = {"rope_base": None} if keys.get("positions") == "none" else given(_ROPE)
+        mixer = replace(mixer, window=mixer.window or None, **rope)
     ffn_size = keys.get("ffn_size", -(-8 * width // 192) * 64)  # 8/3 of the width, in multiples of 64
     ffn = FeedForwardSpec(ffn_size, **given(_FFN)) if ffn_size else None
     post_norm = keys.get("norm_position") == "post"

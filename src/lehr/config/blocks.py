@@ -132,7 +132,7 @@ class FeedForwardSpec:
 class BlockSpec:
     mixer: AttentionSpec | MambaSpec
     ffn: FeedForwardSpec | None
-    norm: NormSpec = NormSpec()  # noqa: RUF009, frozen
+    norm: NormSpec = NormSpec()
     post_norm: bool = False
     residual: bool = True
     dropout: float = 0.0

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from lehr.config.block_keys import BLOCK_KEYS, Block, Size, block_spec, keys_of
 from lehr.config.blocks import AttentionSpec, BlockSpec, NormKind, NormSpec, Parameter, Role
 from lehr.config.presets import HERMES_PRESETS, PRESETS, find_preset
-from lehr.config.spec import MODEL_WIDE, ModelSpec
+from lehr.config.spec import LABELS, MODEL_WIDE, ModelSpec
 from lehr.config.values import BelowOne, Positive, Reference, number, whole_number
 from lehr.errors import Refusal
 
@@ -19,6 +19,7 @@ MAX_PARAMETERS = 10**13
 Depth = Annotated[int, whole_number(1, MAX_LAYERS)]
 Factor = Annotated[float, number("a number", lambda value: True)]
 
+DROPOUTS = ("embedding_dropout", "attention_dropout", "ffn_dropout", "dropout")
 _LLAMA_KEYS = ("heads", "kv_heads", "head_dim", "ffn_size", "qk_norm", "rope_base", "norm_eps")
 
 
@@ -75,10 +76,10 @@ class Model(Block, _Outline):
 
     def over(self, base: "Model") -> "Model":
         """These keys in place of the base's, in each of its blocks too."""
-        mine = self.given
         cleared = dict.fromkeys(self.block_keys)
         pattern = base.pattern and tuple(replace(block, **cleared) for block in base.pattern)
-        return replace(base, **{"pattern": pattern and pattern[: mine.get("layers")]} | mine)
+        kept: dict[str, Any] = {"pattern": pattern and pattern[: self.layers]}
+        return replace(base, **kept | self.given)
 
     def spec(self, vocab_size: int | None = None) -> ModelSpec:
         """Fills in what is left open. `vocab_size` is the tokenizer's, where there is one."""
@@ -101,7 +102,9 @@ class Model(Block, _Outline):
     def _blocks(self, values: dict[str, Any]) -> list[BlockSpec]:
         """A key that no layer reads is refused."""
         width, layers = values["hidden_size"], values["layers"]
-        entries = [block.block_keys for block in self.pattern] if self.pattern else values.get("pattern", [{}])
+        entries = (
+            [block.block_keys for block in self.pattern] if self.pattern else values.get("pattern", [{}])
+        )
         if self.pattern and len(entries) > layers:
             raise Refusal(f"has {len(entries)} blocks for {layers} layers. Shorten it.", "pattern")
         shared, idle, cycle = {key: values[key] for key in BLOCK_KEYS if key in values}, self.block_keys, []
@@ -132,3 +135,24 @@ class Model(Block, _Outline):
             return cls(base, **keys, pattern=tuple(Block(**keys_of(block)) for block in spec.pattern))
         block = keys_of(spec.cycle[0])
         return cls(base, **keys, **block if spec.pattern else {key: block[key] for key in _LLAMA_KEYS})
+
+
+def differences(left: ModelSpec, right: ModelSpec) -> dict[str, tuple[str, str]]:
+    """By the run file's keys, with the two values as it would have them in the first layer that differs."""
+
+    def outline(spec: ModelSpec) -> dict[str, Any]:
+        keys = ("vocab_size", "hidden_size", "layers", *MODEL_WIDE)
+        return {key: getattr(spec, key) for key in keys if key not in LABELS}
+
+    pairs = [(outline(left), outline(right))]
+    pairs += [(keys_of(one), keys_of(other)) for one, other in zip(left.blocks, right.blocks, strict=False)]
+    if left.final_norm or right.final_norm:
+        one, other = (
+            {"final_norm": s.output_norm.kind, "final_norm_eps": s.output_norm.eps} for s in (left, right)
+        )
+        pairs.append((one, other))
+    found: dict[str, tuple[str, str]] = {}
+    for one, other in pairs:
+        for key in (key for key in one if one[key] != other.get(key, one[key])):
+            found.setdefault(key, (str(one[key]).lower(), str(other[key]).lower()))
+    return found

@@ -26,7 +26,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def _hermes(name: str, hidden_size: int, layers: int, heads: int, context_length: int, **rest: Any) -> dict:
     sizes = {"vocab_size": 32_000, "hidden_size": hidden_size, "layers": layers, "ffn_size": 4 * hidden_size}
-    return sizes | {"name": name, "heads": heads, "context_length": context_length, "tie_embeddings": False} | rest
+    return (
+        sizes
+        | {"name": name, "heads": heads, "context_length": context_length, "tie_embeddings": False}
+        | rest
+    )
 
 
 _HYBRID = ({"mixer": "mamba"}, {"mixer": "mamba"}, {"mixer": "attention"})

@@ -26,7 +26,7 @@ from lehr.config.values import (
 )
 from lehr.errors import Refusal, suggest
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "hermes"]
 OptimizerName = Literal["muon", "adamw"]
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 HOLDOUT_BUCKETS = 10_000
@@ -65,6 +65,8 @@ class Source:
     bad_records: Literal["refuse", "skip"] = "refuse"
     shuffle: bool = True
     repeat: bool = True  # whether the plan may take more than one pass
+    shuffle_window: Count | None = None  # chunks move only within groups of this many
+    tokens_per_pass: Count | None = None  # a pass ends here, and leaves out the rest of its order
 
     def __post_init__(self) -> None:
         if bool(self.path) == bool(self.hub):
@@ -72,6 +74,8 @@ class Source:
         for name in ("config", "split", "revision"):
             if getattr(self, name) and not self.hub:
                 raise Refusal("has no effect without `hub`. Remove it.", name)
+        if self.shuffle_window and not self.shuffle:
+            raise Refusal("has no effect with `shuffle: false`. Remove it.", "shuffle_window")
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
@@ -82,10 +86,12 @@ class Source:
 class Rule:
     """Settings for the parameters whose names match a glob. Later rules win."""
 
-    match: str
+    match: str  # alternatives are separated by |
     name: OptimizerName | None = None
     multiple: NonNegative | None = None
     weight_decay: NonNegative | None = None
+    join: bool | None = None  # Muon takes those of one mixer or feed-forward part as one matrix
+    transpose: bool | None = None  # Muon's scaling takes a matrix's outputs for its inputs
 
 
 @dataclass(frozen=True)
@@ -161,6 +167,7 @@ class Evaluation:
 class Checkpointing:
     every: Interval = Duration(600)  # noqa: RUF009, frozen
     keep: Count = 3
+    background: bool = True  # training goes on while a copy of the state is written
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,15 @@ class Schedule:
     start_at_zero: bool = False  # the first step has rate 0, as in transformers
     length: Count | None = None  # steps in the schedule, if not those of its phase or run
     offset: Natural = 0  # steps of the schedule that are over when its phase begins
+    overlap: bool = False  # a decay that is due during the warm-up keeps its start, and is joined later
 
     def __post_init__(self) -> None:
-        for name in ("decay_span", "decay_start", "final"):
-            if self.decay is not None and not self.decays and getattr(self, name) is not None:
+        for name in ("decay_span", "decay_start", "final", "overlap"):
+            if (
+                self.decay is not None
+                and not self.decays
+                and getattr(self, name) is not getattr(Schedule, name)
+            ):
                 raise Refusal(f"has no effect with `decay: {self.decay}`. Remove it, or name a decay.", name)
 
     @property
@@ -53,7 +58,8 @@ class Schedule:
             return self.peak
         assert self.decay is not None and self.decay_span is not None and self.final is not None
         span = self.decay_span.of(steps - warmup)
-        start = max(warmup, steps - span if self.decay_start is None else self.decay_start)
+        start = steps - span if self.decay_start is None else self.decay_start
+        start = start if self.overlap else max(warmup, start)
         if done < start:
             return self.peak
         progress = min(1.0, (done - start) / span) if span else 1.0

@@ -14,11 +14,12 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from lehr.config.document import SHORTHAND, Document, Key
-from lehr.config.model import PRESETS
+from lehr.config.presets import find_preset
 from lehr.config.values import PATH, PATH_OR_NAME, boolean
 from lehr.errors import Refusal, suggest
 
 _NAME_OR_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".json", ".mal", ".safetensors")
 # What other trainers call lehr's keys.
 _OTHER_NAMES = {
     "batch_size": "tokens_per_step",
@@ -138,8 +139,10 @@ def _text(text: str) -> str:
 
 def _place(text: str, kind: str, folder: Path) -> str:
     path = os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111, leaves ~unknown as it is
-    is_name = kind == PATH_OR_NAME and _NAME_OR_HUB_ID.fullmatch(text) and not text.lower().endswith(".json")
-    is_builtin = text.lower() in (*PRESETS, "bytes")  # a folder of such a name is written ./5m
+    is_name = (
+        kind == PATH_OR_NAME and _NAME_OR_HUB_ID.fullmatch(text) and not text.lower().endswith(_FILE_SUFFIXES)
+    )
+    is_builtin = text.lower() == "bytes" or find_preset(text)  # a folder of such a name is written ./5m
     return text if is_name and (is_builtin or not Path(path).exists()) else path
 
 

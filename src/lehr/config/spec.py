@@ -15,6 +15,10 @@ from lehr.config.blocks import (
     within,
 )
 
+# Settings that belong to no block, under the same names in the run file. Labels change no result.
+LABELS = ("context_length", "name", "description")
+MODEL_WIDE = ("tie_embeddings", "embedding_scale", "embedding_dropout", "head_bias", *LABELS)
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -36,7 +40,6 @@ class ModelSpec:
     embedding_scale: float = 1.0
     embedding_dropout: float = 0.0
     head_bias: bool = False
-    # These are handed on to exports, and change no result.
     context_length: int | None = field(default=None, compare=False)
     name: str | None = field(default=None, compare=False)
     description: str | None = field(default=None, compare=False)
@@ -127,15 +130,3 @@ class ModelSpec:
         multiplied = sum(part.size for part in self.parameters().values() if part.role != "embedding")
         mixing = sum(block.mixer.flops_per_token(self.hidden_size, seq_len) for block in self.blocks)
         return 6 * multiplied + mixing
-
-
-# Settings that belong to no block, under the same names in the run file.
-MODEL_WIDE = (
-    "tie_embeddings",
-    "embedding_scale",
-    "embedding_dropout",
-    "head_bias",
-    "context_length",
-    "name",
-    "description",
-)

@@ -7,7 +7,6 @@ from lehr.config.model import ModelSpec
 from lehr.config.run import Optimizer, OptimizerName
 from lehr.errors import Refusal
 
-
 UNDECAYED = ("norm", "bias", "state")
 
 
@@ -16,6 +15,8 @@ class Treatment:
     name: OptimizerName
     multiple: float  # of the base rate
     weight_decay: float
+    transpose: bool = False
+    joined: str | None = None  # the first of the parameters that Muon takes as one matrix
 
 
 def treatments(settings: Optimizer, spec: ModelSpec) -> dict[str, Treatment]:
@@ -31,14 +32,29 @@ def treatments(settings: Optimizer, spec: ModelSpec) -> dict[str, Treatment]:
     }
     for index, rule in enumerate(settings.rules):
         key = f"optimizer.rules.{index}"
-        matched = [name for name in table if fnmatchcase(name, rule.match)]
+        matched = [name for name in table if any(fnmatchcase(name, glob) for glob in rule.match.split("|"))]
         if not matched:
             raise Refusal("matches no parameter. `lehr plan --parameters` lists them.", f"{key}.match")
-        changes = {name: value for name, value in vars(rule).items() if value is not None and name != "match"}
-        if not changes:
+        settings_given = {name for name, value in vars(rule).items() if value is not None} - {"match"}
+        if not settings_given:
             raise Refusal("has no effect. Set `name`, `multiple` or `weight_decay`.", key)
+        changes = {name: getattr(rule, name) for name in settings_given - {"join"}}
         for name in matched:
             if rule.name == "muon" and len(parameters[name].shape) != 2:
                 raise Refusal(f"Muon takes matrices only, and this matches {name}. Narrow it.", key)
             table[name] = replace(table[name], **changes)
+            for setting in settings_given & {"join", "transpose"} if table[name].name != "muon" else ():
+                raise Refusal(
+                    f"is for Muon, which does not train {name}. Narrow `match`.", f"{key}.{setting}"
+                )
+        if rule.join is not None:
+            firsts: dict[str, str] = {}
+            for name in matched:
+                first = firsts.setdefault(name.rsplit(".", 2)[0], name)
+                table[name] = replace(table[name], joined=first if rule.join else None)
+    for name, treatment in table.items():
+        first = treatment.joined or name
+        if table[first] != treatment or parameters[first].shape[1:] != parameters[name].shape[1:]:
+            problem = f"{first} and {name} are joined, so they need the same inputs and the same settings."
+            raise Refusal(problem, "optimizer.rules")
     return table

@@ -36,12 +36,18 @@ class DataFile:
     def at(cls, path: Path, source: Source, label: str | None = None) -> "DataFile":
         name = PurePath(label or path)
         compression = COMPRESSIONS.get(name.suffix.lower())
-        return cls(path, source.format or format_of(name) or "text", compression, str(label or path))
+        return cls(path, format_in(source, name) or "text", compression, str(label or path))
 
 
 def format_of(path: PurePath) -> Format | None:
     plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return FORMATS.get(plain.suffix.lower())
+
+
+def format_in(source: Source, path: PurePath) -> Format | None:
+    if source.format == "hermes":  # as hermes-train reads
+        return "jsonl" if format_of(path) == "jsonl" else "text"
+    return source.format or format_of(path)
 
 
 def discover(source: Source) -> tuple[list[DataFile], list[Path]]:

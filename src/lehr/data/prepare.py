@@ -14,7 +14,7 @@ from lehr.config.run import Source
 from lehr.data import store
 from lehr.data.build import Fetch, bad_record, build
 from lehr.data.cache import Cache, key_of
-from lehr.data.discover import COMPRESSIONS, DataFile, format_of
+from lehr.data.discover import COMPRESSIONS, DataFile, format_in, format_of
 from lehr.data.pieces import pieces
 from lehr.data.readers import read
 from lehr.data.records import Record
@@ -57,7 +57,7 @@ class Segment:
     def fingerprint(self) -> str:
         """Of all that decides the documents."""
         source = self.source
-        files = [(file.digest, source.format or format_of(PurePath(file.label))) for file in self.inputs]
+        files = [(file.digest, format_in(source, PurePath(file.label))) for file in self.inputs]
         return key_of(files, source.field, source.encoding, source.strip)
 
     @property

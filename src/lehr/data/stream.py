@@ -41,10 +41,18 @@ def pass_length(tokens: int, chunk_length: int) -> int:
 
 
 class Stream:
-    def __init__(self, segments: Sequence[Selection], chunk_length: int, seed: int | None) -> None:
-        """Without a seed, chunks come in order."""
-        self._segments, self._chunk_length, self._seed = segments, chunk_length, seed
+    def __init__(
+        self,
+        segments: Sequence[Selection],
+        chunk_length: int,
+        seed: int | None,
+        window: int | None = None,
+        tokens_per_pass: int | None = None,
+    ) -> None:
+        """Without a seed, chunks come in order. With a window, they stay within groups of that many."""
+        self._segments, self._chunk_length, self._seed, self._window = segments, chunk_length, seed, window
         self._offsets = [0, *accumulate(pass_length(segment.tokens, chunk_length) for segment in segments)]
+        self._pass_length = min(self._offsets[-1], tokens_per_pass or self._offsets[-1])
 
     def read(self, start: int, count: int) -> Tokens:
         parts = [read_in_order(*stretch) for stretch in self._stretches(start, count)]
@@ -56,13 +64,16 @@ class Stream:
 
     def _stretches(self, start: int, count: int) -> Iterator[tuple[Selection, int, int]]:
         while count:
-            passes, position = divmod(start, self._offsets[-1])
+            passes, position = divmod(start, self._pass_length)
             index = bisect_right(self._offsets, position) - 1
             segment = self._segments[index]
             chunk, skipped = divmod(position - self._offsets[index], self._chunk_length)
             whole_chunks = segment.tokens // self._chunk_length
             if self._seed is not None and chunk < whole_chunks:
-                chunk = Permutation(whole_chunks, self._seed, index, passes)[chunk]
-            length = min(count, self._chunk_length - skipped)
+                first = chunk - chunk % self._window if self._window else 0
+                size = min(self._window or whole_chunks, whole_chunks - first)
+                keys = (index, passes, first) if first else (index, passes)
+                chunk = first + Permutation(size, self._seed, *keys)[chunk - first]
+            length = min(count, self._chunk_length - skipped, self._pass_length - position)
             yield segment, chunk * self._chunk_length + skipped, length
             start, count = start + length, count - length

@@ -141,6 +141,10 @@ class Tokenizer:
         settings = {key: value for key, value in self.settings.items() if not key.startswith("add_")}
         return Tokenizer.parse(json.dumps(parts), settings=settings, stop_ids=self.stop_ids)
 
+    def without_leading_ids(self) -> "Tokenizer":
+        definition = json.dumps(json.loads(self.definition) | {"post_processor": None})
+        return Tokenizer.parse(definition, settings=self.settings, stop_ids=self.stop_ids)
+
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].ids
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from lehr.errors import Refusal
 
 SETTINGS = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
-WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "weights.safetensors"]
 
 
 def locate(reference: str, files: list[str]) -> Path:

@@ -1,4 +1,4 @@
-"""Grouped-query attention, causal unless a mask says otherwise. Tensors are [rows, heads, positions, size]."""
+"""Grouped-query attention, causal unless there is a mask. Tensors are [rows, heads, positions, size]."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,7 +18,11 @@ _FUSED = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTI
 
 
 def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, drop: Callable[[Tensor], Tensor] | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    drop: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`drop` acts on the weights, which no fused kernel shows."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
@@ -31,7 +35,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | BlockMask | None = None, kernel: str = "portable"
 ) -> Tensor:
     if isinstance(mask, BlockMask):
-        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)  # type: ignore[return-value]
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
     queries, keys = q.shape[2], k.shape[2]
     on_cpu = q.device.type == "cpu"
     if mask is None and 1 < queries < keys:
@@ -44,7 +48,9 @@ def attention(
         # The GPU kernels for masks and fp32 take no grouped heads; torch would fall back to full scores.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     with sdpa_kernel(_FUSED[kernel]) if is_fused else nullcontext():
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=on_cpu or is_fused)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, enable_gqa=on_cpu or is_fused
+        )
 
 
 def _short_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

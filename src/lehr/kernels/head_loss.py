@@ -49,7 +49,11 @@ def chunk_rows(vocab_size: int, device_type: str) -> int:
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype, loss_of: ChunkLoss = chunk_loss,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    dtype: torch.dtype,
+    loss_of: ChunkLoss = chunk_loss,
     bias: Tensor | None = None,
 ) -> Tensor:
     """The summed loss of all positions whose label is not IGNORED, with products in `dtype`."""

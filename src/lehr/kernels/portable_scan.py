@@ -20,7 +20,9 @@ def chunk_length(rows: int, state_elements: int) -> int:
 class _Chunks:
     """The inputs with time first, and the buffers that each chunk fills anew."""
 
-    def __init__(self, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None) -> None:
+    def __init__(
+        self, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
+    ) -> None:
         rows, self.length, channels = u.shape
         self.size = min(self.length, chunk_length(rows, A.numel()))
         self.u, self.delta, self.B, self.C = (_time_first(x) for x in (u, delta, B, C))
@@ -31,7 +33,9 @@ class _Chunks:
         self.decay_steps, self.h_steps = self.decay.unbind(), self.h.unbind()
 
     def __iter__(self) -> Iterator[slice]:
-        return (slice(start, min(self.length, start + self.size)) for start in range(0, self.length, self.size))
+        return (
+            slice(start, min(self.length, start + self.size)) for start in range(0, self.length, self.size)
+        )
 
     def fill(self, steps: slice, before: Tensor) -> tuple[Tensor, Tensor]:
         """The decay and the state at each of these steps."""
@@ -56,7 +60,13 @@ def _rows_first(x: Tensor) -> Tensor:
 
 
 def forward(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None, state: Tensor | None = None
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    starts: Tensor | None,
+    state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """y, and the state before each chunk. A given `state` is started from, and left at the last step's."""
     chunks = _Chunks(u, delta, A, B, C, starts)
@@ -74,7 +84,14 @@ def forward(
 
 
 def backward(
-    dy: Tensor, states: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
+    dy: Tensor,
+    states: Tensor,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    starts: Tensor | None,
 ) -> tuple[Tensor, ...]:
     chunks, dy = _Chunks(u, delta, A, B, C, starts), _time_first(dy)
     d_drive, d_delta, dB, dC = (torch.empty_like(x) for x in (dy, dy, chunks.B, chunks.C))

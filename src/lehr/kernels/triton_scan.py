@@ -167,7 +167,9 @@ class _Launch:
         self.sizes = {"E": channels, "N": state_size, "TILE_E": tile_e, "TILE_N": tile_n, "CHUNK": CHUNK}
         self.sizes |= {"length": self.length, "num_warps": WARPS}
 
-    def handed(self, x: Tensor, delta: Tensor, A: Tensor, M: Tensor, starts: Tensor | None, back: bool) -> Tensor:
+    def handed(
+        self, x: Tensor, delta: Tensor, A: Tensor, M: Tensor, starts: Tensor | None, back: bool
+    ) -> Tensor:
         """What each chunk starts from."""
         sums, decays = (A.new_empty(self.rows, self.chunks, *A.shape) for _ in range(2))
         _summarise[self.grid](x, delta, A, M, starts, sums, decays, BACKWARD=back, **self.sizes)
@@ -190,12 +192,21 @@ def forward(
 
 
 def backward(
-    dy: Tensor, states: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
+    dy: Tensor,
+    states: Tensor,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    starts: Tensor | None,
 ) -> tuple[Tensor, ...]:
     launch = _Launch(u, A)
     dy, u, delta, A, B, C, starts = _contiguous(dy, u, delta.float(), A.T, B.float(), C.float(), starts)
     handed = launch.handed(dy, delta, A, C, starts, back=True)
     du, d_delta, dA = map(torch.empty_like, (u, delta, states))
     dB, dC = (B.new_empty(launch.rows, launch.length, launch.tiles, len(A)) for _ in range(2))
-    _gradients[launch.grid](dy, u, delta, A, B, C, starts, states, handed, du, d_delta, dA, dB, dC, **launch.sizes)
+    _gradients[launch.grid](
+        dy, u, delta, A, B, C, starts, states, handed, du, d_delta, dA, dB, dC, **launch.sizes
+    )
     return du, d_delta, dA.sum((0, 1)).T, dB.sum(2), dC.sum(2)

@@ -61,7 +61,9 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         if self.dropout and layout.keys is not None:
             assert not isinstance(layout.mask, BlockMask)
-            mixed = plain_attention(q, k, v, layout.mask, partial(dropout, rate=self.dropout, keys=layout.keys))
+            mixed = plain_attention(
+                q, k, v, layout.mask, partial(dropout, rate=self.dropout, keys=layout.keys)
+            )
         else:
             mixed = attention(q, k, v, layout.mask, layout.kernels.attention or "portable")
         return self.out(mixed.transpose(1, 2).flatten(2))

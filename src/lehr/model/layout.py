@@ -38,13 +38,14 @@ class Layout:
         """`starts` marks each isolated document's first token. `offset` tokens are already in a cache."""
         (rows, length), mixer, kernels = ids.shape, spec.blocks[layer].mixer, kernels or Kernels()
         positions = places = torch.arange(offset, offset + length, device=ids.device)[None]
-        documents, mask = None, None
+        documents = None
         if starts is not None:
             documents = starts.cumsum(1)
             positions = places - (places * starts).cummax(1).values
         if not isinstance(mixer, AttentionSpec):
             return cls(positions, documents, kernels=kernels)
 
+        mask: Tensor | BlockMask | None = None
         window = mixer.window if mixer.window and mixer.window < offset + length else None
         if starts is not None or window or not mixer.causal:
             if kernels.masked_attention == "flex" and mixer.causal and not (mixer.dropout or offset):

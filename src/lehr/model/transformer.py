@@ -45,7 +45,9 @@ class Block(nn.Module):
             return x
         return self._part(x, self.ffn_norm, lambda x: ffn(x, layout.keys_at(1)), layout.keys_at(2))
 
-    def _part(self, x: Tensor, norm: nn.Module, part: Callable[[Tensor], Tensor], keys: Tensor | None) -> Tensor:
+    def _part(
+        self, x: Tensor, norm: nn.Module, part: Callable[[Tensor], Tensor], keys: Tensor | None
+    ) -> Tensor:
         change = dropout(part(x if self.post_norm else norm(x)), self.dropout, keys)
         x = x + change if self.residual else change.to(x.dtype)
         return norm(x) if self.post_norm else x
@@ -73,7 +75,11 @@ class Transformer(nn.Module):
         return Cache([block.mixer.new_cache() for block in self.blocks if isinstance(block, Block)])
 
     def forward(
-        self, ids: Tensor, starts: Tensor | None = None, cache: Cache | None = None, keys: Tensor | None = None
+        self,
+        ids: Tensor,
+        starts: Tensor | None = None,
+        cache: Cache | None = None,
+        keys: Tensor | None = None,
     ) -> Tensor:
         """Hidden states for [rows, length] ids.
 
@@ -82,7 +88,9 @@ class Transformer(nn.Module):
         spec, offset, keys = self.spec, cache.length if cache else 0, keys if self._has_dropout else None
         layouts = {n: Layout.of(spec, ids, starts, offset, n, self.kernels) for n in set(self._first_alike)}
         x = self.embedding(ids)
-        x = dropout(x if spec.embedding_scale == 1 else x * spec.embedding_scale, spec.embedding_dropout, keys)
+        x = dropout(
+            x if spec.embedding_scale == 1 else x * spec.embedding_scale, spec.embedding_dropout, keys
+        )
         for layer, block in enumerate(self.blocks):
             layout = layouts[self._first_alike[layer]]
             if keys is not None:

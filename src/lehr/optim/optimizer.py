@@ -4,6 +4,7 @@ A rejected step leaves weights and optimizer state as they were. All state is ke
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -37,16 +38,21 @@ class Optimizer:
         self.parameters = parameters
         self.clip = settings.clip
         self.guard = Guard(skip_spikes, next(iter(parameters.values())).device)
-        alike: dict[tuple[Treatment, torch.Size | None], list[str]] = defaultdict(list)
-        for name, weight in parameters.items():
-            alike[treatments[name], weight.shape if treatments[name].name == "muon" else None].append(name)
+        matrices: dict[str, list[str]] = defaultdict(list)
+        for name in parameters:
+            matrices[treatments[name].joined or name].append(name)
+        alike: dict[tuple[Treatment, tuple[torch.Size, ...]], list[list[str]]] = defaultdict(list)
+        for first, names in matrices.items():
+            shapes = tuple(parameters[name].shape for name in names if treatments[name].name == "muon")
+            alike[replace(treatments[first], joined=None), shapes].append(names)
 
         self.groups: list[tuple[float, AdamW | Muon]] = []
-        for (treatment, shape), names in alike.items():
-            size = max(1, MAX_STACK_ELEMENTS // shape.numel()) if shape else len(names)
-            for start in range(0, len(names), size):
-                members = {name: parameters[name] for name in names[start : start + size]}
-                self.groups.append((treatment.multiple, _group(members, treatment, settings, dtype)))
+        for (treatment, shapes), stack in alike.items():
+            size = max(1, MAX_STACK_ELEMENTS // sum(map(torch.Size.numel, shapes))) if shapes else len(stack)
+            for start in range(0, len(stack), size):
+                members = {name: parameters[name] for names in stack[start : start + size] for name in names}
+                group = _group(members, len(shapes), treatment, settings, dtype)
+                self.groups.append((treatment.multiple, group))
 
     @torch.no_grad()
     def step(self, rate: float, loss: Tensor) -> Verdict:
@@ -74,11 +80,11 @@ class Optimizer:
 
 
 def _group(
-    members: dict[str, Tensor], treatment: Treatment, settings: run.Optimizer, dtype: torch.dtype
+    members: dict[str, Tensor], parts: int, treatment: Treatment, settings: run.Optimizer, dtype: torch.dtype
 ) -> AdamW | Muon:
     if treatment.name == "muon":
         assert settings.momentum is not None and settings.muon_scaling, "the run is not resolved"
-        momentum, warmup = settings.momentum, settings.momentum_warmup or 0
-        return Muon(members, treatment.weight_decay, momentum, warmup, settings.muon_scaling, dtype)
+        recipe = settings.momentum, settings.momentum_warmup or 0, settings.muon_scaling
+        return Muon(members, treatment.weight_decay, *recipe, dtype, parts, treatment.transpose)
     assert settings.betas, "the run is not resolved"
     return AdamW(members, treatment.weight_decay, settings.betas, settings.eps)

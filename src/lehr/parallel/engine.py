@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from lehr.optim import Optimizer
 from lehr.parallel.hardware import explaining_memory, is_out_of_memory
 from lehr.parallel.lanes import Lanes, lane_count
 from lehr.parallel.scorer import Scorer
+from lehr.parallel.trials import first_line
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +121,13 @@ class Engine:
             if is_out_of_memory(error) and self._may_shrink and half:
                 log.warning(f"{self.device} ran out of memory, so a pass now takes {half} rows.")
                 self.scorer.micro_batch = TokenCount(half * seq_len)
-            elif self.compiles and not is_out_of_memory(error):  # any other fault comes back uncompiled
-                reason = str(error).strip().partition("\n")[0][:200]
+            elif is_out_of_memory(error):
+                raise
+            elif self.compiles and self.model.kernels.masked_attention == "flex":
+                log.warning(f"FlexAttention does not work here, so masks are slower ({first_line(error)})")
+                self.model.kernels = replace(self.model.kernels, masked_attention="portable")
+            elif self.compiles:  # any other fault comes back uncompiled
+                reason = first_line(error)
                 log.warning(f"torch.compile does not work here, so training is a little slower ({reason})")
                 self.compiles = False
             else:

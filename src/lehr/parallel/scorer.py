@@ -59,7 +59,9 @@ class Scorer:
             starts, keys = (None if tensor is None else tensor[part] for tensor in optional)
             with self._precision():
                 hidden = model(ids[part], starts, keys=keys)
-            yield head_loss(hidden, model.head_weight, labels[part], self.dtype, self.chunk_loss, model.head_bias)
+            yield head_loss(
+                hidden, model.head_weight, labels[part], self.dtype, self.chunk_loss, model.head_bias
+            )
 
     def evaluate(self, batch: Batch) -> Tensor:
         with torch.no_grad(), self.uncompiled():

@@ -35,14 +35,16 @@ def print_plan(plan: dict[str, Any]) -> None:
     compiled = "compiled" if plan["compile"] else "not compiled"
     costs = (size(guess["memory_bytes"]), size(guess["disk_bytes"]), duration(guess["seconds"]))
     facts = {
-        "Model": model_line(plan["model"], plan["parameters"]),
+        "Model": model_line(plan["model"], plan["parameters"], plan["layers"]),
         "Weights": plan["base"],
         "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}",
         "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
         "Device": f"{plan['device']}, {plan['precision']}, {compiled}, {passes} a pass",
+        "Kernels": ", ".join(f"{name} {choice}" for name, choice in plan["kernels"].items()),
         "Estimates": "{} of memory, {} of disk, {}".format(*costs),
         "Chosen": plan["chosen"] and f"by lehr, as they were left open: {', '.join(plan['chosen'])}",
         "Output": plan["output"],
+        "Export": (reason := plan["not_in_transformers"]) and f"in lehr's own format: {reason}",
     }
     print_table(("", ""), ((name, text) for name, text in facts.items() if text), left=(0, 1))
     print_table(
@@ -65,11 +67,28 @@ def print_sources(plan: dict[str, Any]) -> None:
         print("~ marks an estimate from the files' sizes, and ? what could not be checked.\n")
 
 
-def model_line(spec: dict[str, Any], parameters: int) -> str:
-    return (
-        f"{parameters:,} parameters: {spec['layers']} layers of width {spec['hidden_size']}, "
-        f"{spec['heads']} heads ({spec['kv_heads']} KV)"
-    )
+def model_line(spec: dict[str, Any], parameters: int, kinds: Sequence[str] = ()) -> str:
+    facts = [f"{spec['layers']} layers of width {spec['hidden_size']}"]
+    if "mamba" in kinds:
+        facts[0] += f" ({', '.join(f'{number} {kind}' for kind, number in Counter(kinds).items())})"
+    heads = (f"{b['heads']} heads ({b['kv_heads']} KV)" for b in spec.get("pattern", [spec]) if "heads" in b)
+    return f"{parameters:,} parameters: {', '.join([*facts, *dict.fromkeys(heads)])}"
+
+
+def print_model(model: dict[str, Any]) -> None:
+    """`model` has the run file's keys, with `layers` as their kinds."""
+    kinds, pattern = model["layers"], model.get("pattern", [])
+    layers = ", ".join(f"{number} {kind}" for kind, number in Counter(kinds).items())
+    facts = {"parameters": ""} | model | {"parameters": f"{model['parameters']:,}", "layers": layers}
+    print_table(("", ""), ((key, value) for key, value in facts.items() if key != "pattern"), left=(0, 1))
+    blocks: dict[str, tuple[dict[str, Any], list[str]]] = {}
+    for place, block in enumerate(pattern):
+        blocks.setdefault(str(block), (block, []))[1].append(str(place))
+    if blocks:
+        keys = dict.fromkeys(key for block in pattern for key in block)
+        header = ("place in pattern", *(", ".join(places) for _, places in blocks.values()))
+        rows = ([key, *(block.get(key, "") for block, _ in blocks.values())] for key in keys)
+        print_table(header, rows, left=range(len(header)))
 
 
 def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None:

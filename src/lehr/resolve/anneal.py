@@ -7,6 +7,7 @@ from pathlib import Path
 from lehr.checkpoint.checkpoint import CHECKSUMS, Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
+from lehr.config.run import Kernels
 from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schedule import Schedule
 from lehr.config.values import Span
@@ -52,7 +53,9 @@ def _create(
     run = _cooled_down(record.run, step, tokens)
     run = replace(run, output=str(folder.path), tokenizer=TokenizerSetting(str(folder.tokenizer)))
     # Speed settings are left open, since the branch may run on another machine.
-    asked = replace(run, device=None, precision=None, compile=None, micro_batch=None, time_limit=None)
+    asked = replace(
+        run, device=None, precision=None, compile=None, micro_batch=None, time_limit=None, kernels=Kernels()
+    )
     shutil.rmtree(folder.path, ignore_errors=True)  # it is empty
     with explaining_write(folder.path), writing_folder(folder.path) as path:
         new = RunFolder(path)

@@ -52,8 +52,9 @@ def check_data(request: Run, data: dict[str, str], record: Record, step: int) ->
         key = f"sources.{name}"
         if name not in request.sources:
             raise PastChanged(key, "this source is gone (a weight of 0 retires it)", step)
-        if request.sources[name].shuffle != earlier.sources[name].shuffle:
-            raise PastChanged(f"{key}.shuffle", "this has changed", step)
+        for order in ("shuffle", "shuffle_window", "tokens_per_pass"):
+            if getattr(request.sources[name], order) != getattr(earlier.sources[name], order):
+                raise PastChanged(f"{key}.{order}", "this has changed", step)
         if data[name] != record.data[name]:
             raise PastChanged(key, "its files, or the way they are read, have changed", step)
 

@@ -34,6 +34,7 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
         }
         keys = ["precision", "compile", *(["micro_batch"] if same_lengths else [])]
         run = filled(run, **chosen(record.asked, record.run, *keys))
+        run = replace(run, kernels=filled(run.kernels, **chosen(record.asked.kernels, record.run.kernels)))
     precision = run.precision or ("bf16" if hardware.prefers_bf16 else "fp32")
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")

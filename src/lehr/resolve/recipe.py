@@ -62,9 +62,7 @@ def warn_of_idle_settings(run: Run, plan: Plan) -> None:
         if end < (lr.length or 0):
             continue  # the schedule goes on in a later phase
         if lr.warmup and lr.warmup.of(end) > end:
-            log.warning(
-                f"{phase.name}: the warm-up of {lr.warmup} steps outlasts the {end:,} that there are."
-            )
+            log.warning(f"{phase.name}: the warm-up of {lr.warmup} steps outlasts its schedule.")
         elif (lr.decay_start or 0) >= end:
             log.warning(f"{phase.name}: the decay would start after the last step.")
         elif not plan.rate(phase.last_step):

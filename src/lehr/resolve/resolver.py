@@ -15,9 +15,11 @@ from lehr.config.treatment import treatments
 from lehr.errors import Refusal
 from lehr.parallel.hardware import Hardware, detect
 from lehr.resolve import edits, execution, sizing
+from lehr.resolve.architecture import continuing, in_model, warn_of_architecture, with_architecture
 from lehr.resolve.carry import carry_choices
 from lehr.resolve.corpus import Corpus
 from lehr.resolve.job import Job, Past
+from lehr.resolve.kernels import choose_kernels
 from lehr.resolve.recipe import fill_recipe, warn_of_idle_settings
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import about
@@ -35,6 +37,7 @@ def resolve(run: Run, purpose: Purpose) -> Job:
     try:
         if purpose == "train":
             folder.check_ours()
+        run = with_architecture(run)
         try:
             return _Resolver(run, folder, Past.of(folder), purpose).job()
         except edits.PastChanged as refusal:
@@ -85,6 +88,9 @@ class _Resolver:
             for lack in execution.shortcomings(run, spec, plan, self.hardware, self.folder):
                 self._lacks(lack)
             warn_of_idle_settings(run, plan)
+            warn_of_architecture(spec)
+            if self.purpose == "train":
+                run = replace(run, kernels=choose_kernels(run, spec, plan, self.hardware))
             execution.warn_if_synced(self.folder.path)
             corpus.store_for(run, plan)
         if past:
@@ -126,7 +132,8 @@ class _Resolver:
         if not model.has_size:
             flops = sizing.SECONDS[self.hardware.kind] * self.hardware.flops()
             tokens = sum(data.estimated_tokens for data in self.corpus.training.values())
-            model = replace(model, base=sizing.choose_preset(tokens, flops))
+            with in_model():
+                model = replace(model, base=sizing.choose_preset(tokens, flops))
             self.most_tokens = sizing.affordable_tokens(model.spec(), flops)
         if not model.pretrained or (self.past and model.hidden_size):
             return model  # a run that has a checkpoint no longer needs the weights it started from
@@ -136,11 +143,7 @@ class _Resolver:
         assert model.pretrained
         with about("model"):
             self.base = base = SavedModel.open(model.pretrained)
-        for key, value in model.given.items():
-            if key not in ("rope_base", "norm_eps") and value != getattr(base.spec, key):
-                problem = f"the weights of {base.reference} have {getattr(base.spec, key)}. Remove this key."
-                raise Refusal(problem, f"model.{key}")
-        return replace(Model.of(base.spec, model.base), **model.given)
+        return continuing(model, base)
 
     def _open_text(self, model: Model) -> None:
         past, corpus = self.past, self.corpus

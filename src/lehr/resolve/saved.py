@@ -1,17 +1,23 @@
-"""A trained model wherever it lies: a run folder, a checkpoint, a Hugging Face folder or a hub id."""
+"""A trained model wherever it lies: a run, a checkpoint, a Hugging Face or hermes folder, or a hub id."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lehr.checkpoint.checkpoint import CHECKSUMS, DESCRIPTION, WEIGHTS, Checkpoint
 from lehr.checkpoint.folder import RunFolder
-from lehr.config import PRESETS, ModelSpec, Run
+from lehr.config import ModelSpec, Run
+from lehr.config.presets import find_preset
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
+from lehr.files import read_json
 from lehr.interop import hf_hub
-from lehr.interop.hf_config import read_config
+from lehr.interop.hermes import saved as hermes
+from lehr.interop.hermes.config import to_config
+from lehr.interop.hermes.definition import is_hermes_config, is_mal, read_definition, to_model
+from lehr.interop.hermes.tree import Node
+from lehr.interop.hf_config import mismatch, read_config
 
 if TYPE_CHECKING:
     from lehr.model import Transformer
@@ -28,18 +34,25 @@ class SavedModel:
     spec: ModelSpec
     context_length: int
     packing: dict[str, Any]  # `separators` and `isolate_documents`, if lehr trained it
+    hermes_weights: Path | None = None  # their file, in a model of hermes's
+    named_tokenizer: Path | None = None
 
     @classmethod
     def open(cls, reference: str) -> "SavedModel":
-        if reference.lower() in PRESETS and not Path(reference).exists():
-            raise Refusal(f"`{reference}` is a preset, which has no weights. Name a trained model.")
+        if (find_preset(reference) and not Path(reference).exists()) or is_mal(reference):
+            kind = "MAL file" if is_mal(reference) else "preset"
+            raise Refusal(f"`{reference}` is a {kind}, which has no weights. Name a trained model.")
         folder = hf_hub.locate(reference, hf_hub.SETTINGS)
         if folder.is_file():
-            if folder.suffix.lower() != ".json":
-                raise Refusal(f"{folder} is a file. Name the model's folder.")
-            return cls._from_config(str(folder.parent), folder)
-        if RunFolder(folder).is_run:
-            return cls.open(str(newest_model(RunFolder(folder))))
+            if folder.suffix.lower() == ".json":
+                return cls._from_config(str(folder.parent), folder)
+            if folder.suffix.lower() == ".safetensors" and (definition := hermes.trained_definition(folder)):
+                return cls._from_hermes(reference, definition, folder)
+            raise Refusal(f"{folder} is a file. Name the model's folder, which holds its config.json.")
+        if (run := RunFolder(folder)).is_run:
+            model = run.record().run.model  # it has the dropout and the labels, which an export may lack
+            assert model
+            return replace(cls.open(str(newest_model(run))), spec=model.spec())
         if (folder / DESCRIPTION).exists() or (folder / CHECKSUMS).exists():
             step, record = whole(Checkpoint(folder)).describe()
             assert record.run.model
@@ -56,22 +69,54 @@ class SavedModel:
 
     @classmethod
     def _from_config(cls, reference: str, path: Path) -> "SavedModel":
+        if is_hermes_config(read_json(path)):
+            return cls._from_hermes(reference, read_definition(path), path.with_name(hermes.WEIGHTS))
         spec, config = read_config(path)
         context_length = config.get("max_position_embeddings") or 2048
         return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
 
+    @classmethod
+    def _from_hermes(cls, reference: str, definition: Node, weights: Path) -> "SavedModel":
+        spec = to_model(definition).spec()
+        notes = hermes.notes_of(weights) if weights.exists() else {}
+        context_length = notes.get("context_length") or definition["max_seq_len"]
+        return cls(reference, weights.parent, spec, context_length, dict(notes.get("packing") or {}), weights)
+
+    def with_tokenizer(self, reference: str | None) -> "SavedModel":
+        return replace(self, named_tokenizer=locate_tokenizer(reference)) if reference else self
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """hermes-train keeps no tokenizer beside its weights; `lehr hermes` has it in its run folder."""
+        places = [RunFolder(self.folder / hermes.RUN).tokenizer] * bool(self.hermes_weights) + [self.folder]
+        return next((place for place in places if (place / "tokenizer.json").is_file()), None)
+
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder)
+        path = self.named_tokenizer or self.tokenizer_folder
+        if not path and self.hermes_weights:
+            raise Refusal(f"{self.folder} has no tokenizer.json. Name the model's own with --tokenizer.")
+        tokenizer = Tokenizer.load(path or self.folder)
+        if self.named_tokenizer and tokenizer.size > self.spec.vocab_size:
+            sizes = f"{tokenizer.size} tokens, and the model's table {self.spec.vocab_size} rows"
+            raise Refusal(f"{path} has {sizes}. Name the tokenizer that it was trained with.")
+        if self.hermes_weights and tokenizer.leading_ids and self.packing.get("separators") != "bos_eos":
+            return tokenizer.without_leading_ids()  # hermes adds none, in training or to a prompt
+        return tokenizer
 
     def load_into(self, model: "Transformer") -> None:
-        from lehr.interop.hf_weights import read_weights
+        from lehr.interop import hf_weights
+        from lehr.interop.hermes.weights import read_weights
 
         weights = model.state_dict()
         if (self.folder / DESCRIPTION).exists():
             Checkpoint(self.folder).load(WEIGHTS, weights)
             return
         folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
-        for name, tensor in read_weights(folder, self.spec):
+        if self.hermes_weights:
+            tensors = read_weights(self.hermes_weights, self.spec)
+        else:
+            tensors = hf_weights.read_weights(folder, self.spec)
+        for name, tensor in tensors:
             weights[name].copy_(tensor)
 
     def load(self, device: str) -> "Transformer":
@@ -84,11 +129,24 @@ class SavedModel:
         self.load_into(model)
         return model.requires_grad_(False)
 
-    def export(self, path: Path) -> None:
+    def export(self, path: Path, format: str = "hf") -> None:
         from lehr.interop import hf_weights
 
-        weights = self.load("cpu").state_dict()
-        hf_weights.export(path, self.spec, weights, self.tokenizer(), self.context_length, self.packing)
+        if format == "hf" and (reason := mismatch(self.spec)):
+            raise Refusal(f"{reason} Try `--format hermes`, or `--format lehr` for a folder that lehr loads.")
+        if format == "hermes":
+            to_config(self.spec, self.context_length)  # refuses before the weights are read
+        tokenizer = self.tokenizer()
+        model = self.spec, self.load("cpu").state_dict(), tokenizer, self.context_length, self.packing
+        if format == "hermes":
+            hermes.export(path, *model)
+        else:
+            hf_weights.export(path, *model, own_format=format == "lehr")
+
+
+def locate_tokenizer(reference: str) -> Path:
+    path = hf_hub.locate(reference, hf_hub.SETTINGS)
+    return RunFolder(path).tokenizer if RunFolder(path).is_run else path
 
 
 def newest_model(folder: RunFolder) -> Path:

@@ -9,6 +9,7 @@ from lehr.config.model import Model
 from lehr.config.run import Phase
 from lehr.config.values import exact
 from lehr.errors import Refusal
+from lehr.resolve.estimates import cost
 from lehr.resolve.sources import SourceData
 
 MAX_EPOCHS = 4  # repeated text is nearly as good as new up to here (Muennighoff et al., 2023)
@@ -30,12 +31,13 @@ def choose_preset(data_tokens: int, flops: float) -> str:
 
 
 def affordable_tokens(spec: ModelSpec, flops: float) -> int:
-    return int(flops / spec.flops_per_token(usual_seq_len(spec)))
+    return int(flops / cost(spec, usual_seq_len(spec)))
 
 
 def usual_seq_len(spec: ModelSpec) -> int:
     width = spec.hidden_size
-    return 256 if width <= 256 else 512 if width <= 512 else 2048 if width <= 1024 else 4096
+    usual = 256 if width <= 256 else 512 if width <= 512 else 2048 if width <= 1024 else 4096
+    return min(usual, spec.context_length or usual)
 
 
 def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], most_tokens: int | None) -> Run:
@@ -53,6 +55,9 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
     for index, (name, phase) in enumerate(zip(run.phase_names, phases, strict=True)):
         batch = phase.tokens_per_step or run.tokens_per_step
         seq_len = phase.seq_len or _seq_len(spec, sum(sizes.values()), batch)
+        if seq_len > (spec.context_length or seq_len):
+            problem = f"{seq_len} is more than the model's context_length, {spec.context_length}."
+            raise Refusal(f"{problem} Lower it, or raise `model.context_length`.", f"phases.{index}.seq_len")
         phases[index] = replace(phase, name=name, seq_len=seq_len)
     lengths = [phase.seq_len or 1 for phase in phases if not phase.tokens_per_step]
     batch = run.tokens_per_step or (_tokens_per_step(total, math.lcm(*lengths)) if lengths else None)

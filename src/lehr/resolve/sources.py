@@ -75,7 +75,8 @@ class SourceData:
     def pass_tokens(self, chunk_length: int) -> int:
         """Tokens in one pass, estimated for the segments that are not stored."""
         rest = sum(segment.estimated_text_bytes for segment in self.segments[len(self.splits) :])
-        return self.stored_tokens(chunk_length) + int(rest / BYTES_PER_TOKEN)
+        whole = self.stored_tokens(chunk_length) + int(rest / BYTES_PER_TOKEN)
+        return min(whole, self.source.tokens_per_pass or whole)
 
     def stored_tokens(self, chunk_length: int) -> int:
         return sum(pass_length(part.training.tokens, chunk_length) for part in self.splits)
@@ -100,9 +101,9 @@ class SourceData:
                     discard_downloads(segment, preparer.cache)
 
     def stream(self, chunk_length: int, seed: int) -> Stream:
-        return Stream(
-            [part.training for part in self.splits], chunk_length, seed if self.source.shuffle else None
-        )
+        source, segments = self.source, [part.training for part in self.splits]
+        order = seed if source.shuffle else None, source.shuffle_window, source.tokens_per_pass
+        return Stream(segments, chunk_length, *order)
 
     @property
     def _next(self) -> Segment:

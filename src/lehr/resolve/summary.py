@@ -3,9 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from lehr.config.model import Model
 from lehr.config.schema import to_plain
 from lehr.config.treatment import treatments
 from lehr.errors import Refusal
+from lehr.interop.hf_config import mismatch
 from lehr.resolve import estimates
 from lehr.resolve.job import Job
 from lehr.resolve.sources import SourceData
@@ -18,7 +20,9 @@ def summarise(job: Job) -> dict[str, Any]:
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
-        "model": asdict(spec),
+        "model": to_plain(Model.of(spec)),
+        "layers": spec.layer_kinds,
+        "not_in_transformers": mismatch(spec),
         "base": run.model and run.model.base,
         "tokenizer": to_plain(run.tokenizer) | {"size": job.corpus.vocab_size},
         "optimizer": to_plain(run.optimizer),
@@ -47,6 +51,7 @@ def summarise(job: Job) -> dict[str, Any]:
         "device": hardware.name,
         "precision": run.precision,
         "compile": run.compile,
+        "kernels": to_plain(run.kernels),
         "micro_batch": to_plain(run.micro_batch),
         "estimates": {
             "memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware),

@@ -11,8 +11,7 @@ from lehr.data.cache import Cache
 from lehr.data.prepare import trained_tokenizer
 from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
-from lehr.interop import hf_hub
-from lehr.resolve.saved import SavedModel
+from lehr.resolve.saved import SavedModel, locate_tokenizer
 from lehr.resolve.sources import SourceData, about
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,10 @@ def choose_tokenizer(
     if given.path or given.train:
         return given
     if base:
-        return replace(given, path=str(base.folder) if Path(base.reference).exists() else base.reference)
+        if base.hermes_weights and not base.tokenizer_folder:
+            raise Refusal(f"{base.reference} comes without one. Name it with --tokenizer.", "tokenizer")
+        folder = base.tokenizer_folder or base.folder
+        return replace(given, path=str(folder) if Path(base.reference).exists() else base.reference)
     if model.vocab_size and model.vocab_size < settings.MIN_TRAINED_VOCABULARY:
         raise Refusal("is too small to train a tokenizer for. Set `tokenizer: bytes`.", "model.vocab_size")
     spec = model.spec()
@@ -45,7 +47,7 @@ def open_tokenizer(
         tokenizer = Tokenizer.load(kept)
     elif chosen.path and chosen.path != "bytes":
         with about("tokenizer"):
-            tokenizer = Tokenizer.load(_located(chosen.path), chosen.eos, chosen.bos)
+            tokenizer = Tokenizer.load(locate_tokenizer(chosen.path), chosen.eos, chosen.bos)
     elif definition := byte_definition() if chosen.path else _trained(chosen, sources, cache, may_train):
         tokenizer = Tokenizer.parse(definition, eos=chosen.eos, bos=chosen.bos)
         if tokenizer.size < (chosen.train or 0):
@@ -78,7 +80,7 @@ def check_vocabulary(tokenizer: Tokenizer, table_size: int, sources: list[Source
 
 
 def check_belongs(tokenizer: Tokenizer, base: SavedModel) -> None:
-    if (base.folder / "tokenizer.json").exists():
+    if base.tokenizer_folder:
         own = base.tokenizer().backend.get_vocab()
         if not own.items() <= tokenizer.backend.get_vocab().items():
             raise Refusal(
@@ -96,8 +98,3 @@ def _trained(
         return None
     with about("sources"):
         return trained_tokenizer([data.segments[0] for data in sources], chosen.train, cache, may_train)
-
-
-def _located(reference: str) -> Path:
-    path = hf_hub.locate(reference, hf_hub.SETTINGS)
-    return path / "tokenizer" if (path / "record.json").is_file() else path

@@ -27,7 +27,7 @@ def check_export(job: Job, model: Transformer, path: Path) -> None:
         saved = SavedModel.open(str(path))
         tokenizer, tensors = saved.tokenizer(), hf_weights.read_weights(path, saved.spec)
         agrees = {
-            "architecture or tying": saved.spec == job.spec,
+            "architecture or tying": saved.spec.without_dropout() == job.spec.without_dropout(),
             "context length": saved.context_length == job.record.context_length(job.plan.steps),
             "tokenizer": tokenizer.fingerprint == job.tokenizer.fingerprint,
             "weights": all(torch.equal(tensor, weights[name].cpu()) for name, tensor in tensors),

@@ -82,6 +82,13 @@ class Trainer:
                 self._conclude()
         return self._latest
 
+    def pass_over(self, steps: int) -> None:
+        """Jumps over the run's first steps, all of which are in `skip_steps`, and logs no line for them."""
+        assert not steps or any(
+            skipped.first == 1 and steps <= skipped.last for skipped in self.run.skip_steps
+        )
+        self.step = max(self.step, steps)
+
     def close(self) -> None:
         """After `train_step`: saves the run where it stands and frees its folder."""
         if not self._finished and self._journal.is_open:
@@ -106,7 +113,7 @@ class Trainer:
             if ends_phase:
                 self._end_phase()
             if saves:
-                self._save(wait=False)
+                self._save(wait=not self.run.checkpoint.background)
         if evaluates or saves or ends_phase:
             self.engine.restart_clock()  # throughput counts training alone
         self._collect_save(wait=False)
@@ -121,9 +128,13 @@ class Trainer:
         self._latest = line
         self._journal.write(line, again)
         # What the engine had to give up is recorded, or a resume would round differently.
-        actual = {"compile": self.engine.compiles, "micro_batch": self.engine.scorer.micro_batch}
+        actual: dict[str, Any] = {
+            "compile": self.engine.compiles,
+            "micro_batch": self.engine.scorer.micro_batch,
+        }
+        actual |= {"kernels": self.model.kernels}
         if any(getattr(self._record.run, key) != value for key, value in actual.items()):
-            self._record = replace(self._record, run=replace(self.run, **actual))  # type: ignore[arg-type]
+            self._record = replace(self._record, run=replace(self.run, **actual))
             self.job.folder.write_record(self._record)
         if not again:
             self._tell("on_step", line)

@@ -1,0 +1,1 @@
+"""hermes-train's model language, config, weights, recipe and output folder. Only `weights` needs torch."""

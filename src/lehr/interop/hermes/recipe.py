@@ -1,0 +1,142 @@
+"""hermes-train's flags → the keys of a run that trains as that release does."""
+
+import logging
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from lehr.config import ModelSpec
+from lehr.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+LATEST, EARLIER = "1.8.62", "1.8.58"
+MUON_MULTIPLE = 20
+SHUFFLE_BUFFER = 8192
+
+
+@dataclass(frozen=True)
+class Flags:
+    config: str
+    tokenizer: str
+    data: list[str]
+    output: str | None = None
+    batch_size: int = 8
+    grad_accum: int = 1
+    epochs: int = 1
+    seq_len: int = 256
+    seed: int = 0
+    lr: float = 3e-4
+    weight_decay: float = 0.1
+    grad_clip: float = 1.0
+    warmup_steps: int = 1000
+    schedule: str = "wsd"
+    max_steps: int | None = None
+    checkpoint_every: int = 100
+    checkpoint: str | None = None
+    shuffle_buffer: int | None = None
+    resume: bool = False
+    release: str = LATEST
+
+    def __post_init__(self) -> None:
+        if self.release == EARLIER and self.shuffle_buffer is not None:
+            raise Refusal(
+                f"hermes-train {EARLIER} does not shuffle. Leave out --shuffle-buffer or --release."
+            )
+        if self.release == EARLIER and len(set(self.data)) < len(self.data):
+            raise Refusal(f"Under --release {EARLIER}, lehr reads a file once an epoch. Name each only once.")
+
+    @property
+    def folder(self) -> str:
+        return self.output or ("checkpoint" if self.release == LATEST else "checkpoints")
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size * self.grad_accum
+
+    @property
+    def window(self) -> int:
+        """Of samples that are shuffled among each other; 0 for none."""
+        usual = SHUFFLE_BUFFER if self.release == LATEST else 0
+        return usual if self.shuffle_buffer is None else self.shuffle_buffer
+
+    @property
+    def stages(self) -> dict[str, list[str]]:
+        """Each runs all its epochs before the next. The earlier release has one, of all files."""
+        groups = [[path] for path in self.data] if self.release == LATEST else [self.data]
+        return {f"stage-{number}": paths for number, paths in enumerate(groups, 1)}
+
+
+def to_settings(flags: Flags, spec: ModelSpec, samples: dict[str, int]) -> dict[str, Any]:
+    """`samples` counts the rows of each stage. The model, tokenizer and output are left to the caller."""
+    tokens_per_step = flags.rows_per_step * flags.seq_len
+    steps = _stage_steps(flags, samples)
+    total, order = sum(steps.values()), {"shuffle": flags.window > 0, "shuffle_window": flags.window or None}
+    decay_start = int(0.9 * total) if flags.schedule == "wsd" else flags.warmup_steps
+    return {
+        "seed": flags.seed % 2**63,
+        "sources": {
+            name: {"path": flags.stages[name], "format": "hermes"}
+            | order
+            | {"tokens_per_pass": samples[name] // flags.rows_per_step * tokens_per_step}
+            for name in steps
+        },
+        "tokens_per_step": tokens_per_step,
+        "phases": [
+            {"name": name, "steps": steps[name], "seq_len": flags.seq_len, "mix": {name: 1}} for name in steps
+        ],
+        # hermes counts steps from 1, which is a schedule from 0 with its first step left out.
+        "lr": {"peak": flags.lr, "warmup": flags.warmup_steps, "start_at_zero": True, "offset": 1}
+        | {"decay": "cosine", "decay_start": decay_start, "decay_span": max(1, total - decay_start)}
+        | {"final": 0.1, "overlap": True},
+        "optimizer": _optimizer(flags, spec),
+        "guard": {"patience": 1},
+        "eval": "off",
+        "checkpoint": {"every": flags.checkpoint_every or total, "keep": 2, "background": False},
+        "report": {"tensorboard": False},
+    }
+
+
+def _stage_steps(flags: Flags, samples: dict[str, int]) -> dict[str, int]:
+    """Of the stages that get any."""
+    whole = {name: count // flags.rows_per_step * flags.epochs for name, count in samples.items()}
+    available, total = sum(whole.values()), flags.max_steps or sum(whole.values())
+    one_step = f"one step of {flags.rows_per_step:,} samples of {flags.seq_len:,} tokens"
+    if not available:
+        raise Refusal(f"The data is too short for {one_step}. Lower --batch-size, --grad-accum or --seq-len.")
+    if total > available:
+        raise Refusal(
+            f"--max-steps is {total:,}, and the data has {available:,}. Lower it, or raise --epochs."
+        )
+    for name in (name for name in whole if not whole[name]):
+        log.warning(f"{flags.stages[name][0]} is too short for {one_step}, so nothing of it is trained on.")
+    ends = zip(whole.items(), accumulate(whole.values()), strict=True)
+    cut = {name: min(end, total) - (end - steps) for (name, steps), end in ends}
+    return {name: steps for name, steps in cut.items() if steps > 0}
+
+
+def _optimizer(flags: Flags, spec: ModelSpec) -> dict[str, Any]:
+    """AdamW decays everything that it trains. Muon takes each matrix of a layer as hermes stores it."""
+    parameters = spec.parameters()
+    rules: list[dict[str, Any]] = [{"match": "*", "weight_decay": flags.weight_decay}]
+    shared = {"weight_decay": flags.weight_decay, "clip": flags.grad_clip, "rules": rules}
+    if flags.release == EARLIER:
+        return shared | {"name": "adamw", "betas": [0.9, 0.999], "eps": 1e-5}
+    muon = {"name": "muon", "multiple": MUON_MULTIPLE, "weight_decay": 0}
+    matrices = {name.split(".", 2)[2] for name, part in parameters.items() if part.role == "hidden"}
+    rules.append(muon | {"match": "|".join(f"*.{name}" for name in sorted(matrices)), "transpose": True})
+    if spec.mambas:
+        rules.append(muon | {"match": "*.a_log"})
+        fused = ("*.mixer.[xz].weight", "*.mixer.dt_in.weight|*.mixer.[bc].weight")
+        rules += [{"match": match, "join": True} for match in fused]
+    return shared | {
+        "name": "muon",
+        "betas": [0.9, 0.95],
+        "eps": 1e-8,
+        "momentum": 0.95,
+        "momentum_warmup": 0,
+        "muon_scaling": "aspect",
+        "multiples": {
+            part.role: MUON_MULTIPLE if part.role == "hidden" else 1 for part in parameters.values()
+        },
+    }

@@ -1,0 +1,93 @@
+"""Short trials of the fast kernels on the user's own device, each against the portable path.
+
+A kernel that is missing, fails or gives other numbers costs one notice, and is not used.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lehr.config.blocks import AttentionSpec, MambaSpec
+from lehr.kernels.attention import attention
+from lehr.kernels.scan import selective_scan
+
+log = logging.getLogger(__name__)
+
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}  # of each result's largest value
+SCAN_STEPS = 144  # two whole chunks and a short one
+TIMED_TOKENS, TIMED_ROUNDS = 16_384, 5
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: torch.dtype) -> bool:
+    """Whether Triton's does, at this mixer's sizes."""
+    random, channels = _Random(device), mixer.expand * width
+    u, B, C = (random(dtype, 2, SCAN_STEPS, size) for size in (channels, *[mixer.state_size] * 2))
+    delta, A = (
+        random(torch.float32, *u.shape).abs() / 8,
+        -4 * random(torch.float32, channels, mixer.state_size).abs(),
+    )
+    starts = random(torch.float32, 2, SCAN_STEPS) > 2 if isolate else None
+    fast, portable = (partial(selective_scan, starts=starts, path=path) for path in ("triton", "portable"))
+    if fault := _fault(fast, portable, [u, delta, A, B, C], dtype):
+        log.warning(f"The Triton scan does not work here, so Mamba layers are slower ({fault})")
+    return not fault
+
+
+def fastest_attention(candidates: Sequence[str], mixer: AttentionSpec, seq_len: int, device: str) -> str:
+    """In bf16, forward and backward."""
+    random, rows = _Random(device), max(1, TIMED_TOKENS // seq_len)
+    heads = (mixer.heads, mixer.kv_heads, mixer.kv_heads)
+    inputs = [random(torch.bfloat16, rows, seq_len, count, mixer.head_dim).transpose(1, 2) for count in heads]
+    kernels = {name: partial(attention, kernel=name) for name in candidates}
+    faults = {name: _fault(kernel, attention, inputs, torch.bfloat16) for name, kernel in kernels.items()}
+    if working := [name for name in candidates if not faults[name]]:
+        return min(working, key=lambda name: _seconds(kernels[name], inputs))
+    log.warning(
+        f"{' and '.join(candidates)} attention cannot be used here, so it is slower ({faults[candidates[-1]]})"
+    )
+    return "portable"
+
+
+class _Random:
+    """Leaves torch's own generator alone."""
+
+    def __init__(self, device: str) -> None:
+        self.device, self.generator = device, torch.Generator().manual_seed(0)
+
+    def __call__(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, dtype)
+
+
+def _results(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """The output, and the gradients of half its squared length."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, output.detach())]
+
+
+def _fault(
+    fast: Callable[..., Tensor], portable: Callable[..., Tensor], inputs: list[Tensor], dtype: torch.dtype
+) -> str | None:
+    try:
+        for found, expected in zip(_results(fast, inputs), _results(portable, inputs), strict=True):
+            if not (found - expected).abs().max() <= TOLERANCES[dtype] * expected.abs().max():
+                return "it gives other results than the portable path"
+    except Exception as error:  # a compiler, a driver and a missing package each have their own
+        return first_line(error)
+    return None
+
+
+def _seconds(function: Callable[..., Tensor], inputs: list[Tensor]) -> float:
+    started = time.perf_counter()
+    for _ in range(TIMED_ROUNDS):
+        last = _results(function, inputs)[-1]
+    last.sum().item()  # waits for the device
+    return time.perf_counter() - started

@@ -1,0 +1,50 @@
+"""Which kernels a run uses. Like its precision, they are chosen once for a device and then recorded."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lehr.config import ModelSpec, Plan, Run
+from lehr.config.run import Kernels
+from lehr.parallel import trials
+from lehr.parallel.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+SMALLEST_FLEX_HEAD = 16
+
+
+def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Kernels:
+    """A key stays open where the run has nothing to choose."""
+    on_gpu, asked, lengths = hardware.kind == "cuda", run.kernels, [phase.seq_len for phase in plan.phases]
+    fusable = [mixer for mixer in dict.fromkeys(spec.attentions) if mixer.causal and not mixer.dropout]
+    masked = [m for m in fusable if run.isolate_documents or (m.window or max(lengths)) < max(lengths)]
+    unmasked = [
+        m for m in fusable if not run.isolate_documents and (m.window or min(lengths)) >= min(lengths)
+    ]
+    chosen: dict[str, Any] = {}
+
+    if spec.mambas:
+        dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
+        setting = spec.hidden_size, run.isolate_documents, hardware.device, dtype
+        is_wanted = asked.scan == "triton" or (on_gpu and not asked.scan)
+        works = is_wanted and all(trials.scan_works(mixer, *setting) for mixer in dict.fromkeys(spec.mambas))
+        chosen["scan"] = "triton" if works else "portable"
+    if unmasked and on_gpu and run.precision == "bf16":
+        usual = (
+            ["flash"] if run.deterministic else ["cudnn", "flash"]
+        )  # cuDNN's backward pass does not repeat
+        candidates = [asked.attention] if asked.attention else usual
+        trial = candidates, unmasked[0], max(lengths), hardware.device
+        chosen["attention"] = (
+            "portable" if asked.attention == "portable" else trials.fastest_attention(*trial)
+        )
+    if masked and on_gpu and run.compile and all(mixer.head_dim >= SMALLEST_FLEX_HEAD for mixer in masked):
+        chosen["masked_attention"] = asked.masked_attention or "flex"
+
+    for key, value in vars(asked).items():
+        if key not in chosen and value not in (None, "portable"):
+            log.warning(f"`kernels.{key}: {value}` has no effect on this model, device and precision.")
+    return replace(Kernels(), **chosen)
