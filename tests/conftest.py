@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 from support import Workspace
 
 from lehr.parallel import hardware
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

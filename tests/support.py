@@ -12,15 +12,21 @@ from pathlib import Path
 import torch
 import yaml
 from safetensors.torch import load_file
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lehr
 from lehr.cli import main
+from lehr.config.document import Document
 from lehr.config.model import Model
+from lehr.config.schema import build
 from lehr.model import Transformer
 
 REPOSITORY = Path(__file__).parent.parent
 EOS = 256  # of the `bytes` tokenizer
 TINY = {"hidden_size": 32, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_size": 64}
+HYBRID = TINY | {"pattern": ["mamba", "attention"], "state_size": 4}
+MAMBA = TINY | {"mixer": "mamba", "heads": None, "kv_heads": None, "ffn_size": 0}
 WORDS = ("the", "glass", "cools", "slowly", "in", "a", "long", "kiln", "and", "keeps", "its", "shape")
 
 
@@ -37,7 +43,7 @@ def write_jsonl(path, texts):
 
 def random_model(**sizes):
     """With no zero or unit weights, behind which a fault could hide."""
-    model = Transformer(Model(**TINY | {"vocab_size": 300} | sizes).spec())
+    model = Transformer(build(Model, TINY | {"vocab_size": 300} | sizes, (), Document()).spec())
     for weight in model.parameters():
         torch.nn.init.normal_(weight, 1.0 if weight.ndim == 1 else 0.0, 0.2)
     return model
@@ -51,6 +57,24 @@ def snapshot(folder):
 def assert_same_tensors(left, right):
     assert left.keys() == right.keys()
     assert [name for name in left if not torch.equal(left[name], right[name])] == []
+
+
+def assert_twins(fast, plain, inputs, tolerance=2e-5):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    outputs = fast(*inputs).float(), plain(*inputs)
+    weights = torch.randn_like(outputs[1])
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in outputs]
+    for ours, theirs in zip(*results, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
+
+
+class largest_tensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
 
 
 def wait_for(condition, process=None):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import EOS, TINY, assert_same_tensors, random_model, sentences, write_jsonl
+from support import EOS, HYBRID, MAMBA, TINY, assert_same_tensors, random_model, sentences, write_jsonl
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,6 +22,12 @@ VARIANTS = [
     {},
     {"tie_embeddings": False, "kv_heads": 4},
     {"qk_norm": True, "head_dim": 16, "rope_base": 77.0, "norm_eps": 0.01},
+    {"attention_bias": True, "ffn_bias": True, "activation": "gelu_tanh", "rope_scaling": 4, "dropout": 0.1},
+    {"window": 7, "activation": "relu"},
+    {"qk_norm": True, "pattern": [{"window": 0}, {"window": 7}]},
+    MAMBA,
+    MAMBA | {"tie_embeddings": False, "conv_size": 2, "expand": 1, "dt_rank": 5, "norm_eps": 0.01},
+    HYBRID | {"layers": 5, "mamba_norms": True, "positions": "none"},
 ]
 
 
@@ -45,12 +51,35 @@ def export_random(folder="hf", **sizes):
 
 @pytest.mark.parametrize("sizes", VARIANTS)
 def test_an_export_has_equal_logits_and_tokens(sizes):
-    assert_equal_logits(export_random(**sizes), load_strictly("hf"))
+    ours = export_random(**sizes)
+    assert_equal_logits(ours, load_strictly("hf"))
+    assert_same_tensors(SavedModel.open("hf").load("cpu").state_dict(), ours.state_dict())
     text = "größe  12 玻璃\n"
     assert AutoTokenizer.from_pretrained("hf")(text).input_ids == list(text.encode())
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (HYBRID, "JambaForCausalLM, has `mamba_norms: true` (here false), `positions: none` (here rope)"),
+        (MAMBA | {"norm": "layer"}, "MambaForCausalLM, has `norm: rms` (here layer)"),
+        (
+            TINY | {"gated": False, "head_bias": True},
+            "`head_bias: false` (here true), `gated: true` (here false)",
+        ),
+        (TINY | {"pattern": [{"window": 0}, {"window": 7}]}, "MistralForCausalLM, has `window: 7` (here 0)"),
+    ],
+)
+def test_a_model_that_transformers_lacks_is_kept_in_lehrs_format(space, model, expected):
+    space.write(model=model)
+    assert expected in " ".join(space.train().out.split())
+    assert expected in space.lehr("export", "out", "hf", expect=2).err
+    space.lehr("export", "out/checkpoints/step-8", "own", "--format", "lehr")
+    assert_same_tensors(SavedModel.open("own").load("cpu").state_dict(), space.weights())
+    assert SavedModel.open("out/final").spec == SavedModel.open("out").spec
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3"])
 @pytest.mark.parametrize("version", [4, 5])
 def test_sharded_models_of_transformers_load(family, version):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -73,9 +102,9 @@ def test_sharded_models_of_transformers_load(family, version):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"model_type": "gpt2"}, "no `gpt2` architecture. It reads llama, qwen3"),
+        ({"model_type": "gpt2"}, "no `gpt2` architecture. It reads llama, mistral, qwen3"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling: yarn"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "mish"}, "found `mish`"),
         ({"num_hidden_layers": 3}, "lacks the tensor"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"intermediate_size": 8}, "config.json says"),

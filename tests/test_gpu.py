@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import TINY
+from support import HYBRID, TINY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -28,14 +28,38 @@ def test_a_gpu_follows_the_cpu(space, compiled, isolate, precision, tolerance):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_deterministic_run_resumes_exactly(space, compiled):
-    space.write(model=MODEL, device="cuda", deterministic=True, compile=compiled)
+    space.write(model=HYBRID | MODEL, device="cuda", deterministic=True, compile=compiled)
     for arguments in (["output=unbroken"], ["--stop-after", 3], []):
         space.process("train", "run.yaml", *arguments)
     space.assert_same_run("out", "unbroken")
 
 
+@pytest.mark.parametrize(("compiled", "isolate"), [(False, False), (True, True)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 2e-2)])
+def test_a_hybrid_with_dropout_follows_the_cpu(space, compiled, isolate, precision, tolerance):
+    model = HYBRID | {"hidden_size": 128, "state_size": 16, "dropout": 0.1, "window": 50, "head_bias": True}
+    space.write(
+        model=model, isolate_documents=isolate, tokens_per_step=400, phases=[{"steps": 8, "seq_len": 200}]
+    )
+    space.train("output=cpu", "precision=fp32")
+    assert "Note" not in space.train("device=cuda", f"precision={precision}", f"compile={compiled}").err
+    kernels = {"scan": "triton"} | ({"masked_attention": "flex"} if compiled else {})
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"] == kernels
+    assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=tolerance)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "cudnn"])
+def test_each_attention_kernel_follows_the_portable_one(space, kernel):
+    space.write(model=MODEL, device="cuda", precision="bf16")
+    space.train("kernels.attention=portable", "output=portable")
+    space.train(f"kernels.attention={kernel}")
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"] == {"attention": kernel}
+    assert space.column("loss") == pytest.approx(space.column("loss", "portable"), rel=1e-2)
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_step_never_waits_for_the_device(space, optimizer):
+    space.write(model=HYBRID | {"dropout": 0.1})
     trainer = space.trainer("device=cuda", f"optimizer={optimizer}", "isolate_documents=true")
     batches = trainer.job.corpus.batches(trainer.run, trainer.plan)
     trainer.engine.step(batches[1], 1e-3).read()
@@ -54,8 +78,9 @@ def test_a_run_moves_between_gpu_and_cpu(space):
     assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=1e-3)
 
 
-def test_the_memory_estimate_is_within_a_quarter(space):
-    model, phases = {"base": "100m", "vocab_size": 32_000}, [{"steps": 3, "seq_len": 2048}]
+@pytest.mark.parametrize("base", ["100m", "hermes/retriever-100m"])
+def test_the_memory_estimate_is_within_a_quarter(space, base):
+    model, phases = {"base": base, "vocab_size": 32_000}, [{"steps": 3, "seq_len": 2048}]
     space.write(model=model, device="cuda", tokens_per_step=16_384, phases=phases)
     estimate = space.json("plan", "run.yaml")["estimates"]["memory_bytes"]
     space.process("train", "run.yaml")

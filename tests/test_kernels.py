@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from support import assert_twins, largest_tensor
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lehr.kernels import head_loss as head
 from lehr.kernels.attention import attention, document_mask, plain_attention
@@ -11,15 +11,6 @@ from lehr.kernels.newton_schulz import orthogonalise, plain_orthogonalise
 from lehr.kernels.pointwise import plain_rms_norm, plain_rotate, rms_norm, rotate
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
-
-
-def assert_twins(fast, plain, inputs, tolerance=2e-5):
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    outputs = fast(*inputs).float(), plain(*inputs)
-    weights = torch.randn_like(outputs[1])
-    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in outputs]
-    for ours, theirs in zip(*results, strict=True):
-        assert_close(ours, theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -37,17 +28,18 @@ def test_head_loss(monkeypatch, dtype, loss_of, scale):
     )
 
 
+def test_head_loss_with_a_bias():
+    labels = torch.randint(11, (2, 9)).where(torch.rand(2, 9) < 0.7, head.IGNORED)
+    assert_twins(
+        lambda hidden, weight, bias: head.head_loss(hidden, weight, labels, torch.float32, bias=bias),
+        lambda hidden, weight, bias: head.plain_head_loss(hidden, weight, labels, bias),
+        [torch.randn(2, 9, 16), torch.randn(11, 16), torch.randn(11)],
+    )
+
+
 def test_full_logits_never_exist():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     hidden, weight = torch.randn(4, 1024, 8, requires_grad=True), torch.randn(8192, 8, requires_grad=True)
-    with Largest() as largest:
+    with largest_tensor() as largest:
         head.head_loss(hidden, weight, torch.randint(8192, (4, 1024)), torch.float32).backward()
     assert 8192 < largest.size <= 4096 * 8192 / 4
 

@@ -1,15 +1,26 @@
 import pytest
 import torch
-from support import TINY, random_model
+from support import HYBRID, MAMBA, TINY, random_model
 from torch.testing import assert_close
 
 from lehr.config import PRESETS
 from lehr.config.model import Model
+from lehr.config.presets import HERMES_PRESETS
 from lehr.kernels.head_loss import IGNORED, plain_head_loss
 from lehr.model import Transformer, initialise
 
+KINDS = {
+    "llama": {},
+    "qk_norm": {"qk_norm": True},
+    "window": {"window": 5, "rope_scaling": 2, "norm": "layer", "norm_position": "post"},
+    "hybrid": HYBRID,
+    "mamba": MAMBA | {"mamba_norms": True, "conv_size": 1},
+}
 
-@pytest.mark.parametrize("model", [*map(Model, PRESETS), Model(**TINY, qk_norm=True, head_dim=16)])
+
+@pytest.mark.parametrize(
+    "model", [*map(Model, PRESETS | HERMES_PRESETS), Model(**TINY, qk_norm=True, head_dim=16)]
+)
 def test_the_spec_lists_what_the_model_has(model):
     spec = model.spec()
     with torch.device("meta"):
@@ -37,9 +48,9 @@ def test_initial_weights_depend_on_seed_and_name_alone():
     assert not torch.equal(deep["blocks.0.mixer.k.weight"], deep["blocks.0.mixer.v.weight"])
 
 
-@pytest.mark.parametrize("qk_norm", [False, True])
-def test_cached_decoding_equals_a_full_pass(qk_norm):
-    model, ids = random_model(qk_norm=qk_norm), torch.randint(300, (2, 40))
+@pytest.mark.parametrize("kind", KINDS)
+def test_cached_decoding_equals_a_full_pass(kind):
+    model, ids = random_model(**KINDS[kind]), torch.randint(300, (2, 40))
     cache = model.new_cache()
     with torch.no_grad():
         parts = [model(part, cache=cache) for part in ids.split([3, 1, 1, 7, *[1] * 28], dim=1)]
@@ -47,8 +58,9 @@ def test_cached_decoding_equals_a_full_pass(qk_norm):
 
 
 @pytest.mark.parametrize(("bf16", "length"), [(False, 30), (True, 30), (True, 270)])  # each attention path
-def test_isolated_documents_do_not_see_each_other(bf16, length):
-    model, ids = random_model(), torch.randint(300, (1, length))
+@pytest.mark.parametrize("kind", ["llama", "window", "hybrid"])
+def test_isolated_documents_do_not_see_each_other(bf16, length, kind):
+    model, ids = random_model(**KINDS[kind]), torch.randint(300, (1, length))
     starts = torch.zeros(1, length, dtype=torch.bool)
     starts[0, [0, 9, 20]] = True
     edited = ids.clone()
@@ -59,8 +71,9 @@ def test_isolated_documents_do_not_see_each_other(bf16, length):
         assert not torch.equal(model(ids)[0, others], model(edited)[0, others])
 
 
-def test_packed_loss_equals_unpacked_loss():
-    model, documents = random_model(), [torch.randint(300, (1, length)) for length in (5, 1, 17, 9)]
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_loss_equals_unpacked_loss(kind):
+    model, documents = random_model(**KINDS[kind]), [torch.randint(300, (1, n)) for n in (5, 1, 2, 67, 9)]
     labels = [torch.cat([ids[:, 1:], torch.tensor([[IGNORED]])], 1) for ids in documents]
     starts = torch.cat([torch.arange(ids.shape[1])[None] == 0 for ids in documents], 1)
     packed = plain_head_loss(model(torch.cat(documents, 1), starts), model.head_weight, torch.cat(labels, 1))
@@ -71,16 +84,20 @@ def test_packed_loss_equals_unpacked_loss():
 
 
 @pytest.mark.parametrize("isolate", [False, True])
-def test_all_blocks_share_one_unbroken_graph(isolate):
+@pytest.mark.parametrize(
+    ("sizes", "kinds"), [({}, 1), (HYBRID | {"dropout": 0.1, "attention_dropout": 0.1}, 2)]
+)
+def test_equal_blocks_share_one_unbroken_graph(isolate, sizes, kinds):
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
     graphs = []
-    model = random_model(layers=3, qk_norm=True)
+    model = random_model(**sizes | {"layers": 4, "qk_norm": True})
     torch.compiler.reset()
     for block in model.blocks:
         block.compile(backend=backend, fullgraph=True, dynamic=False)
     for _ in range(2):
-        model(torch.randint(300, (2, 8)), torch.rand(2, 8) < 0.3 if isolate else None).sum().backward()
-    assert len(graphs) == 1
+        starts = torch.rand(2, 8) < 0.3 if isolate else None
+        model(torch.randint(300, (2, 8)), starts, keys=torch.randint(99, (2,))).sum().backward()
+    assert len(graphs) == kinds

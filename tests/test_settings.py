@@ -8,6 +8,12 @@ from lehr.config import Run
 from lehr.config.run import Parallel
 from lehr.config.schema import _dotted_keys
 
+BLOCK_CHANGES = [
+    *("pattern.0.mixer=attention", "positions=none", "rope_scaling=9", "window=2", "causal=false"),
+    *("attention_bias=true", "attention_dropout=0.1", "state_size=3", "conv_size=2", "expand=1", "dt_rank=1"),
+    *("mamba_norms=true", "activation=relu", "gated=false", "ffn_bias=true", "ffn_dropout=0.1", "norm=layer"),
+    *("norm_position=post", "residual=false", "dropout=0.1"),
+]
 # Each of these changes the losses or the rates.
 CHANGES = [
     "seed=1",
@@ -16,7 +22,7 @@ CHANGES = [
     "tokenizer.bos=<|unk|>",
     "model.vocab_size=400",
     "model.hidden_size=64",
-    "model.layers=1",
+    "model.layers=3",
     "model.heads=2",
     "model.kv_heads=1",
     "model.head_dim=16",
@@ -25,6 +31,16 @@ CHANGES = [
     "model.qk_norm=true",
     "model.rope_base=10",
     "model.norm_eps=0.1",
+    *(f"model.{change}" for change in BLOCK_CHANGES),
+    "model.embedding_scale=3",
+    "model.embedding_dropout=0.1",
+    "model.final_norm=none",
+    "model.final_norm_eps=0.1",
+    "model.head_bias=true",
+    "sources.b.shuffle_window=3",
+    "sources.b.tokens_per_pass=64",
+    "optimizer.rules.0.transpose=true",
+    "optimizer.rules.0.join=true",
     "sources.b.path=data.jsonl",
     "sources.b.field=other",
     "sources.b.encoding=cp1252",
@@ -61,7 +77,7 @@ CHANGES = [
         for place in ("", "phases.1.")
         for change in (
             *("peak=0.1", "warmup=3", "decay=cosine", "decay_span=1", "decay_start=3", "final=0.5"),
-            *("start_at_zero=true", "length=20", "offset=1"),
+            *("start_at_zero=true", "length=20", "offset=1", "overlap=true"),
         )
     ),
     "skip_steps=2",
@@ -81,17 +97,23 @@ ELSEWHERE = {
     "test_faults.py": ["guard.skip_spikes", "guard.patience", "time_limit"],
     "test_training.py": ["checkpoint.every", "checkpoint.keep", "report.wandb", "precision", "eval.sources"],
     "test_machines.py": ["compile", "device", "micro_batch", "deterministic", "report.tensorboard"],
+    "test_blocks.py": ["model.pattern"],
+    "test_mal.py": ["model.context_length"],
+    "test_hermes.py": ["model.name", "model.description", "checkpoint.background"],
+    "test_mamba.py": ["kernels.scan"],
+    "test_gpu.py": ["kernels.attention", "kernels.masked_attention"],
     "test_store.py": ["cache"],
 }
 
 
 def test_the_lists_cover_every_key():
     def general(key):
+        key = key.replace("model.pattern.0.", "model.")  # one class has the keys of both
         return key.replace("phases.1", "phases.0").replace("sources.b", "sources.NAME")
 
     covered = [general(change.partition("=")[0]) for change in CHANGES]
     covered += [key for keys in ELSEWHERE.values() for key in keys]
-    keys = {key.replace("eval.sources.NAME", "sources.NAME") for key in _dotted_keys(Run)}
+    keys = {general(key.replace("eval.sources.NAME", "sources.NAME")) for key in _dotted_keys(Run)}
     assert [key for key in keys if not any(f"{other}.".startswith(f"{key}.") for other in covered)] == []
     for name, listed in ELSEWHERE.items():
         text = (Path(__file__).parent / name).read_text(encoding="utf-8")
@@ -102,14 +124,14 @@ def test_every_key_has_an_effect(space, subtests):
     texts = zip(sentences(200, 1), sentences(200, 2), strict=True)
     write_jsonl("b.jsonl", [{"text": f" {text} ", "other": other} for text, other in texts])
     Path("b.jsonl").write_text(Path("b.jsonl").read_text().replace("kiln", "Kühlofen"), encoding="utf-8")
-    lr = {"peak": 0.01, "warmup": 2, "decay": "linear"}
+    lr = {"peak": 0.01, "warmup": 2, "decay": "linear", "decay_start": 1}
     space.write(
         tokenizer={"train": 300},
         separators="bos_eos",
-        model=TINY,
+        model=TINY | {"pattern": [{"mixer": "mamba"}, {"mixer": "attention"}]},
         sources={"a": "data.jsonl", "b": "b.jsonl"},
-        optimizer={"rules": [{"match": "*up*", "multiple": 5}]},
-        lr=lr | {"decay_span": 7},
+        optimizer={"rules": [{"match": "*up*|*gate*", "multiple": 5}]},
+        lr=lr | {"decay_span": "90%"},
         phases=[
             {"steps": 4, "seq_len": 32, "mix": {"a": 1, "b": 1}},
             {"steps": 5, "seq_len": 32, "lr": dict(lr)},

@@ -75,10 +75,11 @@ class Model(Block, _Outline):
         return {name: value for name, value in values.items() if value is not None}
 
     def over(self, base: "Model") -> "Model":
-        """These keys in place of the base's, in each of its blocks too."""
+        """These keys in place of the base's, in each of its blocks too. A pattern replaces its blocks."""
         cleared = dict.fromkeys(self.block_keys)
         pattern = base.pattern and tuple(replace(block, **cleared) for block in base.pattern)
         kept: dict[str, Any] = {"pattern": pattern and pattern[: self.layers]}
+        kept |= dict.fromkeys(BLOCK_KEYS if self.pattern else ())
         return replace(base, **kept | self.given)
 
     def spec(self, vocab_size: int | None = None) -> ModelSpec:

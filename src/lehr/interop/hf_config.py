@@ -77,7 +77,7 @@ _ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "
 
 def nearest_type(spec: ModelSpec) -> str:
     if spec.mambas:
-        return "jamba" if spec.attentions or spec.ffn_size else "mamba"
+        return "jamba" if spec.attentions else "mamba"
     return "qwen3" if spec.qk_norm else "mistral" if any(a.window for a in spec.attentions) else "llama"
 
 
@@ -95,7 +95,7 @@ def mismatch(spec: ModelSpec) -> str | None:
 def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
     """Of the nearest architecture."""
     model_type = nearest_type(spec)
-    values: dict[str, Any] = {"heads": 1, "kv_heads": 1, "rope_base": spec.rope_base, "activation": "silu"}
+    values: dict[str, Any] = {"rope_base": spec.rope_base, "activation": "silu"}
     for block in reversed(spec.cycle):
         values |= {key: value for key, value in keys_of(block).items() if value or key not in values}
     values |= {key: getattr(spec, key) for key in (*_SIZES, "tie_embeddings")}
@@ -114,7 +114,7 @@ def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
         kinds = ["sliding_attention" if mixer.window else "full_attention" for mixer in spec.attentions]
         config |= {"use_sliding_window": True, "sliding_window": values["window"], "layer_types": kinds}
     if model_type == "jamba":
-        places = [n for n, kind in enumerate(spec.layer_kinds) if kind == "attention"] + [spec.layers] * 2
+        places = [n for n, kind in enumerate(spec.layer_kinds) if kind == "attention"] + [spec.layers]
         period = max(places[0] + 1, places[1] - places[0])
         config |= {"attn_layer_offset": places[0], "attn_layer_period": period, "use_mamba_kernels": False}
     return config | {"dtype": "float32", "torch_dtype": "float32", "max_position_embeddings": context_length}

@@ -56,7 +56,8 @@ class Names:
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     def join(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        parts = {key: [weights[name].detach().cpu() for name in names] for key, names in self.parts.items()}
+        given = {key: names for key, names in self.parts.items() if names[0] in weights}
+        parts = {key: [weights[name].detach().cpu() for name in names] for key, names in given.items()}
         return {key: torch.cat(tensors) if len(tensors) > 1 else tensors[0] for key, tensors in parts.items()}
 
     def split(self, key: str, tensor: Tensor) -> Iterable[tuple[str, Tensor]]:
@@ -72,7 +73,7 @@ class Names:
                     found[key], shape = path, tuple(file.get_slice(key).get_shape())
                     if key in self.parts and shape != shape_of(key):
                         raise Refusal(
-                            f"{path}: `{key}` is {shape}; the model's config says {shape_of(key)}. "
+                            f"{path}: `{key}` is {shape}; config.json says {shape_of(key)}. "
                             "Use the config and tokenizer that these weights were trained with."
                         )
         for key in (key for key in self.parts if key not in found):

@@ -6,7 +6,8 @@ recurrence backward in time. No sum is atomic, so results repeat exactly.
 
 The gradient by the exponent delta[t] A is w[t] = g[t] (h[t] - b[t]), where b is what step t adds. It also
 obeys w[t] = w[t + 1] + dy[t] C[t] h[t] - g[t] b[t], whose terms need either h or g. So one sweep forward and
-one backward give it, and no step's state is ever stored.
+one backward give it, and no step's state is ever stored. The terms cancel in part, so where a decay is
+nearly 0, this gradient is the rounding of one chunk's sums and not 0.
 """
 
 import torch

@@ -50,9 +50,7 @@ def fastest_attention(candidates: Sequence[str], mixer: AttentionSpec, seq_len: 
     faults = {name: _fault(kernel, attention, inputs, torch.bfloat16) for name, kernel in kernels.items()}
     if working := [name for name in candidates if not faults[name]]:
         return min(working, key=lambda name: _seconds(kernels[name], inputs))
-    log.warning(
-        f"{' and '.join(candidates)} attention cannot be used here, so it is slower ({faults[candidates[-1]]})"
-    )
+    log.warning(f"{' and '.join(candidates)} attention does not work here ({faults[candidates[-1]]})")
     return "portable"
 
 
