@@ -71,14 +71,14 @@ class Contest:
         speed = self.phase.tokens_per_step / statistics.median(result["step_seconds"][WARM_STEPS - 1 :])
         return Measured(speed, result["device_peak"] or done.peak_bytes, done.seconds)
 
-    def fastest_peer(self, steps: int) -> dict[str, int]:
+    def fastest_peer(self, steps: int, compilations: tuple[int, ...] = (0, 1)) -> dict[str, int]:
         """Emulated bf16 is not tried, as it is a hundred times slower; nor is fp32 on a GPU that has bf16."""
         rows, has_bf16 = self.phase.rows_per_step, self.job.hardware.has_bf16
         on_cpu = self.device == "cpu"
         precisions = {0, int(has_bf16)} if on_cpu else {int(has_bf16)}
         sizes = [rows] if on_cpu else [size for size in (8, 16, 32) if rows % size == 0] or [rows]
         speeds = []
-        for compiled, bf16, size in product((0, 1), precisions, sizes):
+        for compiled, bf16, size in product(compilations, precisions, sizes):
             setting = {"compile": compiled, "bf16": bf16, "micro-batch": size}
             try:
                 speeds.append((self.peer(setting, steps).tokens_per_second, setting))

@@ -4,6 +4,7 @@ A chunk is [steps, rows, state, channels] and small enough to stay in a CPU's ca
 itself goes step by step, at one operation a step.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -27,6 +28,7 @@ class _Chunks:
         self.size = min(self.length, chunk_length(rows, A.numel()))
         self.u, self.delta, self.B, self.C = (_time_first(x) for x in (u, delta, B, C))
         self.drive, self.A = self.delta * self.u, A.T.contiguous()
+        self.log2_A = self.A / math.log(2)  # exp2 takes half the time of exp
         self.keeps = None if starts is None else _time_first(~starts[..., None])
         self.decay = A.new_empty(self.size, rows, A.shape[1], channels)
         self.h = A.new_empty(self.size + 1, rows, A.shape[1], channels)  # from the state before the chunk
@@ -41,7 +43,7 @@ class _Chunks:
         """The decay and the state at each of these steps."""
         count = steps.stop - steps.start
         self.h[0] = before
-        decay = torch.mul(self.delta[steps], self.A, out=self.decay[:count]).exp_()
+        decay = torch.mul(self.delta[steps], self.log2_A, out=self.decay[:count]).exp2_()
         if self.keeps is not None:
             decay.mul_(self.keeps[steps])
         h = torch.mul(self.B[steps].mT, self.drive[steps], out=self.h[1 : count + 1])
