@@ -28,14 +28,18 @@ def compare_lengths(contest: Contest, steps: int) -> None:
     for length, *rounds in zip(LENGTHS, *sweeps, strict=True):
         best = max(rounds, key=lambda one: one.tokens_per_second)
         shortest = shortest or best
-        line = f"length {length}: {1e6 / best.tokens_per_second:.0f} µs a token, {best.peak_bytes / 1e6:,.0f} MB"
+        line = (
+            f"length {length}: {1e6 / best.tokens_per_second:.0f} µs a token, {best.peak_bytes / 1e6:,.0f} MB"
+        )
         if added := ROWS * (length - LENGTHS[0]):
             line += f", {(best.peak_bytes - shortest.peak_bytes) / added / 1e3:.0f} kB for each further token"
         print(line, flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8, help="in each round")
     options = parser.parse_args()

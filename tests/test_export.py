@@ -102,7 +102,10 @@ def test_sharded_models_of_transformers_load(family, version):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"model_type": "gpt2"}, "no `gpt2` architecture. It reads llama, mistral, qwen3"),
+        (
+            {"model_type": "falcon"},
+            "no `falcon` architecture. It reads llama, mistral, qwen2, qwen3, gpt2, mamba",
+        ),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling: yarn"),
         ({"hidden_act": "mish"}, "found `mish`"),
         ({"num_hidden_layers": 3}, "lacks the tensor"),

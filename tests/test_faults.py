@@ -239,9 +239,9 @@ def test_a_spike_is_reported_and_skipped_on_request_also_after_a_resume(space, m
 def test_a_wrong_export_fails_the_run(space, monkeypatch, fault):
     export = exports.hf_weights.export
 
-    def faulty(path, spec, weights, tokenizer, context_length, packing):
+    def faulty(path, spec, weights, tokenizer, context_length, packing, **options):
         weights = {name: weight for name, weight in weights.items() if name != fault}
-        export(path, spec, weights, tokenizer, context_length + (fault == "context"), packing)
+        export(path, spec, weights, tokenizer, context_length + (fault == "context"), packing, **options)
 
     monkeypatch.setattr(exports.hf_weights, "export", faulty)
     assert fault in space.train(expect=1).err

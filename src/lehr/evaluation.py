@@ -1,26 +1,35 @@
 """Held-out loss. The rows are fixed and nothing is random, so the same weights give the same number."""
 
+import logging
 import math
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from lehr.config import Run
-from lehr.config.run import Source
+from lehr.config.run import Chat, Source
 from lehr.config.values import TokenCount
 from lehr.data.batches import Batch, evaluation_batches
 from lehr.data.cache import Cache
+from lehr.data.chat import usual_template
+from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
 from lehr.errors import Refusal
+from lehr.multiple_choice import Quiz
 from lehr.parallel.hardware import detect
 from lehr.parallel.scorer import Scorer
+from lehr.resolve import fine_tuning
 from lehr.resolve.corpus import HeldOut
 from lehr.resolve.execution import FAST_PASS_TOKENS
+from lehr.resolve.job import Job
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import SourceData
-from lehr.resolve.tokenizer import check_vocabulary
+from lehr.resolve.tokenizer import check_vocabulary, with_chat
+
+log = logging.getLogger(__name__)
 
 MIN_SHARE = 0.05  # of the evaluation's tokens, so that a source with a small weight has a usable loss too
 MAX_DEFAULT_SEQ_LEN = 2048
@@ -46,13 +55,39 @@ def score(scorer: Scorer, batches: Iterable[Batch], should_stop: Callable[[], bo
     return Score(math.fsum(torch.stack(sums).tolist()) / max(1, tokens), tokens)
 
 
+class Evaluator:
+    """All that a run measures at an evaluation."""
+
+    def __init__(self, job: Job) -> None:
+        self._run, self._held_out = job.run, job.corpus.held_out(job.run)
+        context_length = job.record.context_length(job.plan.steps)
+        self._quizzes = {
+            name: Quiz(each, job.tokenizer, context_length) for name, each in job.corpus.questions.items()
+        }
+        self.has_work = bool(self._held_out or self._quizzes)
+
+    def evaluate(self, scorer: Scorer, should_stop: Callable[[], bool]) -> dict[str, Any]:
+        def between_passes() -> None:
+            if should_stop():
+                raise Abandoned
+
+        losses = evaluate_run(scorer, self._run, self._held_out, should_stop) if self._held_out else {}
+        choices = {name: quiz.score(scorer, between_passes) for name, quiz in self._quizzes.items()}
+        return losses | ({"eval_choices": choices} if choices else {})
+
+
+def is_evaluated(line: dict[str, Any]) -> bool:
+    return "eval_loss" in line or "eval_choices" in line
+
+
 def evaluate_run(
     scorer: Scorer, run: Run, sets: list[HeldOut], should_stop: Callable[[], bool]
 ) -> dict[str, Any]:
     """At the first phase's length and mix throughout, so that the curve can be compared with itself."""
-    seq_len, losses = run.phases[0].seq_len, {}
-    assert seq_len and run.eval.tokens
+    losses = {}
     for held_out in sets:
+        seq_len = held_out.seq_len or run.phases[0].seq_len
+        assert seq_len and run.eval.tokens
         tokens = math.ceil(run.eval.tokens * max(held_out.weight, min(MIN_SHARE, 1 / len(sets))))
         rows = scorer.rows_per_pass(seq_len)
         batches = evaluation_batches(held_out.selection, seq_len, tokens, rows, run.isolate_documents)
@@ -65,27 +100,45 @@ def evaluate_run(
 
 
 def evaluate_model(
-    saved: SavedModel, source: Source, seq_len: int | None, tokens: int | None, device: str | None
+    saved: SavedModel,
+    source: Source,
+    seq_len: int | None,
+    tokens: int | None,
+    device: str | None,
+    chat: Chat | None = None,
 ) -> dict[str, Any]:
-    """In fp32, on the source's documents joined as they were in training."""
-    tokenizer, cache, hardware = saved.tokenizer(), Cache(), detect(device)
+    """In fp32, on the source's documents joined as they were in training, or on its samples' answers."""
+    tokenizer, cache, chat = saved.tokenizer(), Cache(), chat or Chat()
     bos = tokenizer.leading_ids if saved.packing.get("separators") == "bos_eos" else []
     data = SourceData.find("--data", source, 0, 0, cache, patient=True)
+    if data.source.has_samples:
+        if not (chat.template or chat.template_file) and usual_template(tokenizer) == "chatml":
+            log.warning(
+                f"{saved.reference} has no chat template, so samples are scored as `--template human`."
+            )
+            chat = replace(chat, template="human")
+        tokenizer, _ = with_chat(tokenizer, chat, is_kept=False)
     data.store(Preparer(cache, tokenizer, bos))
     check_vocabulary(tokenizer, saved.spec.vocab_size, [data])
-    selection, manifest = data.splits[0].training, data.stores[0].manifest
+    manifest, isolate = data.stores[0].manifest, saved.packing.get("isolate_documents", False)
+    if (seq_len or 0) > (saved.spec.position_table or math.inf):
+        raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
 
-    seq_len = seq_len or min(saved.context_length, MAX_DEFAULT_SEQ_LEN)
-    seq_len = min(seq_len, selection.tokens)
-    per_pass = TokenCount(min(8192, FAST_PASS_TOKENS[hardware.kind]))
-    scorer = Scorer(saved.load(hardware.device), "fp32", per_pass)
-    isolate = saved.packing.get("isolate_documents", False)
+    if data.source.has_samples:
+        data.pack(chat, tokenizer, seed=0)
+        assert data.samples
+        seq_len = seq_len or fine_tuning.row_length([data.samples.training], saved.spec.longest_row)
+        fine_tuning.count_overlong(data, seq_len, chat)
+        targets = int(data.samples.training.index["targets"].sum())
+    else:
+        seq_len = min(seq_len or min(saved.context_length, MAX_DEFAULT_SEQ_LEN), manifest.tokens)
+        targets = manifest.tokens - (manifest.documents if isolate else 1)
+    scorer, selection = _exact_scorer(saved, device), (data.samples or data.splits[0]).training
     result = score(
         scorer, evaluation_batches(selection, seq_len, tokens, scorer.rows_per_pass(seq_len), isolate)
     )
     if not math.isfinite(result.loss):
         raise Refusal(f"{saved.reference} gives a loss of {result.loss}. Its weights are damaged.")
-    targets = manifest.tokens - (manifest.documents if isolate else 1)
     return {
         "loss": result.loss,
         "perplexity": math.exp(min(result.loss, 700)),
@@ -94,6 +147,18 @@ def evaluate_model(
         "documents": manifest.documents,
         "seq_len": seq_len,
     }
+
+
+def evaluate_choices(
+    saved: SavedModel, source: Source, seq_len: int | None, device: str | None
+) -> dict[str, Any]:
+    context_length = min(seq_len or saved.context_length, saved.spec.position_table or sys.maxsize)
+    return Quiz(read_questions(source), saved.tokenizer(), context_length).score(_exact_scorer(saved, device))
+
+
+def _exact_scorer(saved: SavedModel, device: str | None) -> Scorer:
+    hardware = detect(device)
+    return Scorer(saved.load(hardware.device), "fp32", TokenCount(min(8192, FAST_PASS_TOKENS[hardware.kind])))
 
 
 def finite(value: float) -> float | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lehr.data.tokenizer import Tokenizer
+from lehr.errors import Refusal
 from lehr.model import Transformer
 
 DECODING_CONTEXT = 4  # prompt tokens that decide how the first new ones are spaced
@@ -35,9 +36,14 @@ def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
 def generate_ids(
     model: Transformer, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling
 ) -> Iterator[int]:
-    """Ends before a stop token."""
+    """Ends before a stop token, or with the last of a model's learned positions."""
     generator, cache = torch.Generator().manual_seed(sampling.seed), model.new_cache()
-    for _ in range(sampling.max_tokens):
+    positions = model.spec.position_table or len(prompt) + sampling.max_tokens
+    if len(prompt) > positions:
+        raise Refusal(
+            f"The prompt has {len(prompt):,} tokens, and the model {positions:,} positions. Shorten it."
+        )
+    for _ in range(min(sampling.max_tokens, positions - len(prompt) + 1)):
         with torch.no_grad():
             hidden = model(torch.tensor([prompt], device=model.head_weight.device), cache=cache)
             logits = model.logits(hidden[0, -1])[: tokenizer.size]  # spare rows of the table have no text
@@ -55,7 +61,12 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 def generate(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
     """The continuation in pieces, each as soon as its characters are whole."""
-    start = prompt_ids(tokenizer, prompt)
+    return continuation(model, tokenizer, prompt_ids(tokenizer, prompt), sampling)
+
+
+def continuation(
+    model: Transformer, tokenizer: Tokenizer, start: list[int], sampling: Sampling
+) -> Iterator[str]:
     ids = start[-DECODING_CONTEXT:]
     text = tokenizer.decode(ids)
     shown = len(text)

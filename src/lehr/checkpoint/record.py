@@ -20,6 +20,7 @@ class Record:
     tokenizer: str  # its fingerprint
     hardware: str  # what precision, compilation and micro-batch were chosen for
     base_context_length: int  # of the weights that the run started from, or 0
+    template: str = ""  # the fingerprint of the chat template, if there are samples
 
     def to_json(self) -> dict[str, Any]:
         runs = {key: run_to_mapping(getattr(self, key)) for key in _RUNS}
@@ -29,7 +30,9 @@ class Record:
     def from_json(cls, content: dict[str, Any], path: Path) -> "Record":
         check_format(path, content, FORMAT)
         runs: dict[str, Any] = {key: run_from_mapping(content[key]) for key in _RUNS}
-        return cls(**{field.name: content[field.name] for field in fields(cls)} | runs)
+        return cls(
+            **{field.name: content[field.name] for field in fields(cls) if field.name in content} | runs
+        )
 
     def context_length(self, step: int) -> int:
         """The longest row that the weights have been trained on by `step`."""

@@ -114,8 +114,17 @@ def _parser() -> argparse.ArgumentParser:
     add = command("model", "Describe a model without allocating it, or list the presets.")
     add("spec", nargs="?", metavar="SPEC", help=f"a preset, a .mal or .json file, {MODEL_HELP}")
 
-    add = model_command("eval", "Measure loss, perplexity and bits per byte on a text.")
-    add("--data", required=True, action="extend", nargs="+", metavar="PATH", help="a file, folder or glob")
+    add = model_command("eval", "Measure the loss on a text, or the accuracy on multiple-choice questions.")
+    add(
+        "--data",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="text, or samples for their answers",
+    )
+    add("--choices", metavar="FILE", help="questions: HellaSwag, ARC, or context, choices and answer")
+    add("--template", metavar="NAME", help="for samples: roles, chatml, bare or human (default: the model's)")
     add("settings", nargs="*", metavar="key=value", help="keys of a source, like field=body")
     add(
         "--seq-len",
@@ -126,8 +135,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", type=count, metavar="N", help="score this many, in evenly spaced rows (default: all)")
     add("--device", help="cpu, mps, cuda or cuda:N")
 
-    add = model_command("generate", "Continue a prompt.")
+    add = model_command("generate", "Continue a prompt, or chat.")
     add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
+    add("--chat", action="store_true", help="answer the prompt or, without one, each line that is typed")
+    add("--system", metavar="TEXT", help="the system message of a chat")
     add("--max-tokens", type=count, default=200, metavar="N")
     temperature = typed(number("a number of 0 or more", lambda value: value >= 0))
     add("--temperature", type=temperature, default=0.8, metavar="T", help="0 takes the likeliest token")
@@ -140,6 +151,8 @@ def _parser() -> argparse.ArgumentParser:
     add = model_command("export", "Write a folder that transformers or hermes loads.")
     add("folder", metavar="DIR", help="a new or empty folder")
     add("--format", choices=["hf", "hermes", "lehr"], default="hf", help="lehr's own takes any model")
+    add("--dtype", choices=["fp32", "bf16", "fp16"], help="default: as the weights are stored")
+    add("--shard-bytes", type=count, metavar="N", help="the most in one file (default: 5B)")
 
     add = command("anneal", "Branch a cool-down from a checkpoint into a new run.")
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest")

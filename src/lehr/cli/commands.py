@@ -19,6 +19,7 @@ from lehr.text import printable
 if TYPE_CHECKING:
     from lehr.resolve.job import Job
     from lehr.resolve.resolver import Purpose
+    from lehr.resolve.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -127,47 +128,57 @@ def model(arguments: Namespace) -> Result:
 
 
 def eval(arguments: Namespace) -> Result:
-    overrides = (f"sources.data.{override}" for override in arguments.overrides)
+    if not (arguments.data or arguments.choices):
+        raise Refusal("Name a text with --data, or multiple-choice questions with --choices.")
+    named = {"data": arguments.data, "choices": arguments.choices}
+    sources = {name: {"path": path} for name, path in named.items() if path}
+    overrides = (f"sources.{next(iter(sources))}.{override}" for override in arguments.overrides)
     run = run_from_mapping(
-        {"sources": {"data": {"path": arguments.data}}, "device": arguments.device}, *overrides
+        {"sources": sources, "device": arguments.device, "chat": arguments.template}, *overrides
     )
-    from lehr.evaluation import evaluate_model
-    from lehr.resolve.saved import SavedModel
+    from lehr.evaluation import evaluate_choices, evaluate_model
+    from lehr.report.tables import choices_line
 
-    saved = SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
-    result = evaluate_model(saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device)
-    print(
-        "loss {loss:.4f}  perplexity {perplexity:,.2f}  bits per byte {bits_per_byte:.4f}  "
-        "({tokens:,} tokens in rows of {seq_len:,})".format(**result)
-    )
+    saved = _saved(arguments)
+    result: Result = {}
+    if arguments.choices:
+        result |= evaluate_choices(saved, run.sources["choices"], arguments.seq_len, run.device)
+        print(choices_line(result))
+    if arguments.data:
+        result |= evaluate_model(
+            saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device, run.chat
+        )
+        print(
+            "loss {loss:.4f}  perplexity {perplexity:,.2f}  bits per byte {bits_per_byte:.4f}  "
+            "({tokens:,} tokens in rows of {seq_len:,})".format(**result)
+        )
     return result
 
 
 def generate(arguments: Namespace) -> Result:
+    if arguments.system and not arguments.chat:
+        raise Refusal("--system is the system message of a chat. Add --chat.")
     from lehr import generation
+    from lehr.chat import Conversation
+    from lehr.cli.talking import converse, decoded, show
     from lehr.parallel.hardware import detect
-    from lehr.resolve.saved import SavedModel
 
-    saved = SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
-    tokenizer, device = saved.tokenizer(), detect(arguments.device).device
-    # In a locale that is not UTF-8, an argument's bytes arrive as surrogates.
-    prompt = arguments.prompt.encode(errors="surrogateescape").decode(errors="replace")
+    saved, device, prompt = _saved(arguments), detect(arguments.device).device, decoded(arguments.prompt)
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     sampling = generation.Sampling(
         arguments.max_tokens, arguments.temperature, arguments.top_k, arguments.top_p, seed
     )
+    if arguments.chat:
+        conversation = Conversation(saved, device, sampling, decoded(arguments.system or ""))
+        text = show(conversation.answer(prompt)) if prompt else converse(conversation)
+        return {"prompt": prompt, "text": text, "seed": seed, "messages": conversation.messages}
+    tokenizer = saved.tokenizer()
     if len(generation.prompt_ids(tokenizer, prompt)) + sampling.max_tokens > saved.context_length:
-        log.warning(
-            f"The model was trained on {saved.context_length:,} tokens at a time; beyond, it gets worse."
-        )
+        outcome = "it stops there" if saved.spec.position_table else "beyond, it gets worse"
+        log.warning(f"The model was trained on {saved.context_length:,} tokens at a time; {outcome}.")
     pieces = generation.generate(saved.load(device), tokenizer, prompt, sampling)
     print(printable(prompt), end="", flush=True)
-    text = ""
-    for piece in pieces:
-        print(printable(piece), end="", flush=True)
-        text += piece
-    print()
-    return {"prompt": prompt, "text": text, "seed": seed}
+    return {"prompt": prompt, "text": show(pieces), "seed": seed}
 
 
 def export(arguments: Namespace) -> Result:
@@ -176,11 +187,7 @@ def export(arguments: Namespace) -> Result:
         raise Refusal(f"{folder} lies inside a file. Name a new folder.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise Refusal(f"{folder} is not empty, so it is left alone. Name a new folder.")
-    from lehr.resolve.saved import SavedModel
-
-    SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer).export(
-        folder, arguments.format
-    )
+    _saved(arguments).export(folder, arguments.format, arguments.dtype, arguments.shard_bytes)
     print(printable(f"Wrote {folder}"))
     return {"output": str(folder)}
 
@@ -207,6 +214,12 @@ def cache(arguments: Namespace) -> Result:
         "stores": list(map(asdict, entries)),
         "removed": [e.key for e in removed],
     }
+
+
+def _saved(arguments: Namespace) -> "SavedModel":
+    from lehr.resolve.saved import SavedModel
+
+    return SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
 
 
 def _run(arguments: Namespace) -> Run:

@@ -11,6 +11,7 @@ from lehr.config.blocks import (
     MambaSpec,
     NormKind,
     NormSpec,
+    RopeScaling,
 )
 from lehr.config.values import BelowOne, Positive, whole_number
 
@@ -23,6 +24,7 @@ SmallSize = Annotated[int, whole_number(1, MAX_SMALL_SIZE)]
 # The run file's key → the field of the part that it sets.
 _ATTENTION = {key: key for key in ("heads", "kv_heads", "head_dim", "qk_norm", "window", "causal")} | {
     "attention_bias": "bias",
+    "attention_out_bias": "out_bias",
     "attention_dropout": "dropout",
 }
 _ROPE = {key: key for key in ("rope_base", "rope_scaling")}
@@ -45,10 +47,11 @@ class Block:
     norm_eps: Positive | None = None
     mixer: Literal["attention", "mamba"] | None = None
     positions: Literal["rope", "none"] | None = None
-    rope_scaling: Positive | None = None
+    rope_scaling: RopeScaling | None = None
     window: SizeOrZero | None = None  # 0 for none
     causal: bool | None = None
     attention_bias: bool | None = None
+    attention_out_bias: bool | None = None
     attention_dropout: BelowOne | None = None
     state_size: SmallSize | None = None
     conv_size: SmallSize | None = None
@@ -85,7 +88,8 @@ def block_spec(keys: dict[str, Any], width: int) -> BlockSpec:
     else:
         fitting = (n for n in range(width // keys.get("head_dim", 64), 1, -1) if width % (2 * n) == 0)
         heads = keys.get("heads") or next(fitting, 1)
-        mixer = replace(AttentionSpec(heads, heads, width // heads), **given(_ATTENTION))
+        mixer = AttentionSpec(heads, heads, width // heads, out_bias=keys.get("attention_bias", False))
+        mixer = replace(mixer, **given(_ATTENTION))
         rope: dict[str, Any] = {"rope_base": None} if keys.get("positions") == "none" else given(_ROPE)
         mixer = replace(mixer, window=mixer.window or None, **rope)
     ffn_size = keys.get("ffn_size", -(-8 * width // 192) * 64)  # 8/3 of the width, in multiples of 64

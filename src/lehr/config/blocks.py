@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from lehr.config.values import Count, Positive
 from lehr.errors import Refusal
 
 # What a parameter does decides its optimizer, rate and decay. A tied table is the head.
-Role = Literal["hidden", "embedding", "head", "norm", "bias", "state"]
+Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter"]
 NormKind = Literal["rms", "layer", "none"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -45,6 +46,29 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class RopeScaling:
+    """Frequencies are divided by `factor`: all of them or, as in Llama 3, only the low ones."""
+
+    shorthand: ClassVar[str] = "factor"
+
+    factor: Positive = 1.0
+    kind: Literal["linear", "llama3"] = "linear"
+    original_context: Count | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("original_context", "low_freq_factor", "high_freq_factor"):
+            if (getattr(self, key) is None) == (self.kind == "llama3"):
+                raise Refusal("is needed with `kind: llama3`, and has no effect without it.", key)
+        if (self.low_freq_factor or 0) >= (self.high_freq_factor or 1):
+            raise Refusal("must be above low_freq_factor. Raise it.", "high_freq_factor")
+
+    def __str__(self) -> str:
+        return f"{self.factor:g}" if self.kind == "linear" else f"{self.kind} by {self.factor:g}"
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     kind: ClassVar[str] = "attention"
 
@@ -53,10 +77,11 @@ class AttentionSpec:
     head_dim: int
     qk_norm: bool = False
     rope_base: float | None = 10_000.0  # None for no positions
-    rope_scaling: float = 1.0  # positions are divided by it
+    rope_scaling: RopeScaling = RopeScaling()
     window: int | None = None  # the most tokens that a query sees to one side, itself included
     causal: bool = True
     bias: bool = False
+    out_bias: bool = False
     dropout: float = 0.0
 
     def check(self, width: int) -> None:
@@ -70,7 +95,7 @@ class AttentionSpec:
     def parameters(self, width: int) -> Parameters:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         found = _linear("q", width, queries, self.bias) | _linear("k", width, keys, self.bias)
-        found |= _linear("v", width, keys, self.bias) | _linear("out", queries, width, self.bias)
+        found |= _linear("v", width, keys, self.bias) | _linear("out", queries, width, self.out_bias)
         for name in ("q_norm", "k_norm") if self.qk_norm else ():
             found |= within(name, NormSpec().parameters(self.head_dim))
         return found

@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from lehr.config.block_keys import BLOCK_KEYS, Block, Size, block_spec, keys_of
+from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, block_spec, keys_of
 from lehr.config.blocks import AttentionSpec, BlockSpec, NormKind, NormSpec, Parameter, Role
 from lehr.config.presets import HERMES_PRESETS, PRESETS, find_preset
 from lehr.config.spec import LABELS, MODEL_WIDE, ModelSpec
@@ -43,12 +43,14 @@ class Model(Block, _Outline):
     tie_embeddings: bool | None = None
     embedding_scale: Factor | None = None
     embedding_dropout: BelowOne | None = None
+    position_table: SizeOrZero | None = None
     final_norm: NormKind | None = None
     final_norm_eps: Positive | None = None
     head_bias: bool | None = None
     context_length: Size | None = None
     name: str | None = None
     description: str | None = None
+    family: Literal["llama", "mistral"] | None = None
     pattern: tuple[Block, ...] | None = None  # repeated over the layers
 
     def __post_init__(self) -> None:

@@ -33,6 +33,7 @@ def matches(pattern: str) -> list[Path]:
 
 def check_paths(run: Run) -> None:
     sections = {"sources": run.sources, "eval.sources": run.eval.sources if run.eval.enabled else {}}
+    sections["eval.choices"] = run.eval.choices if run.eval.enabled else {}
     named = [
         (f"{section}.{name}", pattern)
         for section, sources in sections.items()

@@ -1,9 +1,10 @@
 """The run file as one tree of frozen dataclasses. None means that lehr chooses; see `lehr.resolve`."""
 
 import codecs
+import dataclasses
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, cast
 
 from lehr.config.document import Document
 from lehr.config.model import Model
@@ -31,6 +32,22 @@ OptimizerName = Literal["muon", "adamw"]
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 HOLDOUT_BUCKETS = 10_000
 MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
+_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
+SAMPLE_FIELDS = (
+    "instruction",
+    "input",
+    "output",
+    "prompt",
+    "completion",
+    "messages",
+    "conversations",
+    "system",
+    "tools",
+)
+
+
+class _Usual(str):
+    """A default that can be told from the same word written out."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,7 @@ class Tokenizer:
     )
     eos: str | None = None
     bos: str | None = None
+    add: tuple[str, ...] = ()  # new tokens
 
     def __post_init__(self) -> None:
         if self.path and self.train:
@@ -67,6 +85,8 @@ class Source:
     repeat: bool = True  # whether the plan may take more than one pass
     shuffle_window: Count | None = None  # chunks move only within groups of this many
     tokens_per_pass: Count | None = None  # a pass ends here, and leaves out the rest of its order
+    kind: Literal["text", "samples"] | None = None  # by default the first records' fields decide
+    fields: dict[str, str] = dataclasses.field(default_factory=dict)  # a sample's field → its name here
 
     def __post_init__(self) -> None:
         if bool(self.path) == bool(self.hub):
@@ -76,10 +96,59 @@ class Source:
                 raise Refusal("has no effect without `hub`. Remove it.", name)
         if self.shuffle_window and not self.shuffle:
             raise Refusal("has no effect with `shuffle: false`. Remove it.", "shuffle_window")
+        for name in (name for name in self.fields if name not in SAMPLE_FIELDS):
+            raise Refusal(f"a sample has no such field. {suggest(name, SAMPLE_FIELDS)}", f"fields.{name}")
+        if self.fields and self.kind == "text":
+            raise Refusal("has no effect on text, whose field is named with `field`. Remove it.", "fields")
+        for name in ("field", "strip", "shuffle_window", "tokens_per_pass") if self.has_samples else ():
+            if getattr(self, name) != getattr(Source, name):
+                raise Refusal("has no effect on samples. Remove it.", name)
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
             raise Refusal("unknown encoding. Try utf-8, utf-16 or cp1252.", "encoding") from None
+
+    @property
+    def has_samples(self) -> bool:
+        return self.kind == "samples" or bool(self.fields)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """How samples become rows."""
+
+    shorthand: ClassVar[str] = "template"
+
+    template: Literal["own", "roles", "chatml", "bare", "human"] | None = None
+    template_file: FilePath | None = None  # in Jinja
+    loss: Literal["answers", "all"] = "answers"
+    overlong: Literal["truncate", "drop", "refuse"] = "truncate"
+
+    def __post_init__(self) -> None:
+        if self.template and self.template_file:
+            raise Refusal("give either `template` or `template_file`, not both.", "template_file")
+
+
+@dataclass(frozen=True)
+class Lora:
+    shorthand: ClassVar[str] = "rank"
+
+    rank: Annotated[int, whole_number(1, 4096)] = 16
+    alpha: Positive | None = None  # twice the rank
+    targets: tuple[str, ...] = ()  # patterns of the matrices that get an adapter; by default the blocks'
+    train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+
+@dataclass(frozen=True)
+class Export:
+    shorthand: ClassVar[str] = "dtype"
+
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    shard_bytes: Count = 5_000_000_000
 
 
 @dataclass(frozen=True)
@@ -98,7 +167,7 @@ class Rule:
 class Optimizer:
     shorthand: ClassVar[str] = "name"
 
-    name: OptimizerName = "muon"
+    name: OptimizerName = cast(OptimizerName, _Usual("muon"))  # noqa: RUF009, a str
     weight_decay: NonNegative | None = None  # of matrices; norm gains never decay
     clip: NonNegative = 1.0  # the largest global gradient norm; 0 for none
     betas: tuple[BelowOne, ...] | None = None
@@ -112,9 +181,17 @@ class Optimizer:
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:
             raise Refusal("expected two numbers, like [0.9, 0.95].", "betas")
-        for name in ("momentum", "momentum_warmup", "muon_scaling"):
+        for name in _MUON_KEYS:
             if getattr(self, name) is not None and not self.uses_muon:
                 raise Refusal("has no effect without Muon. Remove it.", name)
+
+    @property
+    def is_left_open(self) -> bool:
+        """Whether nothing says which optimizer it is."""
+        for_muon = (rule.join is not None or rule.transpose is not None for rule in self.rules)
+        return isinstance(self.name, _Usual) and not any(
+            [*for_muon, *(getattr(self, key) is not None for key in _MUON_KEYS)]
+        )
 
     @property
     def uses_muon(self) -> bool:
@@ -148,10 +225,15 @@ class Evaluation:
     holdout: BelowOne | None = None
     sources: dict[str, Source] = field(default_factory=dict)
     mix: dict[str, NonNegative] | None = None  # weights in the overall loss; by default the first phase's
+    choices: dict[str, Source] = field(default_factory=dict)  # files of multiple-choice questions
 
     def __post_init__(self) -> None:
         if self.holdout is not None and self.sources and self.enabled:
             raise Refusal("give either `holdout` or `sources`, not both.", "holdout")
+        for name in (name for name, source in self.choices.items() if source.hub):
+            raise Refusal(
+                "questions are read from files. Download them, and give their `path`.", f"choices.{name}"
+            )
         buckets = exact(self.holdout or 0.0) * HOLDOUT_BUCKETS
         if self.holdout is not None and (buckets.denominator != 1 or not (buckets or not self.enabled)):
             raise Refusal("expected a multiple of 0.01% above 0. For none, write `eval: off`.", "holdout")
@@ -222,15 +304,19 @@ class Run:
     sources: dict[str, Source]
     separators: Literal["eos", "bos_eos"] = "eos"
     isolate_documents: bool = False
+    chat: Chat | None = None
     chunk_length: SeqLen | None = None  # tokens that stay together in the shuffle; the longest row
     tokens_per_step: Count | None = None
     optimizer: Optimizer = field(default_factory=Optimizer)
+    freeze: tuple[str, ...] = ()  # patterns of parameters that are not trained
+    lora: Lora | None = None
     lr: Schedule | None = None  # spans the whole run, for phases without their own
     phases: tuple[Phase, ...] = (Phase(),)
     skip_steps: tuple[Steps, ...] = ()
     guard: Guard = field(default_factory=Guard)
     eval: Evaluation = field(default_factory=Evaluation)
     checkpoint: Checkpointing = field(default_factory=Checkpointing)
+    export: Export = field(default_factory=Export)
     report: Reporting = field(default_factory=Reporting)
     time_limit: Duration | None = None
     device: Annotated[str, _device] | None = None
@@ -258,6 +344,11 @@ class Run:
             _check_mix(phase.mix, self.sources, f"{key}.mix")
             self._check_batch(phase, key)
         _check_mix(self.eval.mix, self.eval.sources or self.sources, "eval.mix")
+
+    @property
+    def isolates(self) -> bool:
+        """Whether some rows hold documents or samples that must not see each other."""
+        return self.isolate_documents or any(source.has_samples for source in self.sources.values())
 
     @property
     def phase_names(self) -> list[str]:

@@ -62,7 +62,7 @@ def to_plain(value: Any) -> Any:
         return {name: to_plain(item) for name, item in value.items()}
     if isinstance(value, tuple):
         return [to_plain(item) for item in value]
-    return str(value) if is_dataclass(value) else value
+    return str(value) if is_dataclass(value) or isinstance(value, str) else value
 
 
 def locate(refusal: Refusal, document: Document, parent: Key = ()) -> Refusal:

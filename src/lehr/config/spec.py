@@ -16,8 +16,15 @@ from lehr.config.blocks import (
 )
 
 # Settings that belong to no block, under the same names in the run file. Labels change no result.
-LABELS = ("context_length", "name", "description")
-MODEL_WIDE = ("tie_embeddings", "embedding_scale", "embedding_dropout", "head_bias", *LABELS)
+LABELS = ("context_length", "name", "description", "family")
+MODEL_WIDE = (
+    "tie_embeddings",
+    "embedding_scale",
+    "embedding_dropout",
+    "position_table",
+    "head_bias",
+    *LABELS,
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,12 @@ class ModelSpec:
     final_norm: NormSpec | None = None  # if not the first block's
     embedding_scale: float = 1.0
     embedding_dropout: float = 0.0
+    position_table: int = 0  # rows of a learned table that is added to the embedding
     head_bias: bool = False
     context_length: int | None = field(default=None, compare=False)
     name: str | None = field(default=None, compare=False)
     description: str | None = field(default=None, compare=False)
+    family: str | None = field(default=None, compare=False)  # transformers' model_type, where several fit
 
     def __post_init__(self) -> None:
         for block in self.cycle:
@@ -98,6 +107,10 @@ class ModelSpec:
     def output_norm(self) -> NormSpec:
         return self.final_norm or self.cycle[0].norm
 
+    @property
+    def longest_row(self) -> int | None:
+        return min(filter(None, (self.context_length, self.position_table)), default=None)
+
     def with_blocks(self, blocks: Sequence[BlockSpec], **changes: Any) -> "ModelSpec":
         kept = {key: getattr(self, key) for key in ("vocab_size", "hidden_size", *MODEL_WIDE)}
         return ModelSpec.of(blocks, self.output_norm, **kept | changes)
@@ -112,6 +125,8 @@ class ModelSpec:
     def parameters(self) -> Parameters:
         width, table = self.hidden_size, (self.vocab_size, self.hidden_size)
         found = {"embedding.weight": Parameter(table, "head" if self.tie_embeddings else "embedding")}
+        if self.position_table:
+            found["position_table.weight"] = Parameter((self.position_table, width), "embedding")
         for layer, block in enumerate(self.blocks):
             found |= within(f"blocks.{layer}", block.parameters(width))
         found |= within("norm", self.output_norm.parameters(width))

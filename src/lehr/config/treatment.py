@@ -1,10 +1,12 @@
 """Which optimizer, rate and decay each parameter gets: by its role, then by the run file's rules."""
 
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from typing import Literal
 
+from lehr.config.blocks import Parameters
 from lehr.config.model import ModelSpec
-from lehr.config.run import Optimizer, OptimizerName
+from lehr.config.run import Optimizer, OptimizerName, Run
+from lehr.config.trainable import matching, trainable
 from lehr.errors import Refusal
 
 UNDECAYED = ("norm", "bias", "state")
@@ -12,16 +14,23 @@ UNDECAYED = ("norm", "bias", "state")
 
 @dataclass(frozen=True)
 class Treatment:
-    name: OptimizerName
+    name: OptimizerName | Literal["frozen"]
     multiple: float  # of the base rate
     weight_decay: float
     transpose: bool = False
     joined: str | None = None  # the first of the parameters that Muon takes as one matrix
 
 
-def treatments(settings: Optimizer, spec: ModelSpec) -> dict[str, Treatment]:
+def treatments_in(run: Run, spec: ModelSpec) -> dict[str, Treatment]:
+    return treatments(run.optimizer, spec, trainable(run, spec))
+
+
+def treatments(
+    settings: Optimizer, spec: ModelSpec, trained: Parameters | None = None
+) -> dict[str, Treatment]:
+    """Of the `trained` parameters, which by default are all of the model's."""
     assert settings.weight_decay is not None, "the run is not resolved"
-    parameters = spec.parameters()
+    parameters = trained or spec.parameters()
     table = {
         name: Treatment(
             settings.name if parameter.role == "hidden" else "adamw",
@@ -32,9 +41,7 @@ def treatments(settings: Optimizer, spec: ModelSpec) -> dict[str, Treatment]:
     }
     for index, rule in enumerate(settings.rules):
         key = f"optimizer.rules.{index}"
-        matched = [name for name in table if any(fnmatchcase(name, glob) for glob in rule.match.split("|"))]
-        if not matched:
-            raise Refusal("matches no parameter. `lehr plan --parameters` lists them.", f"{key}.match")
+        matched = matching(table, rule.match, f"{key}.match")
         settings_given = {name for name, value in vars(rule).items() if value is not None} - {"match"}
         if not settings_given:
             raise Refusal("has no effect. Set `name`, `multiple` or `weight_decay`.", key)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lehr.config import Plan
+from lehr.config.plan import Row
 from lehr.config.values import IGNORED
+from lehr.data.samples import Samples, SampleStream
 from lehr.data.selection import Selection
-from lehr.data.stream import Tokens, TokenSource, read_in_order
+from lehr.data.stream import PackedRow, Tokens, TokenSource, read_in_order
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,11 @@ class Batch:
     @classmethod
     def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
         inputs, targets, starts, ends = map(np.stack, zip(*rows, strict=True))
+        isolated = np.array([[isolate or isinstance(row, PackedRow)] for row in rows])
+        if not isolated.any():
+            return cls(inputs, targets, None)
         # Alone, a document's end would have nothing to predict.
-        return (
-            cls(inputs, np.where(ends, IGNORED, targets), starts) if isolate else cls(inputs, targets, None)
-        )
+        return cls(inputs, np.where(ends & isolated, IGNORED, targets), starts & isolated)
 
     def rows(self, part: slice) -> "Batch":
         return Batch(*(None if array is None else array[part] for array in vars(self).values()))  # type: ignore[arg-type]
@@ -50,26 +53,40 @@ class Batches:
         self._ahead = {step + 1: self._pool.submit(self.fetch, step + 1)} if step < self._plan.steps else {}
         return batch
 
+    def rows(self, step: int) -> list[Row]:
+        """The plan's, without the empty ones that end a pass over samples."""
+        planned, seq_len = self._plan.rows(step), self._plan.phase(step).seq_len
+
+        def is_empty(row: Row) -> bool:
+            source = self._sources[row.source]
+            return isinstance(source, SampleStream) and not source.members(row.start, seq_len)
+
+        return [row for row in planned if not is_empty(row)] or planned[:1]
+
     def fetch(self, step: int) -> Batch:
         seq_len = self._plan.phase(step).seq_len
-        rows = [self._sources[row.source].read(row.start, seq_len) for row in self._plan.rows(step)]
+        rows = [self._sources[row.source].read(row.start, seq_len) for row in self.rows(step)]
         keys = np.random.SeedSequence([self._seed, step]).generate_state(len(rows)).astype(np.int64)
         return replace(Batch.of(rows, self._isolate), keys=keys)
 
 
 def evaluation_batches(
-    selection: Selection, seq_len: int, tokens: int | None, rows_per_batch: int, isolate: bool
+    selection: Selection | Samples, seq_len: int, tokens: int | None, rows_per_batch: int, isolate: bool
 ) -> Iterator[Batch]:
-    """Every token but the first as a target once or, beyond `tokens`, evenly spaced rows of them."""
+    """Every target once or, beyond `tokens`, evenly spaced rows of them."""
     targets = selection.tokens - 1
-    available = -(-targets // seq_len)
+
+    def row(number: int) -> Tokens:
+        if isinstance(selection, Samples):
+            return selection.row(selection.table(seq_len).rows[number], seq_len)
+        text = read_in_order(selection, number * seq_len, seq_len)
+        exists = np.arange(seq_len) < targets - number * seq_len
+        return text._replace(targets=np.where(exists, text.targets, IGNORED))
+
+    available = (
+        len(selection.table(seq_len).rows) if isinstance(selection, Samples) else -(-targets // seq_len)
+    )
     wanted = available if tokens is None else min(available, -(-tokens // seq_len))
     for first in range(0, wanted, rows_per_batch):
-        rows = []
-        for index in range(first, min(wanted, first + rows_per_batch)):
-            start = index * available // wanted * seq_len
-            row = read_in_order(selection, start, seq_len)
-            rows.append(
-                row._replace(targets=np.where(np.arange(seq_len) < targets - start, row.targets, IGNORED))
-            )
-        yield Batch.of(rows, isolate)
+        indices = range(first, min(wanted, first + rows_per_batch))
+        yield Batch.of([row(index * available // wanted) for index in indices], isolate)

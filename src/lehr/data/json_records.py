@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from lehr.config.run import Source
-from lehr.data.records import MAX_RECORD_CHARS, BadRecord, Record, record_from, undecodable
+from lehr.data.records import MAX_RECORD_CHARS, BadRecord, Form, Record, TextForm, undecodable
 from lehr.errors import Refusal
 
 READ_CHARS = 2**18
@@ -31,7 +31,10 @@ def bounded_lines(text: IO[str], label: str) -> Iterator[str]:
         yield line
 
 
-def line_records(text: IO[str], label: str, source: Source) -> Iterator[Record | BadRecord]:
+def line_records(
+    text: IO[str], label: str, source: Source, form: Form | None = None
+) -> Iterator[Record | BadRecord]:
+    form = form or TextForm(source)
     first = True
     for number, line in enumerate(bounded_lines(text, label), 1):
         if line.isspace():
@@ -47,17 +50,20 @@ def line_records(text: IO[str], label: str, source: Source) -> Iterator[Record |
         except (ValueError, RecursionError) as error:
             yield BadRecord(number, _problem(error, line, source))
         else:
-            yield record_from(fields, number, source)
+            yield form.record(fields, number)
 
 
-def array_records(text: IO[str], label: str, source: Source) -> Iterator[Record | BadRecord]:
+def array_records(
+    text: IO[str], label: str, source: Source, form: Form | None = None
+) -> Iterator[Record | BadRecord]:
+    form = form or TextForm(source)
     scanner = _Scanner(text, label, source)
     scanner.expect("[")
     more = scanner.peek() != "]"
     while more:
         scanner.peek()
         line, value = scanner.line, scanner.value()
-        yield record_from({source.field: value} if isinstance(value, str) else value, line, source)
+        yield form.record({source.field: value} if isinstance(value, str) else value, line)
         if more := scanner.peek() != "]":
             scanner.expect(",")
     scanner.expect("]")

@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 
 from lehr.config.run import Source
 from lehr.data import store
 from lehr.data.build import Fetch, bad_record, build
 from lehr.data.cache import Cache, key_of
+from lehr.data.chat import ChatEncoder
 from lehr.data.discover import COMPRESSIONS, DataFile, format_in, format_of
 from lehr.data.pieces import pieces
 from lehr.data.readers import read
@@ -58,7 +60,9 @@ class Segment:
         """Of all that decides the documents."""
         source = self.source
         files = [(file.digest, format_in(source, PurePath(file.label))) for file in self.inputs]
-        return key_of(files, source.field, source.encoding, source.strip)
+        return key_of(
+            files, source.fields if source.has_samples else source.field, source.encoding, source.strip
+        )
 
     @property
     def estimated_text_bytes(self) -> int:
@@ -70,6 +74,11 @@ class Preparer:
     cache: Cache
     tokenizer: Tokenizer
     bos: list[int]  # put before each document; the end token always follows it
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        """Samples get their separators from the tokenizer's template."""
+        return ChatEncoder(self.tokenizer)
 
     def stored(self, segment: Segment) -> Store | None:
         folder = self.cache.store_folder(self._key(segment))
@@ -91,18 +100,23 @@ class Preparer:
                     verb = "Carrying on with" if manifest.tokens else "Tokenizing"
                     log.info(f"{verb} {manifest.description}")
                     started, fetches = time.monotonic(), [file.fetch for file in segment.inputs]
-                    manifest = build(folder, manifest, fetches, segment.source, self.tokenizer, self.bos)
+                    chat = self.chat if segment.source.has_samples else None
+                    manifest = build(
+                        folder, manifest, fetches, segment.source, self.tokenizer, self.bos, chat
+                    )
                     log.info(f"  {manifest.tokens:,} tokens in {time.monotonic() - started:.1f} s")
         return ready
 
     def _key(self, segment: Segment) -> str:
-        return key_of(store.FORMAT, segment.fingerprint, self.tokenizer.fingerprint, self.bos)
+        separators = self.chat.fingerprint if segment.source.has_samples else self.bos
+        return key_of(store.FORMAT, segment.fingerprint, self.tokenizer.fingerprint, separators)
 
     def _new_manifest(self, segment: Segment) -> Manifest:
         others = len(segment.inputs) - 1
         return Manifest(
             dtype="<u2" if self.tokenizer.size <= 2**16 else "<u4",
-            separators=1 + len(self.bos),
+            separators=0 if segment.source.has_samples else 1 + len(self.bos),
+            has_answers=segment.source.has_samples,
             description=segment.inputs[0].label + (f" and {others:,} more" if others else ""),
         )
 

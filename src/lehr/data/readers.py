@@ -8,24 +8,24 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
 
 from lehr.config.run import Source
 from lehr.data import json_records
+from lehr.data.conversations import SampleForm
 from lehr.data.discover import DataFile
 from lehr.data.records import (
     ID_FIELDS,
     MAX_RECORD_CHARS,
     BadRecord,
+    Form,
     Record,
+    TextForm,
     bucket_of,
-    find_field,
-    missing_field,
     new_hash,
-    record_from,
     undecodable,
 )
 from lehr.errors import Refusal
@@ -34,12 +34,15 @@ Records = Iterator[Record | BadRecord]
 
 BLOCK_CHARS = 2**18
 TABLE_ROWS = 256
+PEEKED_RECORDS = 20
 
 
-def read(file: DataFile, source: Source) -> Records:
+def read(file: DataFile, source: Source, form: Form | None = None) -> Records:
     """A bad record is yielded; a fault that leaves the rest of the file unreadable is refused."""
     try:
-        yield from _READERS[file.format](file, source)
+        yield from _READERS[file.format](
+            file, form or (SampleForm if source.has_samples else TextForm)(source)
+        )
     except UnicodeError:
         raise Refusal(f"{file.label} {undecodable(source)}") from None
     except (OSError, pa.ArrowException) as error:
@@ -48,6 +51,20 @@ def read(file: DataFile, source: Source) -> Records:
             f"Cannot read {file.label} as {kind}: {error}. "
             "Restore the file if it is damaged, or correct its suffix or the source's `format`."
         ) from None
+
+
+def kinds_in(file: DataFile, source: Source) -> list[str]:
+    """What its first records can be read as: "text", "samples", both or neither."""
+
+    def fits(form: Form) -> bool:
+        try:
+            first = islice(read(file, source, form), PEEKED_RECORDS)
+            return any(isinstance(record, Record) or record.has_fields for record in first)
+        except Refusal:  # which reading it in earnest will show
+            return False
+
+    forms: dict[str, Form] = {"text": TextForm(source), "samples": SampleForm(source)}
+    return ["text"] if file.format == "text" else [kind for kind, form in forms.items() if fits(form)]
 
 
 @contextmanager
@@ -87,8 +104,9 @@ def _stripped(blocks: Iterator[str]) -> Iterator[str]:
         held = text[len(body) :]
 
 
-def _read_text(file: DataFile, source: Source) -> Records:
+def _read_text(file: DataFile, form: Form) -> Records:
     """The file is one document. It is checked whole first, so that a bad one is never half stored."""
+    source = form.source
     identity, size, line = new_hash(), 0, 1
     for block in _text_blocks(file, source):
         try:
@@ -107,18 +125,20 @@ def _read_text(file: DataFile, source: Source) -> Records:
         yield Record(1, _text_blocks(file, source), size, bucket_of(identity))
 
 
-def _read_json(file: DataFile, source: Source) -> Records:
+def _read_json(file: DataFile, form: Form) -> Records:
     """Either suffix is found on arrays and on lines, so the first character decides."""
+    source = form.source
     with _open_text(file, source) as text:
         is_array = json_records.opens_array(text)
     with _open_text(file, source) as text:
         if is_array:
-            yield from json_records.array_records(text, file.label, source)
+            yield from json_records.array_records(text, file.label, source, form)
         else:
-            yield from json_records.line_records(text, file.label, source)
+            yield from json_records.line_records(text, file.label, source, form)
 
 
-def _read_csv(file: DataFile, source: Source) -> Records:
+def _read_csv(file: DataFile, form: Form) -> Records:
+    source = form.source
     csv.field_size_limit(MAX_RECORD_CHARS)
     with _open_text(file, source) as text:
         lines = json_records.bounded_lines(text, file.label)
@@ -127,7 +147,7 @@ def _read_csv(file: DataFile, source: Source) -> Records:
             top[-1:] = ["\n", next(lines, "")]
         if not top[-1]:
             return
-        delimiter = _delimiter(top[-1], f"{file.label}:{len(top)}", source)
+        delimiter = _delimiter(top[-1], f"{file.label}:{len(top)}", form)
         quoting: Any = csv.QUOTE_NONE if file.format == "tsv" else csv.QUOTE_MINIMAL
         rows = csv.reader(chain(top, lines), delimiter=delimiter, quoting=quoting, strict=True)
         header: list[str] = []
@@ -154,64 +174,64 @@ def _read_csv(file: DataFile, source: Source) -> Records:
                 problem = f"has {len(row)} fields under a header of {len(header)}."
                 yield BadRecord(line, f"{problem} Put double quotes around text that holds `{delimiter}`.")
             else:
-                yield record_from(dict(zip(header, row, strict=False)), line, source)
+                yield form.record(dict(zip(header, row, strict=False)), line)
 
 
-def _delimiter(header: str, place: str, source: Source) -> str:
-    """The one under which the header names the text's field."""
+def _delimiter(header: str, place: str, form: Form) -> str:
+    """The one under which the header names the fields that are needed."""
+    source = form.source
     if not header.isprintable() and any(c == "\0" or "\udc80" <= c <= "\udcff" for c in header):
         raise Refusal(f"{place}: the header {undecodable(source)}")
     candidates = {delimiter: next(csv.reader([header], delimiter=delimiter)) for delimiter in ",\t;|"}
     if ".tsv" in place.lower() or source.format == "tsv":
         candidates = {"\t": candidates["\t"]} | candidates
     for delimiter, names in candidates.items():
-        if find_field(names, source.field):
+        if form.columns(names):
             return delimiter
     names = max(candidates.values(), key=len)
-    raise Refusal(f"{place}: the header {missing_field(names, source)}")
+    raise Refusal(f"{place}: the header {form.missing(names)}")
 
 
-def _read_parquet(file: DataFile, source: Source) -> Records:
+def _read_parquet(file: DataFile, form: Form) -> Records:
     import pyarrow.parquet as pq
 
     with _open_seekable(file) as stream:
         table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        columns = _columns(table.schema_arrow, file, source)
-        yield from _table_records(table.iter_batches(TABLE_ROWS, columns=columns), source)
+        columns = _columns(table.schema_arrow, file, form)
+        yield from _table_records(table.iter_batches(TABLE_ROWS, columns=columns), form)
 
 
-def _read_arrow(file: DataFile, source: Source) -> Records:
+def _read_arrow(file: DataFile, form: Form) -> Records:
     with _open_seekable(file) as stream:
         is_file_format = stream.read(6) == b"ARROW1"  # `datasets` writes the stream format
         stream.seek(0)
         table = pa.ipc.open_file(stream) if is_file_format else pa.ipc.open_stream(stream)
         batches = map(table.get_batch, range(table.num_record_batches)) if is_file_format else table
-        columns = _columns(table.schema, file, source)
-        yield from _table_records((batch.select(columns) for batch in batches), source)
+        columns = _columns(table.schema, file, form)
+        yield from _table_records((batch.select(columns) for batch in batches), form)
 
 
-def _columns(schema: pa.Schema, file: DataFile, source: Source) -> list[str]:
-    """The text's column first. Others are read only if they identify the document."""
-    text = find_field(schema.names, source.field)
-    if text is None:
-        raise Refusal(f"{file.label} {missing_field(schema.names, source)}")
-    ids = (name for name in ID_FIELDS if name in schema.names and name != text)
-    return [text, *(name for name in ids if not pa.types.is_temporal(schema.field(name).type))]
+def _columns(schema: pa.Schema, file: DataFile, form: Form) -> list[str]:
+    """Besides those that the form reads, only the ones that identify a document."""
+    if not (needed := list(dict.fromkeys(form.columns(schema.names)))):
+        raise Refusal(f"{file.label} {form.missing(schema.names)}")
+    ids = (name for name in ID_FIELDS if name in schema.names and name not in needed)
+    return [*needed, *(name for name in ids if not pa.types.is_temporal(schema.field(name).type))]
 
 
-def _table_records(batches: Iterator[pa.RecordBatch], source: Source) -> Records:
+def _table_records(batches: Iterator[pa.RecordBatch], form: Form) -> Records:
     row = 0
     for batch in batches:
-        if batch.schema.types[0] in (pa.string(), pa.large_string()):
+        if isinstance(form, TextForm) and batch.schema.types[0] in (pa.string(), pa.large_string()):
             # As bytes, so that one undecodable value is one bad record.
             batch = batch.set_column(0, batch.schema.names[0], batch.column(0).cast(pa.large_binary()))
         for start in range(0, len(batch), TABLE_ROWS):
             for fields in batch.slice(start, TABLE_ROWS).to_pylist():
                 row += 1
-                yield record_from(fields, row, source)
+                yield form.record(fields, row)
 
 
-_READERS: dict[str, Callable[[DataFile, Source], Records]] = {
+_READERS: dict[str, Callable[[DataFile, Form], Records]] = {
     "text": _read_text,
     "jsonl": _read_json,
     "json": _read_json,

@@ -15,7 +15,8 @@ MIN_RANGE_TOKENS = 256
 SCAN_DOCUMENTS = 2**20
 
 # A hub source may have thousands of stores, and a process only so many open files.
-_mapped = lru_cache(maxsize=112)(Store.map)
+mapped = lru_cache(maxsize=112)(Store.map)
+mapped_answers = lru_cache(maxsize=16)(Store.map_answers)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Selection:
 
     def read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Token ids, and for each whether it opens a document. Past the end it wraps to the start."""
-        tokens, documents = _mapped(self.store)
+        tokens, documents = mapped(self.store)
         ids, opens = np.empty(count, np.int64), np.zeros(count, bool)
         filled = 0
         for low, high, opens_range in self._stretches(start, count):
@@ -51,7 +52,7 @@ class Selection:
         return ids, opens
 
     def origins(self, start: int, count: int) -> Iterator[Origin]:
-        _, documents = _mapped(self.store)
+        _, documents = mapped(self.store)
         for low, high, _ in self._stretches(start, count):
             first, last = (bisect_right(documents["end"], position) for position in (low, high - 1))
             for document in documents[first : last + 1]:

@@ -31,6 +31,7 @@ class Manifest:
     first_bad_record: list = field(default_factory=list)  # file number, line, problem
     files_done: int = 0  # where a build carries on:
     records_done: int = 0  # in the next file
+    has_answers: bool = False  # a store of samples, with a byte for each token that says if it is in one
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
@@ -54,7 +55,7 @@ class Manifest:
         return {
             folder / "tokens.bin": self.tokens * np.dtype(self.dtype).itemsize,
             folder / "documents.bin": self.documents * DOCUMENT.itemsize,
-        }
+        } | ({folder / "answers.bin": self.tokens} if self.has_answers else {})
 
 
 class Store:
@@ -67,3 +68,6 @@ class Store:
         tokens = np.memmap(self.folder / "tokens.bin", manifest.dtype, "r", shape=manifest.tokens)
         documents = np.memmap(self.folder / "documents.bin", DOCUMENT, "r", shape=manifest.documents)
         return tokens.view(np.ndarray), documents.view(np.ndarray)
+
+    def map_answers(self) -> np.ndarray:
+        return np.memmap(self.folder / "answers.bin", bool, "r", shape=self.manifest.tokens).view(np.ndarray)

@@ -23,6 +23,10 @@ class Tokens(NamedTuple):
     ends: np.ndarray  # the target belongs to another document
 
 
+class PackedRow(Tokens):
+    """Of samples, which are always isolated. Targets that do not count are IGNORED already."""
+
+
 class TokenSource(Protocol):
     def read(self, start: int, count: int) -> Tokens: ...
 

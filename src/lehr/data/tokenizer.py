@@ -107,6 +107,22 @@ class Tokenizer:
     def eos_id(self) -> int:
         return self.stop_ids[0]
 
+    @property
+    def chat_template(self) -> str | None:
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):  # of named ones
+            return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
+        return template
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`eos_token` and its kin, which a chat template may use."""
+        named = {key: value for key, value in self.settings.items() if key.endswith("_token")}
+        texts = {
+            key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()
+        }
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
+
     @cached_property
     def size(self) -> int:
         """One more than the largest id, added tokens included."""
@@ -141,6 +157,17 @@ class Tokenizer:
         settings = {key: value for key, value in self.settings.items() if not key.startswith("add_")}
         return Tokenizer.parse(json.dumps(parts), settings=settings, stop_ids=self.stop_ids)
 
+    def with_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
+        """Those in angle brackets become special tokens, which decoding may leave out."""
+        known = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        if not (new := [token for token in tokens if token not in known]):
+            return self
+        copy = tokenizers.Tokenizer.from_str(self.definition)
+        for token in new:
+            is_special = token.startswith("<") and token.endswith(">")
+            copy.add_tokens([tokenizers.AddedToken(token, normalized=False, special=is_special)])
+        return Tokenizer.parse(copy.to_str(), settings=self.settings, stop_ids=self.stop_ids)
+
     def without_leading_ids(self) -> "Tokenizer":
         definition = json.dumps(json.loads(self.definition) | {"post_processor": None})
         return Tokenizer.parse(definition, settings=self.settings, stop_ids=self.stop_ids)
@@ -148,10 +175,11 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].ids
 
-    def encode_all(self, texts: list[str]) -> list[tokenizers.Encoding]:
+    def encode_all(self, texts: list[str], offsets: bool = False) -> list[tokenizers.Encoding]:
         """On all cores."""
+        encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
         try:
-            return self.backend.encode_batch_fast(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:  # the library raises nothing narrower
             raise Refusal(f"the tokenizer cannot encode this text ({error}). Choose another.") from None
 

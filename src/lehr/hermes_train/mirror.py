@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from lehr.checkpoint import checkpoint
-from lehr.config.treatment import treatments
+from lehr.config.treatment import treatments_in
 from lehr.files import write_json
 from lehr.interop.hermes.output import Output
 from lehr.interop.hermes.recipe import LATEST, MUON_MULTIPLE, Flags
@@ -31,7 +31,7 @@ class Mirror(Callback):
         keep_until(self._output.metrics, job.step or self._output.start_step)
         self._publish(job, job.step)  # a kill may have come between a checkpoint and its weights
 
-        kinds = treatments(job.run.optimizer, job.spec)
+        kinds = treatments_in(job.run, job.spec)
         matrices = {kind.joined or name for name, kind in kinds.items() if kind.name == "muon"}
         samples = "streaming" if flags.max_steps else ",".join(map(str, self._samples.values()))
         facts = {"model": self._definition["name"], "params": job.spec.parameter_count}

@@ -1,11 +1,12 @@
 """A folder, or a hub id as the folder of its downloaded files. No code is fetched."""
 
 from pathlib import Path
+from typing import Any
 
 from lehr.errors import Refusal
 
 SETTINGS = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
-WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "weights.safetensors"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "weights.safetensors", "README.md"]
 
 
 def locate(reference: str, files: list[str]) -> Path:
@@ -15,9 +16,18 @@ def locate(reference: str, files: list[str]) -> Path:
     if path.is_absolute() or reference.startswith("."):
         raise Refusal(f"{reference} does not exist. Check the path.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     try:
-        return Path(snapshot_download(reference, allow_patterns=files))
+        return Path(
+            snapshot_download(
+                reference, allow_patterns=files, tqdm_class=Silent if files == SETTINGS else None
+            )
+        )
     except Exception as error:  # the client has many, and they differ between its versions
         reason = str(error).strip().partition("\n")[0]
         raise Refusal(

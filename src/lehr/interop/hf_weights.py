@@ -1,71 +1,44 @@
 """A Hugging Face folder's tensors ↔ lehr's. Both turn halves of a head in RoPE, so no row moves."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 
 from lehr.checkpoint.checkpoint import save_tensors
 from lehr.config import ModelSpec
+from lehr.config.run import Export
 from lehr.data.tokenizer import Tokenizer
-from lehr.errors import Refusal
-from lehr.files import explaining_write, read_json, writing_folder
+from lehr.errors import Failure, Refusal
+from lehr.files import explaining_write, read_json, write_json, write_text, writing_folder
 from lehr.interop.hf_config import OWN_TYPE, mismatch, own_config, to_config
-from lehr.interop.tensors import MAMBA, Names, Renames, reading, renamed
+from lehr.interop.hf_families import FAMILIES
+from lehr.interop.names import renamed
+from lehr.interop.tensors import Names, reading
 
-_ATTENTION = (
-    (r"\.mixer\.([qk]_norm)\.", r".self_attn.\1."),
-    (r"\.mixer\.([qkvo])(ut)?\.", r".self_attn.\1_proj."),
-)
-_MAMBA = (*MAMBA, (r"\.a_log", ".A_log"), (r"\.skip", ".D"))
-_LLAMA = (
-    (r"^embedding\.", "model.embed_tokens."),
-    (r"^norm\.", "model.norm."),
-    (r"^head\.", "lm_head."),
-    (r"^blocks\.", "model.layers."),
-    (r"\.mixer_norm\.", ".input_layernorm."),
-    (r"\.ffn_norm\.", ".post_attention_layernorm."),
-    (r"\.ffn\.(\w+)\.", r".mlp.\1_proj."),
-)
-_RENAMES: dict[str, dict[str, Renames]] = {
-    OWN_TYPE: {},
-    "llama": {"attention": _ATTENTION, "": _LLAMA},
-    "mamba": {
-        "mamba": _MAMBA,
-        "": (
-            *_LLAMA,
-            (r"^model\.", "backbone."),
-            ("embed_tokens", "embeddings"),
-            ("input_layernorm", "norm"),
-            (r"^backbone\.norm\.", "backbone.norm_f."),
-        ),
-    },
-    "jamba": {
-        "attention": _ATTENTION,
-        "mamba": (
-            *_MAMBA,
-            (r"\.mixer\.(dt|b|c)(_in)?_norm", r".mixer.\1_layernorm"),
-            (r"\.mixer\.", ".mamba."),
-        ),
-        "": (
-            *_LLAMA,
-            (r"^model\.norm\.", "model.final_layernorm."),
-            ("post_attention_", "pre_ff_"),
-            (r"\.mlp\.", ".feed_forward."),
-        ),
-    },
-}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+INDEX = "model.safetensors.index.json"
+# Buffers that some files hold, and that follow from the config.
+_DERIVED = re.compile(r".*(inv_freq|\.attn\.(masked_)?bias)")
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def their_name(name: str) -> str:
     """In a Llama."""
-    return renamed(name, (*_ATTENTION, *_LLAMA))
+    return renamed(name, [rename for part in FAMILIES["llama"].renames.values() for rename in part])
 
 
-def _names(spec: ModelSpec, config: dict[str, Any]) -> Names:
-    return Names(spec, _RENAMES.get(config["model_type"], _RENAMES["llama"]))
+def _names(spec: ModelSpec, model_type: str, prefix: str = "") -> Names:
+    """Without `prefix`, if one is given."""
+    if model_type == OWN_TYPE:
+        return Names(spec, {})
+    family = FAMILIES[model_type]
+    return Names(spec, family.renames | {"": (*family.renames[""], (f"^{prefix}", ""))}, family.transposed)
 
 
 def export(
@@ -75,6 +48,10 @@ def export(
     tokenizer: Tokenizer,
     context_length: int,
     packing: dict[str, Any],
+    *,
+    dtype: str | None = None,
+    shard_bytes: int = Export.shard_bytes,
+    card: str | None = None,
     own_format: bool = False,
 ) -> None:
     """`packing` is how documents were joined in training, which `lehr eval` does likewise."""
@@ -82,31 +59,52 @@ def export(
     config |= {f"{role}_token_id": tokenizer.id_of(role) for role in ("bos", "eos", "pad")} | {
         "lehr": packing
     }
-    with explaining_write(path), writing_folder(path) as folder:
-        save_tensors(_names(spec, config).join(weights), folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        tokenizer.save(folder)
+    tensors = _names(spec, config["model_type"]).join(weights)
+    stored = DTYPES[dtype] if dtype else weights["embedding.weight"].dtype
+    config |= dict.fromkeys(("dtype", "torch_dtype"), str(stored).removeprefix("torch."))
+    for key in tensors if dtype else ():
+        tensors[key] = tensors[key].to(stored)
+        if dtype == "fp16" and tensors[key].isinf().any():
+            raise Failure(f"`{key}` holds a value that is too large for fp16. Export in bf16 or fp32.")
+    with explaining_write(path):
+        with writing_folder(path) as folder:
+            _write_shards(folder, tensors, shard_bytes)
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            tokenizer.save(folder)
+            if card:
+                write_text(folder / "README.md", card)
+            written = {file.name for file in folder.iterdir()}
+        for file in path.iterdir():  # an earlier export may have had other shards
+            if _WEIGHT_FILE.fullmatch(file.name) and file.name not in written:
+                file.unlink()
+
+
+def _write_shards(folder: Path, tensors: dict[str, Tensor], shard_bytes: int) -> None:
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=shard_bytes)
+    for name, keys in split.filename_to_tensors.items():
+        save_tensors({key: tensors[key] for key in keys}, folder / name)
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
 def read_weights(folder: Path, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     """Each of the spec's tensors under lehr's name. A missing, surplus or misshapen one is refused."""
-    names, paths = _names(spec, read_json(folder / "config.json")), _weight_files(folder)
-    found = names.check(paths, names.shape)
-    for key in found.keys() - names.parts.keys():
-        follows_from_the_rest = key.endswith("inv_freq") or (spec.tie_embeddings and key == "lm_head.weight")
-        if not follows_from_the_rest:
+    model_type, paths = read_json(folder / "config.json")["model_type"], _weight_files(folder)
+    with reading(paths[0]) as file:  # the first GPT-2s were saved without their head's wrapper
+        is_bare = model_type == "gpt2" and any(key.startswith(("wte.", "h.")) for key in file.keys())  # noqa: SIM118
+    names = _names(spec, model_type, r"transformer\." if is_bare else "")
+    found = names.check(paths)
+    for key in sorted(found.keys() - names.parts.keys()):
+        if not (_DERIVED.fullmatch(key) or (spec.tie_embeddings and key == "lm_head.weight")):
             raise Refusal(f"{found[key]} holds `{key}`, for which config.json has no place.")
-    for path in paths:
-        with reading(path) as file:
-            for key in (key for key in names.parts if found[key] == path):
-                yield from names.split(key, file.get_tensor(key))
+    return names.read(found)
 
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
-    if (index := folder / "model.safetensors.index.json").is_file():
-        return sorted({folder / Path(name).name for name in read_json(index).get("weight_map", {}).values()})
+    if (folder / INDEX).is_file() and (files := read_json(folder / INDEX).get("weight_map")):
+        return sorted({folder / Path(name).name for name in files.values()})
     raise Refusal(
         f"{folder} has no model.safetensors. lehr reads no pickled weights; "
         "`save_pretrained` in transformers converts them."

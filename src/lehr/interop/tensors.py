@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,7 @@ from torch import Tensor
 
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
-
-Renames = Sequence[tuple[str, str]]
-
-# The published Mamba's names, which transformers and hermes share but for `a_log` and `skip`.
-MAMBA: Renames = (
-    (r"\.mixer\.[xz]\.", ".mixer.in_proj."),
-    (r"\.mixer\.(dt_in|b|c)\.", ".mixer.x_proj."),
-    (r"\.mixer\.conv_", ".mixer.conv1d."),
-    (r"\.mixer\.dt_out\.", ".mixer.dt_proj."),
-    (r"\.mixer\.dt_bias", ".mixer.dt_proj.bias"),
-    (r"\.mixer\.out\.", ".mixer.out_proj."),
-)
-
-
-def renamed(name: str, renames: Renames) -> str:
-    for pattern, replacement in renames:
-        name = re.sub(pattern, replacement, name)
-    return name
+from lehr.interop.names import Renames, renamed
 
 
 @contextmanager
@@ -43,37 +26,35 @@ def reading(path: Path) -> Iterator[Any]:
 
 
 class Names:
-    def __init__(self, spec: ModelSpec, renames: Mapping[str, Renames]) -> None:
-        """`renames` has a list for each kind of mixer, and under "" one for all, which is applied last."""
+    def __init__(self, spec: ModelSpec, renames: Mapping[str, Renames], transposed: str = "") -> None:
+        """`renames` has a list for each kind of mixer, and under "" one for all, which is applied last.
+
+        `transposed` is a pattern of the other program's matrices that are [inputs, outputs].
+        """
         self.parameters, kinds = spec.parameters(), spec.layer_kinds
         self.parts: dict[str, list[str]] = defaultdict(list)
         for name in self.parameters:
             own = renames.get(kinds[int(name.split(".")[1])], ()) if name.startswith("blocks.") else ()
             self.parts[renamed(name, [*own, *renames.get("", ())])].append(name)
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        shapes = [self.parameters[name].shape for name in self.parts[key]]
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        self._transposed = {key for key in self.parts if transposed and re.search(transposed, key)}
 
     def join(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        given = {key: names for key, names in self.parts.items() if names[0] in weights}
-        parts = {key: [weights[name].detach().cpu() for name in names] for key, names in given.items()}
-        return {key: torch.cat(tensors) if len(tensors) > 1 else tensors[0] for key, tensors in parts.items()}
+        joined = {}
+        for key, names in self.parts.items():
+            if parts := [weights[name].detach().cpu() for name in names if name in weights]:
+                joined[key] = self._turned(key, torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
+        return joined
 
-    def split(self, key: str, tensor: Tensor) -> Iterable[tuple[str, Tensor]]:
-        rows = [self.parameters[name].shape[0] for name in self.parts[key]]
-        return zip(self.parts[key], tensor.split(rows), strict=True)
-
-    def check(self, paths: Iterable[Path], shape_of: Callable[[str], tuple[int, ...]]) -> dict[str, Path]:
+    def check(self, paths: Iterable[Path]) -> dict[str, Path]:
         """From the headers alone, refuses a missing or misshapen tensor. Returns the file of every key."""
         found = {}
         for path in paths:
             with reading(path) as file:
                 for key in file.keys():  # noqa: SIM118, not a mapping
                     found[key], shape = path, tuple(file.get_slice(key).get_shape())
-                    if key in self.parts and shape != shape_of(key):
+                    if key in self.parts and shape != self._shape(key):
                         raise Refusal(
-                            f"{path}: `{key}` is {shape}; config.json says {shape_of(key)}. "
+                            f"{path}: `{key}` is {shape}; config.json says {self._shape(key)}. "
                             "Use the config and tokenizer that these weights were trained with."
                         )
         for key in (key for key in self.parts if key not in found):
@@ -82,3 +63,22 @@ class Names:
                 f"{place} lacks the tensor `{key}`. Check the config, or download or copy it again."
             )
         return found
+
+    def read(self, found: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
+        """Under lehr's names, a file at a time."""
+        for path in dict.fromkeys(found.values()):
+            with reading(path) as file:
+                for key, names in self.parts.items():
+                    if found[key] == path:
+                        rows = [self.parameters[name].shape[0] for name in names]
+                        yield from zip(
+                            names, self._turned(key, file.get_tensor(key)).split(rows), strict=True
+                        )
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        shapes = [self.parameters[name].shape for name in self.parts[key]]
+        shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        return shape[::-1] if key in self._transposed else shape
+
+    def _turned(self, key: str, tensor: Tensor) -> Tensor:
+        return tensor.T if key in self._transposed else tensor

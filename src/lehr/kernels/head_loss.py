@@ -82,7 +82,8 @@ class _HeadLoss(torch.autograd.Function):
         buffer = inputs.new_empty(rows, len(table))
         losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
         if wants_gradient:
-            input_gradient, weight_gradient = torch.empty_like(inputs), torch.zeros_like(weight)
+            input_gradient = torch.empty_like(inputs)
+        weight_gradient = torch.zeros_like(weight) if wants_gradient and ctx.needs_input_grad[1] else None
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
             x = inputs[chunk]
@@ -93,6 +94,7 @@ class _HeadLoss(torch.autograd.Function):
                 losses[chunk], gradient = chunk_loss(x @ table.T, targets[chunk], supervised[chunk])
             if wants_gradient:
                 torch.mm(gradient, table, out=input_gradient[chunk])
+            if weight_gradient is not None:
                 if dtype == weight.dtype:
                     weight_gradient.addmm_(gradient.T, x)
                 else:
@@ -104,4 +106,11 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         input_gradient, weight_gradient = ctx.saved_tensors
-        return input_gradient * scale, weight_gradient * scale, None, None, None, None
+        return (
+            input_gradient * scale,
+            None if weight_gradient is None else weight_gradient * scale,
+            None,
+            None,
+            None,
+            None,
+        )

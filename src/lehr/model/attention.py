@@ -44,7 +44,7 @@ class Attention(nn.Module):
         self.q = Linear(width, own.heads * own.head_dim, own.bias)
         self.k = Linear(width, own.kv_heads * own.head_dim, own.bias)
         self.v = Linear(width, own.kv_heads * own.head_dim, own.bias)
-        self.out = Linear(own.heads * own.head_dim, width, own.bias)
+        self.out = Linear(own.heads * own.head_dim, width, own.out_bias)
         norm = RMSNorm if own.qk_norm else nn.Identity
         self.q_norm, self.k_norm = norm(own.head_dim, block.norm.eps), norm(own.head_dim, block.norm.eps)
 

@@ -24,7 +24,7 @@ def initial_value(name: str, parameter: Parameter, seed: int, residual: bool = T
     if role == "norm" or name.endswith(".skip"):
         return torch.ones(shape)
     # Every block starts as the identity. Without a residual, zeros would let no gradient through.
-    if role == "bias" or name.endswith(".conv_bias") or (residual and name.endswith(_OUTPUTS)):
+    if role == "bias" or name.endswith((".conv_bias", ".lora_b")) or (residual and name.endswith(_OUTPUTS)):
         return torch.zeros(shape)
     if name.endswith(".a_log"):
         return torch.arange(1.0, shape[1] + 1).log().expand(shape)
@@ -33,7 +33,7 @@ def initial_value(name: str, parameter: Parameter, seed: int, residual: bool = T
     if name.endswith(".dt_bias"):
         dt = torch.empty(shape).uniform_(*map(math.log, DT_RANGE), generator=generator).exp()
         return dt.expm1().log()  # the inverse of softplus
-    if name.endswith(_MAMBA_UNIFORM):
+    if role == "adapter" or name.endswith(_MAMBA_UNIFORM):
         return torch.empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
     std = {"hidden": inputs**-0.5, "embedding": TABLE_STD, "head": min(TABLE_STD, MAX_OWN_LOGIT / inputs)}
     return torch.randn(shape, generator=generator).mul_(std[role])
@@ -42,6 +42,12 @@ def initial_value(name: str, parameter: Parameter, seed: int, residual: bool = T
 @torch.no_grad()
 def initialise(model: Transformer, seed: int) -> None:
     declared, blocks = model.spec.parameters(), model.spec.blocks
-    for name, weight in model.named_parameters():
+    for name, weight in (pair for pair in model.named_parameters() if pair[0] in declared):
         residual = not name.startswith("blocks.") or blocks[int(name.split(".")[1])].residual
         weight.copy_(initial_value(name, declared[name], seed, residual))
+
+
+@torch.no_grad()
+def initialise_adapters(model: Transformer, seed: int) -> None:
+    for name, weight in (pair for pair in model.named_parameters() if ".lora_" in pair[0]):
+        weight.copy_(initial_value(name, Parameter(tuple(weight.shape), "adapter"), seed))

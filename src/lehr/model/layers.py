@@ -24,14 +24,30 @@ def empty(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
+def merged(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+    return torch.addmm(weight, lora_b, lora_a, alpha=scale)
+
+
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = empty(outputs, inputs)
         self.bias = empty(outputs) if bias else None
+        self.lora_a: Tensor | None = None
+        self.lora_b: Tensor | None = None
+        self.lora_scale = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        y = F.linear(x, self.weight, self.bias)
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        return y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
+
+    def merged(self) -> Tensor:
+        """The weight with its adapter added in."""
+        if self.lora_a is None or self.lora_b is None:
+            return self.weight
+        return merged(self.weight, self.lora_a, self.lora_b, self.lora_scale)
 
 
 class Embedding(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.config import ModelSpec
-from lehr.config.blocks import AttentionSpec
+from lehr.config.blocks import AttentionSpec, RopeScaling
 from lehr.config.run import Kernels
 from lehr.kernels.dropout import subkeys
 from lehr.kernels.masks import block_mask, dense_mask
@@ -62,6 +62,16 @@ def _rotation(mixer: AttentionSpec, positions: Tensor) -> tuple[Tensor | None, T
     if mixer.rope_base is None:
         return None, None
     exponents = torch.arange(0, mixer.head_dim, 2, device=positions.device).float() / mixer.head_dim
-    angles = positions[:, :, None, None].float() * (1.0 / mixer.rope_base**exponents / mixer.rope_scaling)
+    angles = positions[:, :, None, None].float() * _scaled(
+        1.0 / mixer.rope_base**exponents, mixer.rope_scaling
+    )
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _scaled(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
+    low, high, context = scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_context
+    if not (low and high and context):
+        return frequencies / scaling.factor
+    turns = context * frequencies / (2 * torch.pi)  # within the original context
+    return torch.lerp(frequencies / scaling.factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))

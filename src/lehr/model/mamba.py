@@ -44,7 +44,7 @@ class Mamba(nn.Module):
     def forward(self, x: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
         inputs = self.x(x)
         u = F.silu(self._convolve(inputs, layout, cache)).to(inputs.dtype)
-        selecting = torch.cat([self.dt_in.weight, self.b.weight, self.c.weight])  # one pass over u
+        selecting = torch.cat([self.dt_in.merged(), self.b.merged(), self.c.merged()])  # one pass over u
         dt, B, C = F.linear(u, selecting).split(self.sizes, -1)
         delta = F.softplus(self.dt_out(self.dt_in_norm(dt)) + self.dt_bias)
         scanned = u, delta, -self.a_log.exp(), self.b_norm(B), self.c_norm(C)

@@ -58,6 +58,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.spec, self.kernels = spec, Kernels()
         self.embedding = Embedding(spec.vocab_size, spec.hidden_size)
+        self.position_table = (
+            Embedding(spec.position_table, spec.hidden_size) if spec.position_table else None
+        )
         self.blocks = nn.ModuleList(Block(spec, kind, layer) for layer, kind in enumerate(spec.layer_kinds))
         self.norm = make_norm(spec.output_norm, spec.hidden_size)
         # A tied model has no head at all, so there is no second copy that could come apart.
@@ -87,10 +90,10 @@ class Transformer(nn.Module):
         """
         spec, offset, keys = self.spec, cache.length if cache else 0, keys if self._has_dropout else None
         layouts = {n: Layout.of(spec, ids, starts, offset, n, self.kernels) for n in set(self._first_alike)}
-        x = self.embedding(ids)
-        x = dropout(
-            x if spec.embedding_scale == 1 else x * spec.embedding_scale, spec.embedding_dropout, keys
-        )
+        x = self.embedding(ids) if spec.embedding_scale == 1 else self.embedding(ids) * spec.embedding_scale
+        if self.position_table:
+            x = x + self.position_table(layouts[0].positions)
+        x = dropout(x, spec.embedding_dropout, keys)
         for layer, block in enumerate(self.blocks):
             layout = layouts[self._first_alike[layer]]
             if keys is not None:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from lehr.config import ModelSpec, Run
-from lehr.config.treatment import treatments
+from lehr.config.treatment import treatments_in
 from lehr.config.values import TokenCount
 from lehr.data.batches import Batch
 from lehr.model import Transformer
+from lehr.model.lora import add_adapters
 from lehr.optim import Optimizer
 from lehr.parallel.hardware import explaining_memory, is_out_of_memory
 from lehr.parallel.lanes import Lanes, lane_count
@@ -65,10 +66,14 @@ class Engine:
         with explaining_memory(), self.device:
             self.model = Transformer(spec)
             self.model.kernels = run.kernels
+            add_adapters(self.model, run.lora)
+            table = treatments_in(run, spec)
+            for name, weight in self.model.named_parameters():
+                weight.requires_grad_(name in table)
             self.scorer = Scorer(self.model, run.precision, run.micro_batch)
             self.optimizer = Optimizer(
-                dict(self.model.named_parameters()),
-                treatments(run.optimizer, spec),
+                {name: weight for name, weight in self.model.named_parameters() if name in table},
+                table,
                 run.optimizer,
                 run.guard.skip_spikes,
                 self.scorer.dtype,

@@ -27,7 +27,8 @@ def lane_count(spec: ModelSpec, device_type: str) -> int:
 
 class Lanes:
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer, self._parameters = scorer, list(scorer.model.parameters())
+        self._scorer = scorer
+        self._parameters = [weight for weight in scorer.model.parameters() if weight.requires_grad]
         self._lanes = [ThreadPoolExecutor(1, "lehr-lane") for _ in range(LANES)]
         threads = torch.get_num_threads()
         for lane in self._lanes:

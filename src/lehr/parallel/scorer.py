@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lehr.config.values import TokenCount, rows_per_pass
+from lehr.config.values import IGNORED, TokenCount, rows_per_pass
 from lehr.data.batches import Batch
 from lehr.kernels.head_loss import ChunkLoss, chunk_loss, chunk_loss_in_place, head_loss
 from lehr.model import Transformer
 from lehr.parallel.hardware import keep_freed_memory
+
+SPARSE_SHARE = 0.75  # with fewer targets than this, the head sees only their positions
 
 
 class Scorer:
@@ -59,9 +62,21 @@ class Scorer:
             starts, keys = (None if tensor is None else tensor[part] for tensor in optional)
             with self._precision():
                 hidden = model(ids[part], starts, keys=keys)
-            yield head_loss(
-                hidden, model.head_weight, labels[part], self.dtype, self.chunk_loss, model.head_bias
-            )
+            targets = labels[part]
+            if self.device.type == "cpu" and starts is not None:  # a GPU would have to wait for the count
+                counted = targets != IGNORED
+                if 0 < counted.sum() < SPARSE_SHARE * counted.numel():
+                    hidden, targets = hidden[counted], targets[counted]
+            yield head_loss(hidden, model.head_weight, targets, self.dtype, self.chunk_loss, model.head_bias)
+
+    def row_losses(self, batch: Batch) -> Tensor:
+        """Each row's summed loss, in one pass. It is for rows with few targets."""
+        ids, labels = self._placed(batch.input_ids), self._placed(batch.labels)
+        counted, losses = labels != IGNORED, torch.zeros(labels.shape, device=self.device)
+        with torch.no_grad(), self.uncompiled(), self._precision():
+            logits = self.model.logits(self.model(ids)[counted])
+            losses[counted] = F.cross_entropy(logits.float(), labels[counted], reduction="none")
+        return losses.sum(1)
 
     def evaluate(self, batch: Batch) -> Tensor:
         with torch.no_grad(), self.uncompiled():

@@ -12,6 +12,7 @@ from rich.text import Text
 from lehr.config import Plan
 from lehr.report import terminal
 from lehr.report.metrics import Metrics
+from lehr.report.tables import choices_line
 from lehr.report.terminal import duration, loss
 from lehr.text import printable
 
@@ -67,6 +68,8 @@ class Progress:
         if metrics["loss"] is not None:
             self._curve.add(metrics["loss"])
             self._speeds.append(metrics["tokens_per_second"])
+        for name, result in metrics.get("eval_choices", {}).items():
+            self._print(f"step {metrics['step']:,}  {name}: {choices_line(result)}")
         if "eval_loss" in metrics:
             by_source = [f"{name} {loss(value)}" for name, value in metrics["eval_losses"].items()]
             details = f" ({', '.join(by_source)})" if len(by_source) > 1 else ""

@@ -12,19 +12,25 @@ from lehr.text import printable
 
 
 def print_rows(step: dict[str, Any], tokenizer: Tokenizer) -> None:
-    """Text that the loss does not count is dimmed in a terminal, and between ⟦ and ⟧ anywhere else."""
+    """What the loss counts is green in a terminal. The rest is dim there, and elsewhere between ⟦ and ⟧."""
     console = terminal.console()
     console.print(printable(f"step {step['step']}, phase {step['phase']}, lr {step['lr']:.3g}"), style="bold")
     for number, row in enumerate(step["rows"], 1):
         counted = [label != IGNORED for label in row["labels"]]
         heading = f"row {number}: {row['source']}, {sum(counted)} of {len(counted)} targets, from "
-        console.print("\n" + printable(heading + ", ".join(row["origins"])), style="cyan", soft_wrap=True)
+        console.print("\n" + printable(heading + _places(row["origins"])), style="cyan", soft_wrap=True)
         text = Text()
         # A token counts when it is the target of the position before it.
-        tokens = zip(row["input_ids"], [True, *counted], strict=False)
+        tokens = zip(row["input_ids"], [not row.get("has_samples"), *counted], strict=False)
         for is_counted, stretch in groupby(tokens, key=lambda token: token[1]):
             part = printable(tokenizer.decode([token for token, _ in stretch]))
             text.append(
-                part if is_counted or console.is_terminal else f"⟦{part}⟧", None if is_counted else "dim"
+                part if is_counted or console.is_terminal else f"⟦{part}⟧", "green" if is_counted else "dim"
             )
         console.print(text, soft_wrap=True)
+
+
+def _places(origins: list[str]) -> str:
+    """A file is named once for its lines in a row."""
+    by_file = groupby((origin.rpartition(":") for origin in origins), key=lambda parts: parts[0])
+    return ", ".join(f"{file}:{','.join(line for _, _, line in parts)}" for file, parts in by_file)

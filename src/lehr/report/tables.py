@@ -37,6 +37,8 @@ def print_plan(plan: dict[str, Any]) -> None:
     facts = {
         "Model": model_line(plan["model"], plan["parameters"], plan["layers"]),
         "Weights": plan["base"],
+        "Trained": _trained_line(plan),
+        "Chat": plan["chat"] and ", ".join(f"{key} {value}" for key, value in plan["chat"].items()),
         "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}",
         "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
         "Device": f"{plan['device']}, {plan['precision']}, {compiled}, {passes} a pass",
@@ -53,6 +55,14 @@ def print_plan(plan: dict[str, Any]) -> None:
     print_sources(plan)
 
 
+def _trained_line(plan: dict[str, Any]) -> str:
+    if lora := plan["lora"]:
+        whole = "".join(f", and {pattern}" for pattern in lora["train"])
+        return f"{plan['trainable_parameters']:,} parameters: LoRA of rank {lora['rank']}{whole}"
+    is_whole = plan["trainable_parameters"] == plan["parameters"]
+    return "" if is_whole else f"{plan['trainable_parameters']:,} parameters; the others are frozen"
+
+
 def print_sources(plan: dict[str, Any]) -> None:
     header = ["source", "documents", "tokens", "held out", "planned", "passes", "unread"]
     rows = [_source_row(name, source) for name, source in plan["sources"].items()]
@@ -63,6 +73,14 @@ def print_sources(plan: dict[str, Any]) -> None:
         ]
     rows += [_source_row(f"{name} (eval)", source) for name, source in plan["eval_sources"].items()]
     print_table(header, rows)
+    packed = [
+        _samples_row(name, samples, table)
+        for name, source in plan["sources"].items()
+        if (samples := source.get("samples"))
+        for table in samples["packing"]
+    ]
+    if packed:
+        print_table(("source", "samples", "held out", "answer tokens", "rows", "full", "too long"), packed)
     if not all(source["exact"] for source in plan["sources"].values()):
         print("~ marks an estimate from the files' sizes, and ? what could not be checked.\n")
 
@@ -89,6 +107,15 @@ def print_model(model: dict[str, Any]) -> None:
         header = ("place in pattern", *(", ".join(places) for _, places in blocks.values()))
         rows = ([key, *(block.get(key, "") for block, _ in blocks.values())] for key in keys)
         print_table(header, rows, left=range(len(header)))
+
+
+def choices_line(result: dict[str, Any]) -> str:
+    def share(key: str) -> str:
+        error = result[f"{key}_stderr"]
+        return f"{result[key]:.1%}" + ("" if error is None else f" ± {error:.1%}")
+
+    shares = f"accuracy {share('accuracy')}, length-normalised {share('accuracy_norm')}"
+    return f"{shares} ({result['questions']:,} questions)"
 
 
 def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None:
@@ -122,6 +149,17 @@ def _phase_row(phase: dict[str, Any]) -> list[str]:
         f"{phase['tokens_per_step'] // phase['seq_len']} x {phase['seq_len']}",
         f"{lr['peak']:.3g}, {decay}",
         ", ".join(f"{name} {100 * share:.3g}%" for name, share in phase["mix"].items()),
+    ]
+
+
+def _samples_row(name: str, samples: dict[str, Any], table: dict[str, Any]) -> list[str]:
+    counts = (f"{samples[key]:,}" for key in ("count", "held_out", "answer_tokens"))
+    return [
+        name,
+        *counts,
+        f"{table['rows']:,} x {table['seq_len']}",
+        f"{table['fill']:.1%}",
+        f"{table['overlong']:,}",
     ]
 
 

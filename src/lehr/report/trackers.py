@@ -18,6 +18,8 @@ class Tracker(Protocol):
 
 def scalars(metrics: Metrics) -> dict[str, float]:
     values = metrics | {f"eval_loss/{name}": loss for name, loss in metrics.get("eval_losses", {}).items()}
+    for name, result in metrics.get("eval_choices", {}).items():
+        values |= {f"{key}/{name}": result[key] for key in ("accuracy", "accuracy_norm")}
     return {key: value for key, value in values.items() if key != "step" and type(value) in (int, float)}
 
 

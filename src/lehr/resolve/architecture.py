@@ -64,7 +64,7 @@ def continuing(model: Model, base: SavedModel) -> Model:
     with in_model():
         spec = model.over(Model.of(base.spec)).spec()
         for key, (theirs, _) in differences(base.spec, spec).items():
-            if key not in FREE_KEYS:
+            if key not in FREE_KEYS and not (key == "vocab_size" and spec.vocab_size > base.spec.vocab_size):
                 raise Refusal(f"the weights of {base.reference} have {theirs}. Remove this key.", key)
     return Model.of(spec, model.base)
 

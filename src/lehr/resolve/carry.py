@@ -8,7 +8,7 @@ from typing import Any
 
 from lehr.config import Plan, Run
 from lehr.config.model import Model
-from lehr.config.run import Optimizer, Phase, Source, Tokenizer
+from lehr.config.run import Chat, Optimizer, Phase, Source, Tokenizer
 from lehr.config.schedule import Schedule
 from lehr.resolve.recipe import filled
 
@@ -40,6 +40,8 @@ def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:
         if all(phase.lr for phase in phases)
         else _schedule(run.lr or Schedule(), asked.lr, resolved.lr),
         phases=phases,
+        chat=_chat(run.chat, asked.chat or Chat(), resolved.chat),
+        lora=run.lora and (filled(run.lora, **chosen(asked.lora, resolved.lora)) if asked.lora else run.lora),
         eval=replace(
             evaluation, sources=_sources(run.eval.sources, asked.eval.sources, resolved.eval.sources)
         ),
@@ -53,7 +55,7 @@ def chosen(asked: Any, resolved: Any, *keys: str) -> dict[str, Any]:
 
 def _phase(phase: Phase, run: Run, asked: Phase, resolved: Phase, keeps_mix: bool) -> Phase:
     """A mix that is left open takes in a new source, as long as its phase has steps to go."""
-    keys = ["seq_len"]
+    keys = ["seq_len"] if run.tokens_per_step else ["seq_len", "tokens_per_step"]
     keys += ["mix"] if keeps_mix and (resolved.mix or {}).keys() <= run.sources.keys() else []
     keys += [] if phase.has_budget or asked.has_budget else ["steps"]
     phase = filled(phase, **chosen(asked, resolved, *keys))
@@ -73,6 +75,12 @@ def _optimizer(optimizer: Optimizer, asked: Optimizer, resolved: Optimizer) -> O
         return optimizer
     multiples = {role: value for role, value in resolved.multiples.items() if role not in asked.multiples}
     return replace(filled(optimizer, **chosen(asked, resolved)), multiples=multiples | optimizer.multiples)
+
+
+def _chat(chat: Chat | None, asked: Chat, resolved: Chat | None) -> Chat | None:
+    if resolved is None or (chat and chat.template_file):
+        return chat
+    return filled(chat or Chat(), **chosen(asked, resolved, "template"))
 
 
 def _tokenizer(tokenizer: Tokenizer, asked: Tokenizer, resolved: Tokenizer | None) -> Tokenizer:
@@ -95,4 +103,6 @@ def _sources(
     for name in sources.keys() & asked.keys():
         if (sources[name].hub, sources[name].revision) == (asked[name].hub, asked[name].revision):
             pinned[name] = replace(sources[name], revision=resolved[name].revision)
+        if sources[name] == asked[name]:  # and a hub's file is not fetched again to see its kind
+            pinned[name] = replace(pinned[name], kind=resolved[name].kind or "text")
     return pinned

@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lehr.config import Plan, Run
-from lehr.config.run import Source
+from lehr.config.run import Chat, Source
 from lehr.data.batches import Batches
 from lehr.data.cache import Cache
+from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
+from lehr.data.samples import Samples, SampleStream
 from lehr.data.selection import Selection
 from lehr.data.stream import Stream
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
-from lehr.resolve.sources import SourceData
-from lehr.resolve.tokenizer import open_tokenizer
+from lehr.resolve.sources import SourceData, about
+from lehr.resolve.tokenizer import open_tokenizer, with_chat
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,9 @@ EXACT_BELOW_BYTES = 100e6  # `lehr plan` tokenizes local text up to this size
 @dataclass(frozen=True)
 class HeldOut:
     name: str
-    selection: Selection
+    selection: Selection | Samples
     weight: float  # in the overall loss
+    seq_len: int | None = None  # of rows of samples, where the first phase's would not do
 
 
 class Corpus:
@@ -35,17 +38,24 @@ class Corpus:
         self.cache, self.may_estimate = Cache(run.cache), may_estimate
         self.tokenizer: Tokenizer | None = None  # None only in a plan, if it is yet to be trained
         self.vocab_size: int | None = None
+        self.chat: Chat | None = None  # with its template chosen, if there are samples
+        self.added_tokens = 0
+        may_peek = not may_estimate or bool(run.model and run.model.pretrained)
 
         def find(section: str, sources: dict[str, Source], buckets: int) -> dict[str, SourceData]:
             return {
                 name: SourceData.find(
-                    f"{section}.{name}", source, buckets, run.seed, self.cache, not may_estimate
+                    f"{section}.{name}", source, buckets, run.seed, self.cache, not may_estimate, may_peek
                 )
                 for name, source in sources.items()
             }
 
         self.training = find("sources", run.sources, run.eval.holdout_buckets)
         self.evaluation = find("eval.sources", run.eval.sources, 0) if run.eval.enabled else {}
+        self.questions = {}
+        for name, source in run.eval.choices.items() if run.eval.enabled else ():
+            with about(f"eval.choices.{name}"):
+                self.questions[name] = read_questions(source)
         self.all = [*self.training.values(), *self.evaluation.values()]
         self.warnings = [
             f"{data.key}: its files, size and fields are not checked: {data.unreachable}"
@@ -57,30 +67,45 @@ class Corpus:
     def fingerprints(self) -> dict[str, str]:
         return {name: data.fingerprint for name, data in self.training.items()}
 
+    @property
+    def template_fingerprint(self) -> str:
+        return self._preparer.chat.fingerprint if self.tokenizer and self.chat else ""
+
     def pinned(self, run: Run) -> Run:
-        """With each hub source at the commit that was listed."""
+        """With each source's kind, and each hub source at the commit that was listed."""
         sources, held_out = (
             {name: data.source for name, data in part.items()} for part in (self.training, self.evaluation)
         )
         return replace(run, sources=sources, eval=replace(run.eval, sources=run.eval.sources | held_out))
 
     def open(self, run: Run, kept_tokenizer: Path | None) -> None:
-        """Gets the tokenizer and stores the local sources. Hub sources wait until the plan is known."""
+        """Gets the tokenizer, and stores samples and local text. A hub's text waits for the plan."""
         training = list(self.training.values())
         may_train = all(self._is_worth_storing(data) for data in training)
         self.tokenizer = open_tokenizer(run, kept_tokenizer, training, self.cache, may_train)
         assert run.tokenizer
-        self.vocab_size = self.tokenizer.size if self.tokenizer else run.tokenizer.train
+        self.vocab_size, self.chat = run.tokenizer.train, run.chat
         if self.tokenizer is None:
             return
+        with_samples, own_size = [data for data in self.all if data.source.has_samples], self.tokenizer.size
+        self.tokenizer = self.tokenizer.with_tokens(run.tokenizer.add)
+        if with_samples:
+            self.tokenizer, self.chat = with_chat(
+                self.tokenizer, run.chat or Chat(), kept_tokenizer is not None
+            )
+        elif run.chat:
+            raise Refusal("has no effect, as no source has samples. Remove it.", "chat")
+        self.vocab_size, self.added_tokens = self.tokenizer.size, self.tokenizer.size - own_size
         bos = self.tokenizer.leading_ids if run.separators == "bos_eos" else []
         self._preparer = Preparer(self.cache, self.tokenizer, bos)
         for data in self.all:
             data.open_stored(self._preparer)
-        local = [data for data in self.all if not data.source.hub and not data.is_exact]
-        self._check_room(sum(data.estimated_tokens for data in local))
-        for data in filter(self._is_worth_storing, local):
+        whole = [d for d in self.all if (d.source.has_samples or not d.source.hub) and not d.is_exact]
+        self._check_room(sum(data.estimated_tokens for data in whole))
+        for data in filter(self._is_worth_storing, whole):
             data.store(self._preparer)
+        for data in (data for data in with_samples if data.is_exact):
+            data.pack(self.chat or Chat(), self.tokenizer, run.seed)
 
     def pass_tokens(self, run: Run) -> dict[str, int]:
         """Each source's length. One whose epochs are counted is stored whole, so that the count is exact."""
@@ -115,22 +140,35 @@ class Corpus:
         for name, data in self.training.items():
             if not taken[name]:
                 log.warning(f"{data.key}: the run takes no rows from it. Check the weights in `mix`.")
-            length = data.pass_tokens(chunk_length)
+            length = self.pass_length(name, run, plan)
             if not data.source.repeat and data.is_exact and taken[name] > length:
                 raise Refusal(
                     f"the run takes {taken[name]:,} tokens, and one pass has {length:,}. "
                     "Lower the budget or this source's weight, or allow repeats.",
                     f"{data.key}.repeat",
                 )
-        if (longest := max(phase.seq_len for phase in plan.phases)) > chunk_length:
+        with_text = (p for p in plan.phases if not all(self.training[name].samples for name in p.mix.names))
+        if (longest := max((phase.seq_len for phase in with_text), default=0)) > chunk_length:
             log.warning(
                 f"Text is shuffled in chunks of {chunk_length:,} tokens; a row of {longest:,} joins several. "
                 "For unbroken rows, start the run with a larger `chunk_length`."
             )
 
-    def streams(self, run: Run) -> dict[str, Stream]:
+    def pass_length(self, name: str, run: Run, plan: Plan) -> int:
+        """In tokens of the plan. For samples, that is their rows in the first phase that takes any."""
+        data, first = self.training[name], next((p for p in plan.phases if name in p.mix.names), None)
+        if data.samples and first:
+            return SampleStream(data.samples.training, plan, name).pass_rows(first.seq_len) * first.seq_len
+        return data.pass_tokens(run.chunk_length or 1)
+
+    def streams(self, run: Run) -> dict[str, Stream | SampleStream]:
         assert run.chunk_length
-        return {name: data.stream(run.chunk_length, run.seed) for name, data in self.training.items()}
+        return {
+            name: SampleStream(data.samples.training, Plan(run), name)
+            if data.samples
+            else data.stream(run.chunk_length, run.seed)
+            for name, data in self.training.items()
+        }
 
     def batches(self, run: Run, plan: Plan) -> Batches:
         return Batches(plan, self.streams(run), run.isolate_documents, run.seed)
@@ -139,21 +177,38 @@ class Corpus:
         if not run.eval.enabled:
             return []
         if self.evaluation:
-            selections = {name: data.splits[0].training for name, data in self.evaluation.items()}
+            selections = {
+                name: (data.samples or data.splits[0]).training for name, data in self.evaluation.items()
+            }
             weights = run.eval.mix or {name: selection.tokens for name, selection in selections.items()}
         else:
-            selections = {name: data.splits[0].held_out for name, data in self.training.items()}
+            selections = {
+                name: (data.samples or data.splits[0]).held_out for name, data in self.training.items()
+            }
             weights = run.eval.mix or run.phases[0].mix or {}
-        usable = {name: selection for name, selection in selections.items() if selection.tokens > 1}
+        lengths = {
+            name: _sample_rows(name, part, run)
+            for name, part in selections.items()
+            if isinstance(part, Samples)
+        }
+        usable = {
+            name: part for name, part in selections.items() if part.tokens > 1 and lengths.get(name) != 0
+        }
         if lacking := selections.keys() - usable.keys():
             log.warning(f"Too little text to evaluate on: {', '.join(sorted(lacking))}.")
         total = sum(weights.get(name, 0) for name in usable)
-        return [HeldOut(name, part, weights.get(name, 0) / total) for name, part in usable.items() if total]
+        shares = {name: weights.get(name, 0) / total if total else 1 / len(usable) for name in usable}
+        return [HeldOut(name, part, shares[name], lengths.get(name)) for name, part in usable.items()]
 
     def _is_worth_storing(self, data: SourceData) -> bool:
         if not self.may_estimate:
             return True
-        return not data.source.hub and sum(file.size for file in data.segments[0].inputs) < EXACT_BELOW_BYTES
+        size = sum(file.size for segment in data.segments for file in segment.inputs)
+        return (
+            (data.source.has_samples or not data.source.hub)
+            and len(data.segments) > 0
+            and size < EXACT_BELOW_BYTES
+        )
 
     def _check_room(self, tokens: int) -> None:
         needed = tokens * (2 if (self.vocab_size or 0) <= 2**16 else 4)
@@ -162,3 +217,10 @@ class Corpus:
             if not self.may_estimate:
                 raise Refusal(f"the token stores {problem} {way_out}", "cache")
             self.warnings.append(f"The token stores {problem} {way_out}")
+
+
+def _sample_rows(name: str, samples: Samples, run: Run) -> int:
+    """The row length of the first phase that trains on them, or else the longest; 0 if they make no row."""
+    lengths = [phase.seq_len or 1 for phase in run.phases if (phase.mix or {}).get(name)]
+    seq_len = lengths[0] if lengths else max(phase.seq_len or 1 for phase in run.phases)
+    return seq_len if samples.table(seq_len).rows else 0

@@ -17,7 +17,7 @@ from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-FIXED = ("seed", "model", "separators", "isolate_documents", "chunk_length", "optimizer")
+FIXED = ("seed", "model", "separators", "isolate_documents", "chunk_length", "optimizer", "freeze", "lora")
 SCHEDULED = ("phases", "lr", "tokens_per_step")  # what the history may hold in another form
 
 
@@ -61,7 +61,7 @@ def check_data(request: Run, data: dict[str, str], record: Record, step: int) ->
 
 def check_settings(request: Run, earlier: Run, step: int) -> None:
     for key, change in changes(earlier, request).items():
-        if key.split(".")[0] in FIXED:
+        if key.split(".")[0] in FIXED or (earlier.chat and key.split(".")[0] == "chat"):
             raise PastChanged(key, change, step)
     if request.eval.holdout_buckets != earlier.eval.holdout_buckets:
         shares = (f"{run.eval.holdout_buckets / 100:g}%" for run in (earlier, request))

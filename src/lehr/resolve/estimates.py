@@ -4,7 +4,8 @@ from collections import Counter
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.blocks import BlockSpec, MambaSpec
-from lehr.config.treatment import treatments
+from lehr.config.trainable import all_parameters, trainable
+from lehr.config.treatment import treatments_in
 from lehr.config.values import Duration, rows_per_pass
 from lehr.kernels.head_loss import chunk_rows
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS
@@ -19,9 +20,10 @@ HEAP_SLACK = 1.15  # freed blocks that the allocator keeps
 
 def state_bytes(run: Run, spec: ModelSpec) -> int:
     """Weights and optimizer state, which is also the size of a checkpoint."""
-    kinds = treatments(run.optimizer, spec)
+    kinds, per_weight = treatments_in(run, spec), {"muon": 8, "adamw": 12}
+    parameters = all_parameters(run, spec).items()
     return sum(
-        part.size * (8 if kinds[name].name == "muon" else 12) for name, part in spec.parameters().items()
+        part.size * (per_weight[kinds[name].name] if name in kinds else 4) for name, part in parameters
     )
 
 
@@ -47,7 +49,11 @@ def memory_bytes(run: Run, spec: ModelSpec, hardware: Hardware, seq_len: int, ro
     )
     state = state_bytes(run, spec)
     at_once = lanes(run, spec, hardware)
-    peak = state + 4 * count * at_once + max(at_once * (activations + head), 16 * stack)
+    peak = (
+        state
+        + 4 * sum(part.size for part in trainable(run, spec).values()) * at_once
+        + max(at_once * (activations + head), 16 * stack)
+    )
     if hardware.kind != "cpu":
         return int(peak)
     return int(
@@ -66,7 +72,7 @@ def _saved_bytes(run: Run, block: BlockSpec, width: int, seq_len: int, hardware:
         states = 4 * mixer.state_size / (64 if hardware.kind == "cuda" else 16)
         return int(saved + mixer.expand * width * (states + (4 + 6 * item if run.compile else 20 + 5 * item)))
     queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-    is_masked = run.isolate_documents or (mixer.window or seq_len) < seq_len or not mixer.causal
+    is_masked = run.isolates or (mixer.window or seq_len) < seq_len or not mixer.causal
     is_fused = hardware.kind == "cuda" and (run.compile if is_masked else item == 2)
     keys = keys if hardware.kind == "cpu" or is_fused else queries
     saved += 2 * item * (queries + keys) + 8 * (queries + keys) * mixer.qk_norm

@@ -20,7 +20,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
     """A key stays open where the run has nothing to choose."""
     on_gpu, asked, lengths = hardware.kind == "cuda", run.kernels, [phase.seq_len for phase in plan.phases]
     fusable = [mixer for mixer in dict.fromkeys(spec.attentions) if mixer.causal and not mixer.dropout]
-    masked = [m for m in fusable if run.isolate_documents or (m.window or max(lengths)) < max(lengths)]
+    masked = [m for m in fusable if run.isolates or (m.window or max(lengths)) < max(lengths)]
     unmasked = [
         m for m in fusable if not run.isolate_documents and (m.window or min(lengths)) >= min(lengths)
     ]
@@ -28,7 +28,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
 
     if spec.mambas:
         dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
-        setting = spec.hidden_size, run.isolate_documents, hardware.device, dtype
+        setting = spec.hidden_size, run.isolates, hardware.device, dtype
         is_wanted = asked.scan == "triton" or (on_gpu and not asked.scan)
         works = is_wanted and all(trials.scan_works(mixer, *setting) for mixer in dict.fromkeys(spec.mambas))
         chosen["scan"] = "triton" if works else "portable"

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from lehr.config import ModelSpec, Plan, Run
+from lehr.config.blocks import Parameters
 from lehr.config.run import Evaluation, Optimizer
 from lehr.config.schedule import Schedule
+from lehr.config.trainable import all_parameters
 from lehr.config.values import Span
 from lehr.errors import Refusal, suggest
+from lehr.resolve import fine_tuning
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +19,15 @@ Settings = TypeVar("Settings", bound=Any)
 
 BASE_RATE, BASE_WIDTH = 1e-3, 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
-MUON_MULTIPLES = {"hidden": 10.0, "embedding": 10.0, "head": 10.0, "norm": 10.0, "bias": 1.0, "state": 10.0}
+MUON_MULTIPLES = {
+    "hidden": 10.0,
+    "embedding": 10.0,
+    "head": 10.0,
+    "norm": 10.0,
+    "bias": 1.0,
+    "state": 10.0,
+    "adapter": 10.0,
+}
 MAX_EVAL_TOKENS = 2_000_000
 
 
@@ -29,14 +40,16 @@ def filled(settings: Settings, **defaults: Any) -> Settings:
 def fill_recipe(run: Run, spec: ModelSpec) -> Run:
     steps = sum(phase.steps or 0 for phase in run.phases)
     peak = BASE_RATE * (BASE_WIDTH / spec.hidden_size) ** 0.5
-    peak = float(f"{peak * (PRETRAINED_RATE if run.model and run.model.pretrained else 1):.2g}")
+    peak *= PRETRAINED_RATE if run.model and run.model.pretrained else 1
+    is_tuning = fine_tuning.is_fine_tuning(run) and run.optimizer.name == "adamw"
+    peak = float(f"{fine_tuning.peak_rate(run, spec) if is_tuning else peak:.2g}")
     peak = next((phase.lr.peak for phase in reversed(run.phases) if phase.lr and phase.lr.peak), peak)
     uses_muon = run.optimizer.name == "muon"
 
     def schedule(given: Schedule | None, length: int, cold: bool) -> Schedule:
         given = given or Schedule()
         warmup = (min(40, -(-length // 50)) if uses_muon else min(2000, -(-length // 20))) if cold else 0
-        span = Span(share=1.0 if given.decay or given.decay_start is not None else 0.7)
+        span = Span(share=1.0 if is_tuning or given.decay or given.decay_start is not None else 0.7)
         given = filled(given, peak=peak, warmup=Span(warmup), decay="linear")
         return filled(given, decay_span=span, final=0.0) if given.decays else given
 
@@ -51,7 +64,9 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
         if lr and lr.length and lr.length < lr.offset + (length or 0):
             raise Refusal("the steps go on past the schedule's end. Raise or remove it.", f"{key}.length")
     overall = None if all(phase.lr for phase in phases) else schedule(run.lr, steps, cold=True)
-    optimizer = _optimizer(run.optimizer, spec, steps, (overall or phases[0].lr or Schedule()).peak or peak)
+    optimizer = filled(run.optimizer, weight_decay=0.0) if is_tuning else run.optimizer
+    first_peak = (overall or phases[0].lr or Schedule()).peak or peak
+    optimizer = _optimizer(optimizer, all_parameters(run, spec), steps, first_peak)
     return replace(run, phases=phases, lr=overall, optimizer=optimizer, eval=_evaluation(run, steps))
 
 
@@ -71,8 +86,8 @@ def warn_of_idle_settings(run: Run, plan: Plan) -> None:
         log.warning(f"skip_steps: {steps} lies beyond the last step, {plan.steps:,}.")
 
 
-def _optimizer(given: Optimizer, spec: ModelSpec, steps: int, peak: float) -> Optimizer:
-    roles = dict.fromkeys(parameter.role for parameter in spec.parameters().values())
+def _optimizer(given: Optimizer, parameters: Parameters, steps: int, peak: float) -> Optimizer:
+    roles = dict.fromkeys(parameter.role for parameter in parameters.values())
     for role in given.multiples:
         if role not in roles:
             raise Refusal(f"this model has no such role. {suggest('', roles)}", f"optimizer.multiples.{role}")

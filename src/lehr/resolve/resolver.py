@@ -11,10 +11,10 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schema import locate
-from lehr.config.treatment import treatments
+from lehr.config.treatment import treatments_in
 from lehr.errors import Refusal
 from lehr.parallel.hardware import Hardware, detect
-from lehr.resolve import edits, execution, sizing
+from lehr.resolve import edits, execution, fine_tuning, sizing
 from lehr.resolve.architecture import continuing, in_model, warn_of_architecture, with_architecture
 from lehr.resolve.carry import carry_choices
 from lehr.resolve.corpus import Corpus
@@ -74,6 +74,7 @@ class _Resolver:
             edits.check_data(self.run, corpus.fingerprints, past.record, past.step)
         model = self._model()
         self._open_text(model)
+        model = self._fit_for_tuning(model)
         spec = model.spec(corpus.vocab_size)
         request = self._request(Model.of(spec, model.pretrained), spec)
 
@@ -153,8 +154,26 @@ class _Resolver:
         corpus.open(self.run, self.folder.tokenizer if is_kept and self.folder.tokenizer.exists() else None)
         if past and corpus.tokenizer and corpus.tokenizer.fingerprint != past.record.tokenizer:
             raise edits.PastChanged("tokenizer", "this is another tokenizer", past.step)
+        if past and past.record.template not in ("", corpus.template_fingerprint):
+            raise edits.PastChanged("chat", "this is another template", past.step)
         if self.base and corpus.tokenizer:
             check_belongs(corpus.tokenizer, self.base)
+        self.run = replace(self.run, chat=corpus.chat)
+
+    def _fit_for_tuning(self, model: Model) -> Model:
+        """Gives trained weights rows for new tokens, and fine-tuning its optimizer."""
+        self.run, corpus = fine_tuning.with_optimizer(self.run), self.corpus
+        size, rows = corpus.vocab_size or 0, model.vocab_size or 0
+        # A larger tokenizer that cannot be compared with the model's own may be another one altogether.
+        extends = self.base and (self.base.tokenizer_folder or size - corpus.added_tokens <= rows)
+        if extends and size > rows and not (self.asked.model and self.asked.model.vocab_size):
+            log.info(f"The model's tables grow from {rows:,} to {size:,} rows, for the new tokens.")
+            model = replace(model, vocab_size=size)
+        has_new = bool(
+            corpus.added_tokens or size > rows or (corpus.chat and corpus.chat.template == "roles")
+        )
+        self.run = fine_tuning.with_lora(self.run, model.spec(corpus.vocab_size), has_new)
+        return model
 
     def _request(self, model: Model, spec: ModelSpec) -> Run:
         """What the user asked for, with all that decides the result filled in."""
@@ -164,8 +183,9 @@ class _Resolver:
             self.corpus.training,
             self.most_tokens,
         )
-        run = fill_recipe(sizing.in_steps(run, self.corpus.pass_tokens(run)), spec)
-        treatments(run.optimizer, spec)  # refuses a rule that cannot apply
+        fine_tuning.check_rows(run, self.corpus.training)
+        run = fill_recipe(sizing.in_steps(run, self.corpus.pass_tokens(run), self.corpus.training), spec)
+        treatments_in(run, spec)  # refuses a rule that cannot apply
         return run
 
     def _with_past(self, request: Run) -> Run:
@@ -188,9 +208,9 @@ class _Resolver:
             if all(getattr(asked, key) == getattr(old.run, key) for key in ("phases", "lr", "sources")):
                 asked, request = old.asked, old.request  # the folder's run.yaml says nothing new
         tokenizer = self.corpus.tokenizer.fingerprint if self.corpus.tokenizer else ""
-        return Record(
-            run, asked, request, self.corpus.fingerprints, tokenizer, self.hardware.name, context_length
-        )
+        fingerprints = self.corpus.fingerprints, tokenizer
+        template = self.corpus.template_fingerprint
+        return Record(run, asked, request, *fingerprints, self.hardware.name, context_length, template)
 
 
 def _without_unused(run: Run, asked: Run) -> Run:

@@ -1,6 +1,7 @@
 """A trained model wherever it lies: a run, a checkpoint, a Hugging Face or hermes folder, or a hub id."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,17 +10,22 @@ from lehr.checkpoint.checkpoint import CHECKSUMS, DESCRIPTION, WEIGHTS, Checkpoi
 from lehr.checkpoint.folder import RunFolder
 from lehr.config import ModelSpec, Run
 from lehr.config.presets import find_preset
+from lehr.config.run import Export
+from lehr.config.trainable import adapted
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
-from lehr.files import read_json
+from lehr.files import read_json, read_text
 from lehr.interop import hf_hub
 from lehr.interop.hermes import saved as hermes
 from lehr.interop.hermes.config import to_config
 from lehr.interop.hermes.definition import is_hermes_config, is_mal, read_definition, to_model
 from lehr.interop.hermes.tree import Node
 from lehr.interop.hf_config import mismatch, read_config
+from lehr.interop.model_card import model_card
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from lehr.model import Transformer
 
 log = logging.getLogger(__name__)
@@ -72,7 +78,7 @@ class SavedModel:
         if is_hermes_config(read_json(path)):
             return cls._from_hermes(reference, read_definition(path), path.with_name(hermes.WEIGHTS))
         spec, config = read_config(path)
-        context_length = config.get("max_position_embeddings") or 2048
+        context_length = spec.position_table or config.get("max_position_embeddings") or 2048
         return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
 
     @classmethod
@@ -103,21 +109,25 @@ class SavedModel:
             return tokenizer.without_leading_ids()  # hermes adds none, in training or to a prompt
         return tokenizer
 
-    def load_into(self, model: "Transformer") -> None:
+    def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+        """As they are stored, one at a time; a checkpoint's adapters are merged."""
         from lehr.interop import hf_weights
         from lehr.interop.hermes.weights import read_weights
 
-        weights = model.state_dict()
         if (self.folder / DESCRIPTION).exists():
-            Checkpoint(self.folder).load(WEIGHTS, weights)
-            return
+            return _checkpoint_tensors(Checkpoint(self.folder), self.spec)
         folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
         if self.hermes_weights:
-            tensors = read_weights(self.hermes_weights, self.spec)
-        else:
-            tensors = hf_weights.read_weights(folder, self.spec)
-        for name, tensor in tensors:
-            weights[name].copy_(tensor)
+            return read_weights(self.hermes_weights, self.spec)
+        return hf_weights.read_weights(folder, self.spec)
+
+    def load_into(self, model: "Transformer") -> None:
+        """Rows for new tokens start as the mean of the others, so they hardly change a prediction."""
+        weights = model.state_dict()
+        for name, tensor in self.tensors():
+            weights[name][: len(tensor)] = tensor
+            if len(weights[name]) > len(tensor):
+                weights[name][len(tensor) :] = tensor.float().mean(0)
 
     def load(self, device: str) -> "Transformer":
         import torch
@@ -129,19 +139,46 @@ class SavedModel:
         self.load_into(model)
         return model.requires_grad_(False)
 
-    def export(self, path: Path, format: str = "hf") -> None:
+    def export(
+        self, path: Path, format: str = "hf", dtype: str | None = None, shard_bytes: int | None = None
+    ) -> None:
+        """Without a dtype, every tensor stays as it is stored."""
         from lehr.interop import hf_weights
 
         if format == "hf" and (reason := mismatch(self.spec)):
             raise Refusal(f"{reason} Try `--format hermes`, or `--format lehr` for a folder that lehr loads.")
         if format == "hermes":
+            if dtype not in (None, "fp32") or shard_bytes:
+                raise Refusal("hermes reads one file in fp32. Leave out --dtype and --shard-bytes.")
             to_config(self.spec, self.context_length)  # refuses before the weights are read
         tokenizer = self.tokenizer()
-        model = self.spec, self.load("cpu").state_dict(), tokenizer, self.context_length, self.packing
+        model = self.spec, dict(self.tensors()), tokenizer, self.context_length, self.packing
         if format == "hermes":
             hermes.export(path, *model)
-        else:
-            hf_weights.export(path, *model, own_format=format == "lehr")
+            return
+        size, card = shard_bytes or Export.shard_bytes, self._card(in_transformers=format == "hf")
+        hf_weights.export(path, *model, dtype=dtype, shard_bytes=size, card=card, own_format=format == "lehr")
+
+    def _card(self, in_transformers: bool) -> str | None:
+        if (self.folder / DESCRIPTION).exists():
+            step, record = Checkpoint(self.folder).describe()
+            return model_card(record.run, self.spec, step, in_transformers)
+        return read_text(self.folder / "README.md", 16) if (self.folder / "README.md").is_file() else None
+
+
+def _checkpoint_tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, "Tensor"]]:
+    from lehr.interop.tensors import reading
+    from lehr.model.layers import merged
+
+    lora = checkpoint.describe()[1].run.lora
+    layers = adapted(lora, spec)
+    with reading(checkpoint.path / WEIGHTS) as file:
+        for name in spec.parameters():
+            tensor, layer = file.get_tensor(name), name.removesuffix(".weight")
+            if lora and layer in layers:
+                lora_a, lora_b = (file.get_tensor(f"{layer}.lora_{part}") for part in "ab")
+                tensor = merged(tensor, lora_a, lora_b, lora.scale)
+            yield name, tensor
 
 
 def locate_tokenizer(reference: str) -> Path:

@@ -9,6 +9,7 @@ from lehr.config.model import Model
 from lehr.config.run import Phase
 from lehr.config.values import exact
 from lehr.errors import Refusal
+from lehr.resolve import fine_tuning
 from lehr.resolve.estimates import cost
 from lehr.resolve.sources import SourceData
 
@@ -37,7 +38,7 @@ def affordable_tokens(spec: ModelSpec, flops: float) -> int:
 def usual_seq_len(spec: ModelSpec) -> int:
     width = spec.hidden_size
     usual = 256 if width <= 256 else 512 if width <= 512 else 2048 if width <= 1024 else 4096
-    return min(usual, spec.context_length or usual)
+    return min(usual, spec.longest_row or usual)
 
 
 def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], most_tokens: int | None) -> Run:
@@ -53,12 +54,14 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
     )
 
     for index, (name, phase) in enumerate(zip(run.phase_names, phases, strict=True)):
-        batch = phase.tokens_per_step or run.tokens_per_step
-        seq_len = phase.seq_len or _seq_len(spec, sum(sizes.values()), batch)
-        if seq_len > (spec.context_length or seq_len):
-            problem = f"{seq_len} is more than the model's context_length, {spec.context_length}."
-            raise Refusal(f"{problem} Lower it, or raise `model.context_length`.", f"phases.{index}.seq_len")
-        phases[index] = replace(phase, name=name, seq_len=seq_len)
+        phases[index] = phase = _with_rows(replace(phase, name=name), run, spec, sources)
+        if (phase.seq_len or 0) > (spec.longest_row or math.inf):
+            limit = "position_table" if spec.longest_row == spec.position_table else "context_length"
+            problem = f"{phase.seq_len} is more than the model's {limit}, {spec.longest_row}."
+            raise Refusal(f"{problem} Lower it.", f"phases.{index}.seq_len")
+    if not phases[0].has_budget and fine_tuning.is_all_samples(phases[0], sources):
+        passes = fine_tuning.epochs(fine_tuning.samples_of(phases[0], sources))
+        phases[0] = replace(phases[0], epochs=passes if all(d.source.repeat for d in sources.values()) else 1)
     lengths = [phase.seq_len or 1 for phase in phases if not phase.tokens_per_step]
     batch = run.tokens_per_step or (_tokens_per_step(total, math.lcm(*lengths)) if lengths else None)
     if not phases[0].has_budget:
@@ -68,7 +71,22 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
     return replace(run, phases=tuple(phases), tokens_per_step=batch, chunk_length=run.chunk_length or longest)
 
 
-def in_steps(run: Run, pass_tokens: Mapping[str, int]) -> Run:
+def _with_rows(phase: Phase, run: Run, spec: ModelSpec, sources: Mapping[str, SourceData]) -> Phase:
+    """With its row length and, if it has samples alone, a batch that suits them."""
+    batch, parts = phase.tokens_per_step or run.tokens_per_step, fine_tuning.samples_of(phase, sources)
+    lengths = [fine_tuning.row_length(parts, spec.longest_row)] if parts else []
+    if not (is_all_samples := fine_tuning.is_all_samples(phase, sources)):
+        tokens = sum(data.size for data in sources.values())
+        lengths.append(min(usual_seq_len(spec), max(16, 2 ** int(math.log2(max(1, tokens / 16))))))
+    dividing = (length for length in range(max(lengths), 0, -1) if (batch or length) % length == 0)
+    seq_len = phase.seq_len or next(dividing)
+    own_batch = fine_tuning.tokens_per_step(parts, seq_len) if is_all_samples and not batch else None
+    return replace(phase, seq_len=seq_len, tokens_per_step=phase.tokens_per_step or own_batch)
+
+
+def in_steps(
+    run: Run, pass_tokens: Mapping[str, int], sources: Mapping[str, SourceData] | None = None
+) -> Run:
     """Each phase's smallest budget, rounded down to whole steps."""
     phases = []
     for index, phase in enumerate(run.phases):
@@ -76,7 +94,8 @@ def in_steps(run: Run, pass_tokens: Mapping[str, int]) -> Run:
         assert batch
         budgets = {"steps": phase.steps, "tokens": phase.tokens and phase.tokens // batch}
         if phase.epochs:
-            budgets["epochs"] = int(exact(phase.epochs) * _epoch_tokens(phase, pass_tokens) // batch)
+            sizes = {**pass_tokens, **(fine_tuning.pass_tokens(phase, batch, sources) if sources else {})}
+            budgets["epochs"] = int(exact(phase.epochs) * _epoch_tokens(phase, sizes) // batch)
         steps, key = min((steps, key) for key, steps in budgets.items() if steps is not None)
         if steps == 0:
             raise Refusal(
@@ -95,13 +114,6 @@ def _epoch_tokens(phase: Phase, sizes: Mapping[str, int]) -> int:
     """An epoch is over when the first source of the mix is used up."""
     weights = {name: exact(weight) for name, weight in (phase.mix or {}).items() if weight}
     return int(sum(weights.values()) * min(sizes[name] / weight for name, weight in weights.items()))
-
-
-def _seq_len(spec: ModelSpec, data_tokens: int, batch: int | None) -> int:
-    longest = min(usual_seq_len(spec), max(16, 2 ** int(math.log2(max(1, data_tokens / 16)))))
-    if batch is None:
-        return longest
-    return next(length for length in range(min(batch, longest), 0, -1) if batch % length == 0)
 
 
 def _tokens_per_step(total: float, multiple: int) -> int:

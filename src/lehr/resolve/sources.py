@@ -1,14 +1,16 @@
 """One source of a run: its segments, how many of them are stored, and what is known of its size."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from lehr.config.run import Source
+from lehr.config.run import Chat, Source
 from lehr.data.cache import Cache, key_of
 from lehr.data.discover import discover, format_of
 from lehr.data.prepare import Input, Preparer, Segment
+from lehr.data.readers import kinds_in
+from lehr.data.samples import Samples, SampleSplit, split_samples
 from lehr.data.selection import Split, split
 from lehr.data.store import Store
 from lehr.data.stream import Stream, pass_length
@@ -30,15 +32,27 @@ class SourceData:
     holdout_buckets: int
     splits: list[Split] = field(default_factory=list)  # of the first segments, as far as they are stored
     unreachable: str | None = None
+    samples: SampleSplit | None = None  # once a source of samples is stored
 
     @classmethod
     def find(
-        cls, key: str, source: Source, buckets: int, seed: int, cache: Cache, patient: bool
+        cls,
+        key: str,
+        source: Source,
+        buckets: int,
+        seed: int,
+        cache: Cache,
+        patient: bool,
+        may_peek: bool = True,
     ) -> "SourceData":
-        """Lists the files. Unless `patient`, a hub that does not answer is noted and not refused."""
+        """Lists the files. Unless `patient`, a hub that does not answer is noted and not refused.
+
+        Only with `may_peek` is a hub's first file downloaded, to see whether it holds samples.
+        """
         with about(key):
             if not source.hub:
-                return cls(key, source, [_local_segment(key, source, cache)], buckets)
+                segment = _local_segment(key, source, cache)
+                return cls(key, segment.source, [segment], buckets)
             from lehr.data import hub
 
             try:
@@ -47,7 +61,11 @@ class SourceData:
                 if patient:
                     raise
                 return cls(key, source, [], buckets, unreachable=str(error))
-            return cls(key, replace(source, revision=commit), segments, buckets)
+            source = replace(source, revision=commit)
+            source = _with_kind(
+                key, source, lambda: _hub_kinds(segments[0].inputs[0], source, cache, may_peek)
+            )
+            return cls(key, source, [replace(segment, source=source) for segment in segments], buckets)
 
     @property
     def fingerprint(self) -> str:
@@ -69,6 +87,8 @@ class SourceData:
     @property
     def size(self) -> int:
         """Training tokens, for choices. A hub source's stays an estimate, or they would follow the cache."""
+        if self.samples:
+            return self.samples.training.tokens
         exact = self.is_exact and not self.source.hub
         return self.splits[0].training.tokens if exact else max(1, self.estimated_tokens)
 
@@ -100,6 +120,23 @@ class SourceData:
 
                     discard_downloads(segment, preparer.cache)
 
+    def pack(self, chat: Chat, tokenizer: Tokenizer, seed: int) -> None:
+        """For a source of samples that is stored whole."""
+        if not any(store.manifest.tokens for store in self.stores):
+            raise Refusal("holds no sample. Check the path and `fields`.", self.key)
+        padding = tokenizer.id_of("pad") or tokenizer.eos_id
+        training, held_out = (
+            Samples(self.stores, index, chat, padding, seed if self.source.shuffle else None)
+            for index in split_samples(self.stores, self.holdout_buckets)
+        )
+        if not training:
+            raise Refusal(
+                "no sample has an answer, so there is nothing to learn. Check the fields and roles.", self.key
+            )
+        if answerless := training.answerless + held_out.answerless:
+            log.warning(f"{self.key}: samples without an answer are left out: {answerless:,}.")
+        self.samples = SampleSplit(training, held_out)
+
     def stream(self, chunk_length: int, seed: int) -> Stream:
         source, segments = self.source, [part.training for part in self.splits]
         order = seed if source.shuffle else None, source.shuffle_window, source.tokens_per_pass
@@ -118,8 +155,13 @@ class SourceData:
                 f"The first, {store.file_labels[number]}:{line}, {problem}"
             )
         # Evaluation reads the first segment only, so that storing more never changes it.
-        self.splits.append(split(store, self.holdout_buckets, allow_ranges=not self.splits))
-        if self.is_exact and not any(store.manifest.text_bytes for store in self.stores):
+        buckets = 0 if manifest.has_answers else self.holdout_buckets  # `pack` holds samples out
+        self.splits.append(split(store, buckets, allow_ranges=not self.splits))
+        if (
+            self.is_exact
+            and not manifest.has_answers
+            and not any(store.manifest.text_bytes for store in self.stores)
+        ):
             raise Refusal(f"{manifest.description} holds no text. Check the path and `field`.")
         if manifest.tokens and tokenizer.misses_text(
             store.map()[0][:SAMPLE_TOKENS], manifest.text_bytes / manifest.tokens
@@ -141,8 +183,34 @@ def about(key: str) -> Iterator[None]:
         raise Refusal(str(refusal), refusal.key or key) from None
 
 
+def _with_kind(key: str, source: Source, peek: Callable[[], list[str]]) -> Source:
+    """`kind` stays open for text, which a record with a text field always is."""
+    kinds = [] if source.kind or source.fields or source.field != "text" else peek()
+    if len(kinds) > 1:
+        log.warning(f"{key}: the field `text` is read as plain text. For its samples, set `kind: samples`.")
+    try:
+        return replace(source, kind="samples" if source.has_samples or kinds == ["samples"] else None)
+    except Refusal as refusal:
+        raise Refusal(str(refusal), f"{key}.{refusal.key}") from None
+
+
+def _hub_kinds(first: Input, source: Source, cache: Cache, may_peek: bool) -> list[str]:
+    key = key_of(first.digest, source.format, source.encoding)
+    if (known := cache.note("kinds", key)) is None and may_peek:
+        with first.fetch() as file:
+            known = " ".join(kinds_in(file, source))
+        cache.keep("kinds", key, known)
+    return (known or "").split()
+
+
 def _local_segment(key: str, source: Source, cache: Cache) -> Segment:
     files, passed_over = discover(source)
+    first = next((file for file in files if file.format != "text"), files[0])
+    source = _with_kind(key, source, lambda: kinds_in(first, source))
+    if source.has_samples:
+        passed_over += [file.path for file in files if file.format == "text"]
+        if not (files := [file for file in files if file.format != "text"]):
+            raise Refusal("samples are records of JSON, CSV, Parquet or Arrow, not plain text. Set `format`.")
     if passed_over:
         more = len(passed_over) - LISTED_FILES
         listed = [*map(str, passed_over[:LISTED_FILES]), *([f"and {more:,} more"] if more > 0 else [])]

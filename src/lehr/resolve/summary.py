@@ -5,7 +5,9 @@ from typing import Any
 
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
-from lehr.config.treatment import treatments
+from lehr.config.trainable import all_parameters, trainable
+from lehr.config.treatment import Treatment, treatments_in
+from lehr.data.samples import SampleSplit
 from lehr.errors import Refusal
 from lehr.interop.hf_config import mismatch
 from lehr.resolve import estimates
@@ -20,6 +22,9 @@ def summarise(job: Job) -> dict[str, Any]:
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
+        "trainable_parameters": sum(part.size for part in trainable(run, spec).values()),
+        "lora": to_plain(run.lora),
+        "chat": to_plain(run.chat),
         "model": to_plain(Model.of(spec)),
         "layers": spec.layer_kinds,
         "not_in_transformers": mismatch(spec),
@@ -44,7 +49,7 @@ def summarise(job: Job) -> dict[str, Any]:
             for phase in plan.phases
         ],
         "sources": {
-            name: describe_source(data) | _use(data, run.chunk_length, taken[name], so_far[name])
+            name: describe_source(data) | _use(job, name, taken[name], so_far[name])
             for name, data in job.corpus.training.items()
         },
         "eval_sources": {name: describe_source(data) for name, data in job.corpus.evaluation.items()},
@@ -66,32 +71,50 @@ def describe_source(data: SourceData) -> dict[str, Any]:
     manifests = [store.manifest for store in data.stores]
     if not data.is_exact:
         return {"exact": False, "documents": None, "tokens": data.pass_tokens(1) or None}
+    held_out = [data.samples.held_out] if data.samples else [part.held_out for part in data.splits]
     return {
         "exact": True,
         "documents": sum(manifest.documents for manifest in manifests),
         "tokens": sum(manifest.tokens - manifest.documents * manifest.separators for manifest in manifests),
         "separator_tokens": sum(manifest.documents * manifest.separators for manifest in manifests),
-        "held_out_tokens": sum(part.held_out.tokens for part in data.splits),
+        "held_out_tokens": sum(part.tokens for part in held_out),
         "skipped_records": sum(manifest.bad_records for manifest in manifests),
     }
 
 
-def _use(data: SourceData, chunk_length: int, planned: int, so_far: int) -> dict[str, Any]:
-    length = data.pass_tokens(chunk_length)
-    available = sum(part.training.tokens for part in data.splits) if data.is_exact else length
+def _use(job: Job, name: str, planned: int, so_far: int) -> dict[str, Any]:
+    data, length = job.corpus.training[name], job.corpus.pass_length(name, job.run, job.plan)
+    is_text = data.is_exact and not data.samples
+    available = sum(part.training.tokens for part in data.splits) if is_text else length
     return {
         "planned_tokens": planned,
         "taken_tokens": so_far,
         "passes": planned / length if length else None,
         "unread_tokens": max(0, available - planned) if length else None,
+    } | ({"samples": _describe_samples(job, name, data.samples)} if data.samples else {})
+
+
+def _describe_samples(job: Job, name: str, split: SampleSplit) -> dict[str, Any]:
+    samples, lengths = split.training, (phase.seq_len for phase in job.plan.phases if name in phase.mix.names)
+    tables = {seq_len: samples.table(seq_len) for seq_len in lengths}
+    return {
+        "count": len(samples),
+        "held_out": len(split.held_out),
+        "answerless": samples.answerless + split.held_out.answerless,
+        "answer_tokens": int(samples.index["targets"].sum()),
+        "packing": [
+            {"seq_len": seq_len, "rows": len(table.rows), "fill": table.tokens / seq_len / len(table.rows)}
+            | {"overlong": table.overlong, "answers_cut": table.answers_cut}
+            for seq_len, table in tables.items()
+        ],
     }
 
 
 def describe_parameters(job: Job) -> list[dict[str, Any]]:
-    table = treatments(job.run.optimizer, job.spec)
+    table, frozen = treatments_in(job.run, job.spec), Treatment("frozen", 0.0, 0.0)
     return [
-        {"parameter": name, "shape": list(part.shape), "role": part.role} | asdict(table[name])
-        for name, part in job.spec.parameters().items()
+        {"parameter": name, "shape": list(part.shape), "role": part.role} | asdict(table.get(name, frozen))
+        for name, part in all_parameters(job.run, job.spec).items()
     ]
 
 
@@ -100,14 +123,16 @@ def describe_step(job: Job, step: int) -> dict[str, Any]:
     if step > plan.steps:
         raise Refusal(f"There is no step {step:,}. The run has steps 1 to {plan.steps:,}.")
     phase, streams = plan.phase(step), job.corpus.streams(job.run)
-    batch = job.corpus.batches(job.run, plan).fetch(step)
+    batches = job.corpus.batches(job.run, plan)
+    batch = batches.fetch(step)
     rows = [
         {
             "source": row.source,
+            "has_samples": job.run.sources[row.source].has_samples,
             "origins": [str(origin) for origin in streams[row.source].origins(row.start, phase.seq_len)],
             "input_ids": input_ids.tolist(),
             "labels": labels.tolist(),
         }
-        for row, input_ids, labels in zip(plan.rows(step), batch.input_ids, batch.labels, strict=True)
+        for row, input_ids, labels in zip(batches.rows(step), batch.input_ids, batch.labels, strict=True)
     ]
     return {"step": step, "phase": phase.name, "lr": plan.rate(step), "rows": rows}

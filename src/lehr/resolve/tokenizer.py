@@ -8,6 +8,7 @@ from lehr.config import Run
 from lehr.config import run as settings
 from lehr.config.model import Model
 from lehr.data.cache import Cache
+from lehr.data.chat import usual_template, with_template
 from lehr.data.prepare import trained_tokenizer
 from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
@@ -58,12 +59,20 @@ def open_tokenizer(
         return None
     if run.separators == "bos_eos":
         return tokenizer.with_leading_bos()
-    if tokenizer.leading_ids:
+    if tokenizer.leading_ids and not all(data.source.has_samples for data in sources):
         log.warning(
             "This tokenizer starts every prompt with a token that training does not add. "
             "`separators: bos_eos` trains on it too."
         )
     return tokenizer
+
+
+def with_chat(tokenizer: Tokenizer, chat: settings.Chat, is_kept: bool) -> tuple[Tokenizer, settings.Chat]:
+    """A run folder's own tokenizer has the template of a file that is gone since."""
+    if not chat.template_file:
+        chat = replace(chat, template=chat.template or usual_template(tokenizer))
+    is_gone = is_kept and chat.template_file and not Path(chat.template_file).exists()
+    return with_template(tokenizer, "own" if is_gone else chat.template or chat.template_file or ""), chat
 
 
 def check_vocabulary(tokenizer: Tokenizer, table_size: int, sources: list[SourceData]) -> None:

@@ -38,9 +38,10 @@ class Display(Callback):
         elif outcome.state == "finished":
             print()
             tables.print_results(metrics.read(folder.metrics), folder.status()["peak_memory"])
+            option = "--chat" if trainer.run.chat else '--prompt "The"'
             message = (
                 f"Finished. The model is in {folder.final}\n"
-                f'Try it: lehr generate {shell_word(folder.path)} --prompt "The"'
+                f"Try it: lehr generate {shell_word(folder.path)} {option}"
             )
         elif outcome.state == "stopped":
             cause = f" by {outcome.interrupted_by}" if outcome.interrupted_by else ""

@@ -8,7 +8,10 @@ import torch
 from lehr.errors import Failure, Refusal
 from lehr.generation import Sampling, generate
 from lehr.interop import hf_weights
+from lehr.interop.hf_config import mismatch
+from lehr.interop.model_card import model_card
 from lehr.model import Transformer
+from lehr.model.lora import merged_weights
 from lehr.resolve.job import Job
 from lehr.resolve.saved import SavedModel, packing_of
 
@@ -17,25 +20,31 @@ log = logging.getLogger(__name__)
 
 def export(job: Job, model: Transformer, step: int, path: Path) -> None:
     context_length = job.record.context_length(step)
-    hf_weights.export(path, job.spec, model.state_dict(), job.tokenizer, context_length, packing_of(job.run))
+    card = model_card(job.run, job.spec, step, in_transformers=not mismatch(job.spec))
+    content = job.spec, merged_weights(model), job.tokenizer, context_length, packing_of(job.run)
+    hf_weights.export(path, *content, **vars(job.run.export), card=card)
 
 
 def check_export(job: Job, model: Transformer, path: Path) -> None:
     """Reads the folder back as a stranger's model."""
-    weights = model.state_dict()
+    weights, dtype = merged_weights(model), hf_weights.DTYPES[job.run.export.dtype]
     try:
         saved = SavedModel.open(str(path))
         tokenizer, tensors = saved.tokenizer(), hf_weights.read_weights(path, saved.spec)
         agrees = {
             "architecture or tying": saved.spec.without_dropout() == job.spec.without_dropout(),
-            "context length": saved.context_length == job.record.context_length(job.plan.steps),
+            "context length": saved.context_length
+            == (job.spec.position_table or job.record.context_length(job.plan.steps)),
             "tokenizer": tokenizer.fingerprint == job.tokenizer.fingerprint,
-            "weights": all(torch.equal(tensor, weights[name].cpu()) for name, tensor in tensors),
+            "weights": all(torch.equal(tensor, weights[name].to("cpu", dtype)) for name, tensor in tensors),
         }
     except Refusal as refusal:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
+    if job.run.chat:
+        log.info(f"The export reads back whole, with a context of {saved.context_length:,}.")
+        return
     sample = "".join(generate(model, tokenizer, "", Sampling(max_tokens=16, temperature=0)))
     log.info(
         f"The export reads back whole, with a context of {saved.context_length:,}. It writes: {sample!r}"

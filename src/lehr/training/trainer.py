@@ -15,9 +15,10 @@ from lehr.checkpoint.saver import Saver
 from lehr.config import Run
 from lehr.config.values import Duration
 from lehr.errors import Failure, Refusal
-from lehr.evaluation import Abandoned, evaluate_run
+from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
 from lehr.model import Transformer, initialise
+from lehr.model.initialise import initialise_adapters
 from lehr.parallel.engine import Engine, QueuedStep
 from lehr.parallel.hardware import explaining_memory
 from lehr.report.metrics import Metrics
@@ -46,7 +47,7 @@ class Trainer:
             self._journal = Journal(job)
             self._stop = StopRequests(run.time_limit, started, estimates.state_bytes(job.run, job.spec))
             self._batches = job.corpus.batches(job.run, job.plan)
-            self._held_out = job.corpus.held_out(job.run)
+            self._evaluator = Evaluator(job)
             self._saver = Saver(job.folder, job.tokenizer, job.run.checkpoint.keep)
             self._saved_step, self._saved_at = job.step, time.monotonic()
             self._unread: tuple[int, QueuedStep | str] | None = None
@@ -106,7 +107,7 @@ class Trainer:
         self.step, self._unread = step, (step, queued)
 
         ends_phase = step == phase.last_step
-        evaluates = bool(self._held_out) and (ends_phase or step % (self.run.eval.every or 1) == 0)
+        evaluates = self._evaluator.has_work and (ends_phase or step % (self.run.eval.every or 1) == 0)
         saves = step < self.plan.steps and (ends_phase or self._save_is_due())
         if wait or evaluates or saves or ends_phase:
             self._log_unread(evaluates)
@@ -138,7 +139,7 @@ class Trainer:
             self.job.folder.write_record(self._record)
         if not again:
             self._tell("on_step", line)
-        if "eval_loss" in line:
+        if is_evaluated(line):
             self._tell("on_evaluate", line)
         if (streak := line.get("bad_steps_in_a_row", 0)) >= self.run.guard.patience:
             steps = f"{max(line['step'] - streak, self._saved_step) + 1}-{line['step']}"
@@ -150,7 +151,7 @@ class Trainer:
 
     def _evaluate(self) -> Metrics:
         try:
-            return evaluate_run(self.engine.scorer, self.run, self._held_out, self._stop.should_stop)
+            return self._evaluator.evaluate(self.engine.scorer, self._stop.should_stop)
         except Abandoned:
             return {"eval_pending": True}  # the next launch makes up for it
 
@@ -184,14 +185,15 @@ class Trainer:
             checkpoint.load(OPTIMIZER, self.engine.optimizer.state())
         elif self.job.base:
             self.job.base.load_into(self.model)
+            initialise_adapters(self.model, self.run.seed)
         else:
             initialise(self.model, self.run.seed)
 
     def _open(self) -> None:
         """Takes the folder, and does what a stop or an edit left undone at this step."""
         self._latest = line = self._journal.open(self.step) or {}
-        is_due = line.get("eval_pending") or (self.step == self.plan.steps and "eval_loss" not in line)
-        if is_due and line.get("step") == self.step and self._held_out:
+        is_due = line.get("eval_pending") or (self.step == self.plan.steps and not is_evaluated(line))
+        if is_due and line.get("step") == self.step and self._evaluator.has_work:
             self._log(
                 {key: line[key] for key in line if key != "eval_pending"} | self._evaluate(), again=True
             )

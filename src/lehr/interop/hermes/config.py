@@ -45,7 +45,7 @@ def _block_config(block: BlockSpec) -> dict[str, Any]:
     mixer, ffn = block.mixer, block.ffn
     assert ffn
     attention, ssm = (AttentionSpec(0, 0, 0), mixer) if isinstance(mixer, MambaSpec) else (mixer, None)
-    scaling = None if attention.rope_scaling == 1 else attention.rope_scaling
+    scaling = None if attention.rope_scaling.factor == 1 else attention.rope_scaling.factor
     rope = {"Rope": {"theta": attention.rope_base, "scaling": scaling}}
     return {
         "name": mixer.kind,

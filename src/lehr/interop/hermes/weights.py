@@ -17,7 +17,8 @@ from lehr.checkpoint.checkpoint import save_tensors
 from lehr.config import ModelSpec
 from lehr.config.blocks import AttentionSpec
 from lehr.files import writing_file
-from lehr.interop.tensors import MAMBA, Names, reading
+from lehr.interop.names import MAMBA
+from lehr.interop.tensors import Names
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +39,11 @@ _RENAMES = {
 
 def _names(spec: ModelSpec) -> Names:
     bias = "tied_output_bias" if spec.tie_embeddings else "lm_head.bias"
-    return Names(spec, _RENAMES | {"": (*_RENAMES[""], ("^head_bias", bias))})
+    return Names(spec, _RENAMES | {"": (*_RENAMES[""], ("^head_bias", bias))}, r"(_proj|lm_head)\.weight")
 
 
-def _is_linear(key: str) -> bool:
-    return key.endswith(("_proj.weight", "lm_head.weight"))
-
-
-def _reordered(key: str, tensor: Tensor, spec: ModelSpec, to_hermes: bool) -> Tensor:
-    match = re.match(r"layers\.(\d+)\.attention\.[qk]_", key)
+def _reordered(name: str, tensor: Tensor, spec: ModelSpec, to_hermes: bool) -> Tensor:
+    match = re.match(r"blocks\.(\d+)\.mixer\.[qk][._]", name)
     mixer = spec.blocks[int(match[1])].mixer if match else None
     if not isinstance(mixer, AttentionSpec) or not mixer.rope_base:
         return tensor
@@ -56,26 +53,19 @@ def _reordered(key: str, tensor: Tensor, spec: ModelSpec, to_hermes: bool) -> Te
 
 def write_weights(path: Path, spec: ModelSpec, weights: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
     """Atomically. `notes` go into the header, where hermes does not look."""
-    tensors = {key: _reordered(key, value, spec, True) for key, value in _names(spec).join(weights).items()}
-    stored = {key: (value.T if _is_linear(key) else value).contiguous() for key, value in tensors.items()}
+    reordered = {name: _reordered(name, weight.float(), spec, True) for name, weight in weights.items()}
+    header = {"format": "safetensors", "producer": "lehr", "lehr": json.dumps(notes)}
     with writing_file(path) as partial:
-        save_tensors(
-            stored, partial, {"format": "safetensors", "producer": "lehr", "lehr": json.dumps(notes)}
-        )
+        save_tensors(_names(spec).join(reordered), partial, header)
 
 
-def check_weights(path: Path, spec: ModelSpec) -> list[str]:
-    """Returns the tensors for which the model has no place."""
-    names = _names(spec)
-    found = names.check([path], lambda key: names.shape(key)[:: -1 if _is_linear(key) else 1])
-    return [key for key in found if key not in names.parts]
+def check_weights(path: Path, spec: ModelSpec) -> None:
+    _names(spec).check([path])
 
 
 def read_weights(path: Path, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    if surplus := check_weights(path, spec):
-        log.warning(f"{path}: the model has no place for {len(surplus)} tensors, such as `{surplus[0]}`.")
     names = _names(spec)
-    with reading(path) as file:
-        for key in names.parts:
-            tensor = file.get_tensor(key)
-            yield from names.split(key, _reordered(key, tensor.T if _is_linear(key) else tensor, spec, False))
+    found = names.check([path])
+    if surplus := [key for key in found if key not in names.parts]:
+        log.warning(f"{path}: the model has no place for {len(surplus)} tensors, such as `{surplus[0]}`.")
+    return ((name, _reordered(name, tensor, spec, False)) for name, tensor in names.read(found))

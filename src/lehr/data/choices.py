@@ -1,0 +1,133 @@
+"""Multiple-choice questions, worded as lm-evaluation-harness words them."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lehr.config.run import Source
+from lehr.data.discover import discover
+from lehr.data.readers import read
+from lehr.data.records import BadRecord, Record, find_field, kind_of, listed, unencodable
+from lehr.errors import Refusal
+
+SHAPES = {
+    "HellaSwag": ("activity_label", "ctx_a", "ctx_b", "endings", "label"),
+    "ARC": ("question", "choices", "answerKey"),
+    "plain": ("context", "choices", "answer"),
+}
+
+
+@dataclass(frozen=True)
+class Question(Record):
+    context: str
+    choices: list[str]  # each follows the context after a space
+    answer: int
+
+
+def read_questions(source: Source) -> list[Question]:
+    questions = []
+    for file in discover(source)[0]:
+        if file.format == "text":
+            raise Refusal(
+                f"{file.label} is plain text. Questions are records of JSON, CSV, Parquet or Arrow."
+            )
+        for record in read(file, source, _QuestionForm(source)):
+            if isinstance(record, BadRecord):
+                raise Refusal(f"{file.label}:{record.line}: the record {record.problem}")
+            assert isinstance(record, Question)
+            questions.append(record)
+    if not questions:
+        raise Refusal(f"{', '.join(source.path or ())} holds no question. Check the path.")
+    return questions
+
+
+class _QuestionForm:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def columns(self, names: Iterable[str]) -> list[str]:
+        return _shape(list(names))[1]
+
+    def missing(self, names: Iterable[str]) -> str:
+        shapes = "; ".join(f"{name}: {', '.join(fields)}" for name, fields in SHAPES.items())
+        return f"lacks a question's fields ({shapes}). It has: {listed(names)}."
+
+    def record(self, fields: Any, line: int) -> Record | BadRecord:
+        if not isinstance(fields, Mapping):
+            return BadRecord(line, f"is {kind_of(fields)}, not an object with a question's fields.")
+        shape, names = _shape(list(fields))
+        if not names:
+            return BadRecord(line, self.missing(fields))
+        try:
+            context, choices, labels, answer = _WORDINGS[shape](*(fields[name] for name in names))
+            if not isinstance(choices, list) or not all(
+                isinstance(text, str) for text in (context, *choices)
+            ):
+                raise TypeError
+        except (TypeError, AttributeError, KeyError, ValueError, RecursionError):
+            return BadRecord(line, f"has {shape} fields, but not text and a list of texts in them.")
+        if len(choices) < 2 or not all(choices):
+            return BadRecord(line, "needs two choices or more, none of them empty.")
+        if (place := next((known.index(answer) for known in labels if answer in known), len(choices))) >= len(
+            choices
+        ):
+            return BadRecord(
+                line, f"has the answer `{answer:.40}`, which is none of its {len(choices)} choices."
+            )
+        if problem := unencodable("".join([context, *choices]), self.source):
+            return BadRecord(line, problem)
+        return Question(line, (), 0, 0, context, choices, place)
+
+
+def _shape(names: list[str]) -> tuple[str, list[str]]:
+    for shape, wanted in SHAPES.items():
+        found = [name for name in (find_field(names, name) for name in wanted) if name]
+        if len(found) == len(wanted):
+            return shape, found
+    return "", []
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value  # as a CSV cell holds a list
+
+
+def _numbers(choices: list) -> list[str]:
+    return [str(number) for number in range(len(choices))]
+
+
+# Each gives the context, the choices, the ways to name them in order of preference, and the answer's name.
+Wording = tuple[str, list[str], list[list[str]], str]
+
+
+def _hellaswag(activity: str, first: str, second: str, endings: Any, label: Any) -> Wording:
+    def clean(text: str) -> str:  # of WikiHow's markup
+        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+
+    choices = [clean(ending) for ending in _parsed(endings)]
+    return (
+        clean(activity + ": " + first + " " + second.capitalize()),
+        choices,
+        [_numbers(choices)],
+        str(label),
+    )
+
+
+def _arc(question: str, choices: Any, key: Any) -> Wording:
+    choices = _parsed(choices)
+    return (
+        "Question: " + question + "\nAnswer:",
+        choices["text"],
+        [list(map(str, choices["label"]))],
+        str(key),
+    )
+
+
+def _plain(context: str, choices: Any, answer: Any) -> Wording:
+    choices = _parsed(choices)
+    names = [_numbers(choices), list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")]
+    return context, choices, [choices, *names] if isinstance(answer, str) else names, str(answer)
+
+
+_WORDINGS: dict[str, Any] = {"HellaSwag": _hellaswag, "ARC": _arc, "plain": _plain}

@@ -1,0 +1,149 @@
+"""Records of instructions, completions and chats, each read as a list of messages."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lehr.config.run import Source
+from lehr.data.records import BadRecord, Record, bucket_for, find_field, kind_of, listed, unencodable
+
+MAX_SAMPLE_CHARS = 2**24
+
+# The fields that make a record one of each shape. The first shape that fits counts.
+SHAPES = (
+    ("messages",),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "output"),
+    ("prompt", "completion"),
+)
+OPTIONAL = ("input", "system", "tools")
+ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation(Record):
+    """Its `blocks` are the messages' texts, which is what a tokenizer is trained on."""
+
+    messages: list[Message]
+    tools: list | None
+
+
+class _Unreadable(Exception):
+    pass
+
+
+class SampleForm:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def columns(self, names: Iterable[str]) -> list[str]:
+        return list(self._found(list(names)).values())
+
+    def missing(self, names: Iterable[str]) -> str:
+        shapes = ", ".join(" with ".join(f"`{name}`" for name in shape) for shape in SHAPES)
+        return f"has none of {shapes} (its fields: {listed(names)}). Map its own names with `fields`."
+
+    def record(self, fields: Any, line: int) -> Record | BadRecord:
+        if not isinstance(fields, Mapping):
+            return BadRecord(line, f"is {kind_of(fields)}, not an object with a sample's fields.")
+        # A table gives every row every column, with null where it does not apply.
+        found = self._found([name for name in fields if fields[name] is not None]) or self._found(
+            list(fields)
+        )
+        if not found:
+            return BadRecord(line, self.missing(fields))
+        values = {name: _decoded(fields[theirs]) for name, theirs in found.items()}
+        try:
+            messages, tools = _messages(values), values.get("tools") and _list(values["tools"], "tools")
+            text = json.dumps([messages, tools], ensure_ascii=False, sort_keys=True, default=str)
+        except (_Unreadable, RecursionError) as fault:
+            return BadRecord(line, str(fault), has_fields=True)
+        if len(text) > MAX_SAMPLE_CHARS:
+            return BadRecord(line, f"is longer than a sample's limit of {MAX_SAMPLE_CHARS:,} characters.")
+        if problem := unencodable(text, self.source):
+            return BadRecord(line, problem, has_fields=True)
+        texts, encoded = [message["content"] + "\n" for message in messages], text.encode()
+        return Conversation(line, texts, len(encoded), bucket_for(fields, encoded), messages, tools or None)
+
+    def _found(self, names: list[str]) -> dict[str, str]:
+        """lehr's name → the record's, for the first shape that it has. A mapped field must be there."""
+        mapped = self.source.fields
+
+        def find(wanted: Iterable[str]) -> dict[str, str]:
+            return {name: found for name in wanted if (found := find_field(names, mapped.get(name, name)))}
+
+        shapes = (find((*shape, *OPTIONAL)) for shape in SHAPES if len(find(shape)) == len(shape))
+        return next((found for found in shapes if mapped.keys() <= found.keys()), {})
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+def _messages(values: dict[str, Any]) -> list[Message]:
+    name = next(iter(values))
+    if name == "instruction":
+        parts = [_text(values[name], name), _text(values.get("input") or "", "input")]
+        messages = _turns("\n".join(filter(None, parts)), "user", name) + _turns(
+            values["output"], "assistant", "output"
+        )
+    elif name == "prompt":
+        messages = _turns(values[name], "user", name) + _turns(
+            values["completion"], "assistant", "completion"
+        )
+    else:
+        messages = [_message(item, name) for item in _list(values[name], name)]
+    if not messages:
+        raise _Unreadable(f"field `{name}` has no message.")
+    system = _text(values.get("system") or "", "system")
+    has_own = messages[0]["role"] == "system"
+    return [{"role": "system", "content": system}, *messages] if system and not has_own else messages
+
+
+def _turns(value: Any, role: str, name: str) -> list[Message]:
+    if isinstance(value, list):
+        return [_message(item, name) for item in value]
+    return [{"role": role, "content": _text(value, name)}]
+
+
+def _list(value: Any, name: str) -> list:
+    if isinstance(value, str):  # as a CSV cell holds it
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise _Unreadable(f"field `{name}` is text, and not a list in JSON.") from None
+    if not isinstance(value, list):
+        raise _Unreadable(f"field `{name}` is {kind_of(value)}, not a list.")
+    return value
+
+
+def _message(item: Any, name: str) -> Message:
+    """Keys besides the role and the text, like `tool_calls`, go to the template as they are."""
+    if not isinstance(item, Mapping):
+        raise _Unreadable(f"field `{name}` holds {kind_of(item)}, not a message.")
+    given = {key: value for key, value in item.items() if value is not None}
+    role_key = find_field(given, "role") or find_field(given, "from")
+    text_key = find_field(given, "content") or find_field(given, "value")
+    if not role_key or not (text_key or "tool_calls" in given):
+        problem = "without `role` and `content`, or `from` and `value`"
+        raise _Unreadable(f"field `{name}` has a message {problem} (its keys: {listed(given)}).")
+    role = str(given.pop(role_key)).strip().lower()
+    if (role := ROLES.get(role, role)) not in KNOWN_ROLES:
+        raise _Unreadable(f"field `{name}` has the role `{role:.40}`. Use system, user, assistant or tool.")
+    content = given.pop(text_key) if text_key else ""
+    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
+        content = "".join(_text(part["text"], name) for part in content)
+    return {"role": role, "content": _text(content, name), **given}
+
+
+def _text(value: Any, name: str) -> str:
+    if type(value) in (int, float):  # an answer like 42, which a spreadsheet has made a number
+        return str(value)
+    if not isinstance(value, str):
+        raise _Unreadable(f"field `{name}` holds {kind_of(value)}, not text.")
+    return value

@@ -1,0 +1,155 @@
+"""Chat templates: a conversation → its text, and which parts of that text are the model's answers.
+
+Stock templates mark no answers, and some rewrite earlier turns, so the parts are found by rendering the
+conversation cut short and comparing. A template is the model's author's code, and runs in Jinja's sandbox.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from os.path import commonprefix
+from typing import Any, ClassVar
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from lehr.data.conversations import Conversation, Message
+from lehr.data.records import BadRecord, Record
+from lehr.data.tokenizer import Tokenizer
+from lehr.errors import Refusal
+
+# A template that asks for today's date gets this one, Llama 3's own default, so that a run repeats.
+TODAY = datetime(2024, 7, 26)
+MARK = "\ue000"  # of the private use area, and so in no template's own text
+WAY_OUT = "Choose another with `chat.template`, such as `chatml`."
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Rendered(Record):
+    """Its one block is the conversation's text, and its `size` that of the answers."""
+
+    answers: list[Span]
+
+
+class TemplateError(Exception):
+    pass
+
+
+class _GenerationTag(Extension):
+    """transformers' marker of an answer, which is found without it here."""
+
+    tags: ClassVar = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> None:
+    raise TemplateError(message)
+
+
+class Template:
+    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
+        """Refuses a template whose answers cannot be found, or have no token that ends them."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise, strftime_now=TODAY.strftime)
+        self.text, self.tokens = text, tokenizer.named_tokens
+        try:
+            self._template = environment.from_string(text)
+            self.terminator = self._find_terminator(tokenizer)
+            self.stops = sorted({self.terminator, *(tokenizer.decode([stop]) for stop in tokenizer.stop_ids)})
+            self._check_answers()
+        except (jinja2.TemplateSyntaxError, RecursionError, TemplateError) as error:
+            raise Refusal(f"the chat template cannot be used: {error}. {WAY_OUT}", "chat.template") from None
+
+    def render(self, messages: list[Message], tools: list | None = None, prompt: bool = False) -> str:
+        """With `prompt`, up to where the next answer begins."""
+        try:
+            variables = {
+                "messages": messages,
+                "tools": tools,
+                "documents": None,
+                "add_generation_prompt": prompt,
+            }
+            return self._template.render(self.tokens | variables)
+        except Exception as error:  # a template can raise whatever Python can
+            raise TemplateError(str(error)[:200].rstrip(".") or type(error).__name__) from None
+
+    def apply(self, conversation: Conversation) -> Record | BadRecord:
+        try:
+            text = self.render(conversation.messages, conversation.tools)
+            answers = list(self._answers(text, conversation.messages, conversation.tools))
+        except TemplateError as error:
+            return BadRecord(conversation.line, f"does not fit the chat template: {error}.")
+        size = sum(len(text[start:end].encode()) for start, end in answers)
+        return Rendered(conversation.line, (text,), size, conversation.bucket, answers)
+
+    def _answers(self, text: str, messages: list[Message], tools: list | None) -> Iterator[Span]:
+        """Each from where generation would begin to the end of its terminator. A blank answer is none."""
+
+        def content_start(index: int) -> int:
+            marked = [
+                *messages[:index],
+                {"role": messages[index]["role"], "content": MARK},
+                *messages[index + 1 :],
+            ]
+            return len(commonprefix([text, self.render(marked, tools)]))  # noqa: RUF071, of texts
+
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not (
+                message["content"].strip() or message.get("tool_calls")
+            ):
+                continue
+            prompt = self.render(messages[:index], tools, prompt=True) if index else None
+            start = len(prompt) if prompt is not None and text.startswith(prompt) else content_start(index)
+            so_far = text if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
+            limit = len(so_far) if text.startswith(so_far) else content_start(index + 1)
+            # The last one, since the answer itself may quote it.
+            ends = [
+                found + len(stop) for stop in self.stops if (found := text.rfind(stop, start, limit)) >= 0
+            ]
+            if not ends:
+                raise TemplateError(
+                    f"message {index + 1} is an answer that it does not end with {self.terminator}"
+                )
+            yield start, max(ends)
+
+    def _find_terminator(self, tokenizer: Tokenizer) -> str:
+        text = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}])
+        if MARK not in text:
+            raise TemplateError("it leaves the answer out")
+        special = {
+            *(token.content for token in tokenizer.backend.get_added_tokens_decoder().values()),
+            *self.tokens.values(),
+        }
+        after = text.rpartition(MARK)[2]
+        if not (
+            found := [
+                (after.index(token), -len(token), token)
+                for token in special
+                if token.strip() and token in after
+            ]
+        ):
+            raise TemplateError("no special token follows an answer, so a model could not learn to stop")
+        return min(found)[2]
+
+    def _check_answers(self) -> None:
+        roles = ("user", "assistant") * 2
+        messages = [{"role": role, "content": f"Turn{number}"} for number, role in enumerate(roles)]
+        text = self.render(messages)
+        found = [re.findall(r"Turn\d", text[start:end]) for start, end in self._answers(text, messages, None)]
+        if found != [["Turn1"], ["Turn3"]]:
+            raise TemplateError("its answers cannot be told from the rest of a conversation")

@@ -1,0 +1,129 @@
+"""What differs when a run has samples or starts from trained weights: its defaults, and its checks."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lehr.config import ModelSpec, Run
+from lehr.config.run import Chat, Phase
+from lehr.data.samples import Samples, rows_per_pass
+from lehr.errors import Refusal
+from lehr.resolve.sources import SourceData
+
+log = logging.getLogger(__name__)
+
+SHORTEST_ROW, LONGEST_ROW = 128, 4096
+FULL_SHARE, MOST_SAMPLES_PER_ROW = 0.98, 16
+RATE, RATE_WIDTH = 1e-4, 768  # the rate falls with the width
+LORA_RATE_FACTOR, HIGHEST_RATE = 10, 1e-3
+
+
+def is_fine_tuning(run: Run) -> bool:
+    """Trained weights that start on samples, or learn through LoRA."""
+    mix = run.phases[0].mix or dict.fromkeys(run.sources, 1.0)
+    on_samples = any(run.sources[name].kind == "samples" for name, weight in mix.items() if weight)
+    return bool(run.model and run.model.pretrained and (on_samples or run.lora))
+
+
+def with_optimizer(run: Run) -> Run:
+    """Most published weights were trained by AdamW, and fine-tune better with it."""
+    if not (is_fine_tuning(run) and run.optimizer.is_left_open):
+        return run
+    return replace(run, optimizer=replace(run.optimizer, name="adamw"))
+
+
+def with_lora(run: Run, spec: ModelSpec, has_new_tokens: bool) -> Run:
+    """Adapters alone could not learn to write a token that the weights have never seen."""
+    if not (lora := run.lora):
+        return run
+    if not (run.model and run.model.pretrained):
+        raise Refusal("adapts trained weights. Name them with `model`, or remove it.", "lora")
+    tables = ("embedding",) if spec.tie_embeddings else ("embedding", "head")
+    train = (tables if has_new_tokens else ()) if lora.train is None else lora.train
+    return replace(run, lora=replace(lora, alpha=lora.scale * lora.rank, train=train))
+
+
+def peak_rate(run: Run, spec: ModelSpec) -> float:
+    return min(HIGHEST_RATE, RATE * RATE_WIDTH / spec.hidden_size * (LORA_RATE_FACTOR if run.lora else 1))
+
+
+def is_all_samples(phase: Phase, sources: Mapping[str, SourceData]) -> bool:
+    return all(sources[name].samples for name, weight in (phase.mix or {}).items() if weight)
+
+
+def samples_of(phase: Phase, sources: Mapping[str, SourceData]) -> list[Samples]:
+    """Of the phase's sources that have samples, and are stored."""
+    parts = (sources[name].samples for name, weight in (phase.mix or {}).items() if weight)
+    return [part.training for part in parts if part]
+
+
+def row_length(parts: list[Samples], context_length: int | None) -> int:
+    """Long enough for every sample and for full rows, as far as the model allows."""
+    longest, limit = max(int(part.index["length"].max()) for part in parts), context_length or LONGEST_ROW
+    length = 2 ** math.ceil(math.log2(max(SHORTEST_ROW, longest)))
+
+    def is_loose(part: Samples) -> bool:
+        """A last row that is not full does not count, as longer rows would not help it."""
+        return part.table(length).tokens < FULL_SHARE * length * (len(part.table(length).rows) - 1)
+
+    while length < min(limit, LONGEST_ROW, MOST_SAMPLES_PER_ROW * _mean_length(parts)) and any(
+        map(is_loose, parts)
+    ):
+        length *= 2
+    return min(length, limit, LONGEST_ROW)
+
+
+def tokens_per_step(parts: list[Samples], seq_len: int) -> int:
+    """About 16 samples a step for a thousand of them, and 128 from 65,000 on."""
+    samples = min(128, math.sqrt(sum(map(len, parts))) / 2)
+    return seq_len * 2 ** max(0, round(math.log2(samples * min(_mean_length(parts), seq_len) / seq_len)))
+
+
+def epochs(parts: list[Samples]) -> int:
+    count = sum(map(len, parts))
+    return 3 if count < 10_000 else 2 if count < 100_000 else 1
+
+
+def _mean_length(parts: list[Samples]) -> float:
+    return sum(part.tokens for part in parts) / sum(map(len, parts))
+
+
+def pass_tokens(phase: Phase, tokens_per_step: int, sources: Mapping[str, SourceData]) -> dict[str, int]:
+    """The rows of one pass over each of the phase's sources of samples, in tokens."""
+    seq_len, names = phase.seq_len or 1, [name for name, weight in (phase.mix or {}).items() if weight]
+    rows = {
+        name: len(split.training.table(seq_len).rows) for name in names if (split := sources[name].samples)
+    }
+    return {
+        name: seq_len * rows_per_pass(rows[name], tokens_per_step // seq_len, len(names) == 1)
+        for name in rows
+    }
+
+
+def check_rows(run: Run, sources: Mapping[str, SourceData]) -> None:
+    uses = (
+        (name, phase.seq_len) for phase in run.phases for name, weight in (phase.mix or {}).items() if weight
+    )
+    for name, seq_len in dict.fromkeys(uses):
+        if sources[name].samples and seq_len:
+            count_overlong(sources[name], seq_len, run.chat or Chat())
+
+
+def count_overlong(data: SourceData, seq_len: int, chat: Chat) -> None:
+    """Refuses a source of which nothing fits a row."""
+    assert data.samples
+    samples = data.samples.training
+    table = samples.table(seq_len)
+    if not table.overlong:
+        return
+    longest = int(samples.index["length"].argmax())
+    problem = f"{table.overlong:,} of {len(samples):,} samples are longer than seq_len {seq_len:,}"
+    problem += f" (up to {samples.index['length'][longest]:,} tokens, at {next(samples.origins([longest]))})"
+    if chat.overlong == "refuse" or not table.rows:
+        raise Refusal(f"{problem}. Raise `seq_len`, or choose another `chat.overlong`.", data.key)
+    dropped = len(samples) - sum(map(len, table.rows))
+    outcomes = [f"{dropped:,} are dropped"] * bool(dropped)
+    if cut := table.overlong - dropped:
+        outcomes.append(f"{cut:,} are cut, {table.answers_cut:,} of them within an answer")
+    log.warning(f"{data.key}: {problem}: {', and '.join(outcomes)}.")
