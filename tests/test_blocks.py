@@ -45,6 +45,8 @@ def test_a_pattern_goes_with_a_preset_or_a_chosen_size(space):
     for model in ({"base": "1m"}, {}):
         space.write(model=model | {"pattern": ["mamba", "attention"]})
         assert space.json("plan", "run.yaml")["layers"] == ["mamba", "attention", "mamba"]
+    space.write(model={"pattern": ["mamba"] * 7 + ["attention"]})
+    assert len(space.json("plan", "run.yaml")["layers"]) == 8
 
 
 def test_blocks_without_a_residual_get_gradients():

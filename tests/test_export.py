@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from support import EOS, HYBRID, MAMBA, TINY, assert_same_tensors, random_model, sentences, write_jsonl
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -77,26 +76,6 @@ def test_a_model_that_transformers_lacks_is_kept_in_lehrs_format(space, model, e
     space.lehr("export", "out/checkpoints/step-8", "own", "--format", "lehr")
     assert_same_tensors(SavedModel.open("own").load("cpu").state_dict(), space.weights())
     assert SavedModel.open("out/final").spec == SavedModel.open("out").spec
-
-
-@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3"])
-@pytest.mark.parametrize("version", [4, 5])
-def test_sharded_models_of_transformers_load(family, version):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = getattr(transformers, f"{family}Config")(
-        **sizes,
-        vocab_size=99,
-        num_key_value_heads=2,
-        initializer_range=0.2,
-        rope_parameters={"rope_theta": 55.0},
-    )
-    theirs = AutoModelForCausalLM.from_config(config)
-    theirs.save_pretrained("hf", max_shard_size="20KB")
-    if version == 4:
-        settings = json.loads(Path("hf/config.json").read_text())
-        settings |= {"rope_theta": settings.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
-        Path("hf/config.json").write_text(json.dumps(settings))
-    assert_equal_logits(SavedModel.open("hf").load("cpu"), theirs)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import hermes_oracle as oracle
@@ -262,6 +263,32 @@ def test_hermess_own_folder_resumes_with_its_weights_and_step(space):
     assert Path("checkpoint/lehr-start/muon-state.bin").read_bytes() == b"burn"
 
 
+def test_lost_checkpoints_never_cost_the_weights(space):
+    hermes(space, more="-o unbroken")
+    hermes(space, more="--stop-after 5")
+    trained = weights()
+    shutil.rmtree("checkpoint/lehr/checkpoints/step-5")
+    hermes(space, more="--resume --stop-after 4")
+    assert_same_tensors(weights(), trained)
+    shutil.rmtree("checkpoint/lehr/checkpoints")
+    assert "weights of step 5. The optimizer starts fresh" in hermes(space, more="--resume").err
+    assert_same_tensors(weights("checkpoint/lehr-start"), trained)
+    assert metrics()[-1] == pytest.approx(metrics("unbroken")[-1])
+
+
+def test_hermess_folder_is_not_taken_over_by_another_model_or_a_refused_run(space):
+    as_hermes_writes(HYBRID, "checkpoint")
+    Path("checkpoint/training-state.json").write_text(
+        '{"step": 1, "stage": 0, "epoch": 0, "samples_in_stage": 2}'
+    )
+    before = snapshot("checkpoint")
+    write_mal(HYBRID.replace("num_layers: 3", "num_layers: 2"), "other.mal")
+    assert "layers 3 → 2" in hermes(space, more="--resume --config other.mal", expect=2).err
+    assert "finds no `cuda:99`" in hermes(space, more="--resume device=cuda:99", expect=2).err
+    assert snapshot("checkpoint") == before
+    assert "samples_in_stage 2 → 4" in hermes(space, more="--resume").err
+
+
 def test_post_norm_is_followed_except_for_weights_that_were_trained_without(space):
     def positions(folder):
         return [block["norm_position"] for block in config(folder)["pattern"]]
@@ -305,6 +332,9 @@ def test_a_used_output_is_moved_aside(space, output, aside):
         ("-d short.jsonl -o nowhere --resume", "has no training-state.json"),
         ("-d short.jsonl --release 1.8.58 --shuffle-buffer 5", "does not shuffle"),
         ("-d short.jsonl precison=fp32", "Did you mean `precision`"),
+        ("-d short.jsonl device=cuda:99", "finds no `cuda:99`"),
+        ("-d short.jsonl --resume -e 2 --grad-clip 0.5", "--grad-clip is not what the run has trained with"),
+        ("-d short.jsonl -d ./short.jsonl --release 1.8.58", "only once"),
         ("-d short.jsonl model.layers=2", "by their flags alone"),
     ],
 )

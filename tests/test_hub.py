@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from chat_support import chats
 from fake_hub import FakeHub
 from huggingface_hub import constants
 from support import REPOSITORY, TINY, assert_same_tensors, sentences, write_jsonl
@@ -204,3 +205,15 @@ def test_the_hanse_recipe_trains_scaled_down(space):
     assert "skipped 2 bad records" in space.lehr("train", HANSE, *smaller, "output=out").err
     assert space.column("phase")[2::3] == ["base", "anneal", "long"]
     assert_same_tensors(space.weights(), space.weights(model="phases/long"))
+
+
+def test_samples_on_the_hub_are_recognised_and_stored_whole(space, hub):
+    def table(seed):
+        sink = io.BytesIO()
+        pq.write_table(pa.Table.from_pylist(chats(10, seed)), sink)
+        return sink.getvalue()
+
+    hub.commit({f"data/de/train/{n:02}.parquet": table(n) for n in range(6)})
+    space.write(sources={"web": SOURCE}, phases=[{"steps": 2, "seq_len": 128}], eval="off")
+    space.train()
+    assert space.json("plan", "run.yaml")["sources"]["web"]["samples"]["count"] == 60

@@ -209,6 +209,17 @@ def test_what_hermes_would_ignore_gets_a_notice(space):
     assert all(text in notices for text in ("beside `ssm`", "beside `pattern`", "only the first 1 blocks"))
 
 
+def test_keys_go_over_a_files_blocks(space):
+    def blocks(*overrides):
+        return space.json("plan", "run.yaml", *overrides)["model"]
+
+    space.write(model=str(write_mal(HYBRID)))
+    assert blocks("model.positions=none")["pattern"][1]["positions"] == "none"
+    assert (blocks("model.mixer=mamba", "model.ffn_size=0")["pattern"][1]["state_size"]) == 16
+    attention, mamba = blocks("model.pattern=[attention, mamba]")["pattern"]
+    assert (attention["kv_heads"], mamba["dt_rank"], mamba["ffn_size"]) == (2, 3, 24)
+
+
 def test_a_mal_file_is_a_runs_model_and_its_edits_are_seen(space):
     space.write(model=str(write_mal(HYBRID)))
     wider = space.json("plan", "run.yaml", "model.hidden_size=32", "model.heads=8")["model"]

@@ -1,15 +1,24 @@
 """Every key that the run file accepts has an effect."""
 
+import re
 from pathlib import Path
 
 from support import TINY, sentences, write_jsonl
 
 from lehr.config import Run
-from lehr.config.run import Parallel
+from lehr.config.run import Chat, Lora, Parallel
 from lehr.config.schema import _dotted_keys
 
 BLOCK_CHANGES = [
-    *("pattern.0.mixer=attention", "positions=none", "rope_scaling=9", "window=2", "causal=false"),
+    *(
+        "pattern.0.mixer=attention",
+        "positions=none",
+        "rope_scaling.factor=9",
+        "attention_out_bias=true",
+        "position_table=32",
+        "window=2",
+        "causal=false",
+    ),
     *("attention_bias=true", "attention_dropout=0.1", "state_size=3", "conv_size=2", "expand=1", "dt_rank=1"),
     *("mamba_norms=true", "activation=relu", "gated=false", "ffn_bias=true", "ffn_dropout=0.1", "norm=layer"),
     *("norm_position=post", "residual=false", "dropout=0.1"),
@@ -103,6 +112,22 @@ ELSEWHERE = {
     "test_mamba.py": ["kernels.scan"],
     "test_gpu.py": ["kernels.attention", "kernels.masked_attention"],
     "test_store.py": ["cache"],
+    "test_families.py": [
+        "model.family",
+        "model.rope_scaling.kind",
+        "model.rope_scaling.original_context",
+        "model.rope_scaling.low_freq_factor",
+        "model.rope_scaling.high_freq_factor",
+    ],
+    "test_samples.py": ["sources.NAME.kind", "sources.NAME.fields", *(f"chat.{key}" for key in vars(Chat()))],
+    "test_fine_tuning.py": [
+        "tokenizer.add",
+        "freeze",
+        *(f"lora.{key}" for key in vars(Lora())),
+        "export.dtype",
+        "export.shard_bytes",
+    ],
+    "test_choices.py": ["eval.choices"],
 }
 
 
@@ -113,7 +138,7 @@ def test_the_lists_cover_every_key():
 
     covered = [general(change.partition("=")[0]) for change in CHANGES]
     covered += [key for keys in ELSEWHERE.values() for key in keys]
-    keys = {general(key.replace("eval.sources.NAME", "sources.NAME")) for key in _dotted_keys(Run)}
+    keys = {general(re.sub(r"eval\.\w+\.NAME", "sources.NAME", key)) for key in _dotted_keys(Run)}
     assert [key for key in keys if not any(f"{other}.".startswith(f"{key}.") for other in covered)] == []
     for name, listed in ELSEWHERE.items():
         text = (Path(__file__).parent / name).read_text(encoding="utf-8")

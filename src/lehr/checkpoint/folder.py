@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from lehr.checkpoint.checkpoint import FILES, Checkpoint
 from lehr.checkpoint.record import Record
-from lehr.config import dump_run
+from lehr.config import Run, dump_run, load_run
 from lehr.errors import Refusal
 from lehr.files import PARTIAL_SUFFIX, read_json, remove_folder, write_json, write_text
 
@@ -54,7 +55,7 @@ class RunFolder:
         path = self.path / "run.yaml"
         if not path.exists() or (launched_from and launched_from.exists() and path.samefile(launched_from)):
             return
-        if self.is_run and path.read_bytes() != dump_run(self.record().run).encode():
+        if self.is_run and _is_edited(path, self.record().run):
             kept = path.replace(self.path / "run.edited.yaml")
             log.warning(
                 f"{path} differs from the run, and this command does not read it. It is kept as {kept.name}."
@@ -152,3 +153,15 @@ class RunFolder:
 
     def _entries(self, step: int) -> set[str]:
         return {entry.name for entry in self.checkpoint(step).path.glob("*")} - LITTER
+
+
+def _is_edited(run_file: Path, run: Run) -> bool:
+    """An earlier lehr wrote the same run with fewer keys. Only a person writes comments."""
+    if run_file.read_bytes() == dump_run(run).encode():
+        return False
+    try:
+        return b"#" in run_file.read_bytes() or load_run(run_file) != replace(
+            run, output=str(run_file.parent)
+        )
+    except Refusal:
+        return True

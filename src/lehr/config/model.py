@@ -77,12 +77,25 @@ class Model(Block, _Outline):
         return {name: value for name, value in values.items() if value is not None}
 
     def over(self, base: "Model") -> "Model":
-        """These keys in place of the base's, in each of its blocks too. A pattern replaces its blocks."""
-        cleared = dict.fromkeys(self.block_keys)
-        pattern = base.pattern and tuple(replace(block, **cleared) for block in base.pattern)
-        kept: dict[str, Any] = {"pattern": pattern and pattern[: self.layers]}
-        kept |= dict.fromkeys(BLOCK_KEYS if self.pattern else ())
-        return replace(base, **kept | self.given)
+        """These keys in place of the base's, in each of its blocks too. `base` has its sizes."""
+        theirs: list[dict[str, Any]] = [
+            {"mixer": "attention"} | base.block_keys | block.block_keys for block in base.pattern or [Block()]
+        ]
+        pairs: list[tuple[dict, dict]] = [(keys, {}) for keys in theirs[: self.layers]]
+        if self.pattern:  # each block takes after the base's in its place, or else the next of its kind
+            pairs = []
+            for place, block in enumerate(self.pattern):
+                following = theirs[place % len(theirs) :] + theirs
+                alike = (keys for keys in following if keys["mixer"] == (block.mixer or self.mixer))
+                pairs.append((next(alike, following[0]), block.block_keys))
+        pattern, shared = [], self.block_keys
+        for inherited, own in pairs:
+            read = keys_of(block_spec(inherited | shared | own, self.hidden_size or base.hidden_size or 1))
+            pattern.append(
+                Block(**{key: inherited[key] for key in inherited if key in read.keys() - shared} | own)
+            )
+        changes: dict[str, Any] = dict.fromkeys(BLOCK_KEYS) | self.given | {"pattern": tuple(pattern)}
+        return replace(base, **changes)
 
     def spec(self, vocab_size: int | None = None) -> ModelSpec:
         """Fills in what is left open. `vocab_size` is the tokenizer's, where there is one."""

@@ -9,6 +9,7 @@ import numpy as np
 
 PROMPT_FLOOR = 8  # a prompt is never cut to less than this part of a row
 ENDGAME_SAMPLES = 2  # with room left for so many of the mean length, a row looks ahead
+MANY_SIZES = 128
 
 
 def kept_tokens(answers: np.ndarray, length: int) -> np.ndarray:
@@ -73,6 +74,8 @@ def pack_best_fit(lengths: list[int], length: int, order: list[int]) -> list[lis
 def _best_fit(sizes: list[int], room: int, wanted: int) -> int:
     """The size after which up to two more can leave the smallest gap: the wanted one, or else the longest."""
     fitting = sizes[: bisect_right(sizes, room)]
+    if fitting[-1] == room or len(fitting) > MANY_SIZES:  # among many, one nearly always fits
+        return fitting[-1]
     within = (1 << room + 1) - 1  # bit n of a number says that n tokens can be filled
     one = reduce(or_, (1 << size for size in fitting), 1)
     two = reduce(or_, (one << size for size in fitting), one) & within

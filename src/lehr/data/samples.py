@@ -54,7 +54,7 @@ class Samples:
                 _, answers = self._read(sample, seq_len)
                 is_kept = self._settings.overlong != "drop" and answers[1:].any()
                 lengths[sample] = len(answers) if is_kept else 0
-                cut += is_kept and int(answers[1:].sum()) < self.index["targets"][sample]
+                cut += bool(is_kept and answers[1:].sum() < self.index["targets"][sample])
             kept = np.flatnonzero(lengths)
             sizes = lengths[kept].tolist()
             if self.seed is None:
@@ -63,7 +63,7 @@ class Samples:
                 keys = np.random.SeedSequence(self.seed).generate_state(len(sizes))
                 rows = pack_best_fit(sizes, seq_len, keys.argsort(kind="stable").tolist())
             samples = [kept[row].tolist() for row in rows]
-            self._tables[seq_len] = Table(samples, sum(sizes), len(overlong), int(cut))
+            self._tables[seq_len] = Table(samples, sum(sizes), len(overlong), cut)
         return self._tables[seq_len]
 
     def row(self, samples: list[int], seq_len: int) -> PackedRow:

@@ -1,10 +1,13 @@
 """`lehr hermes train`: hermes-train's flags become a run for the one loop, which leaves hermes's files."""
 
 import logging
+import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from lehr.config import Run, run_from_mapping
+from lehr.config import ModelSpec, Run, run_from_mapping
+from lehr.config.model import DROPOUTS, Model, differences
 from lehr.config.schema import to_plain
 from lehr.data.cache import Cache
 from lehr.data.discover import format_of
@@ -15,10 +18,13 @@ from lehr.files import explaining_write
 from lehr.hermes_train.mirror import Mirror
 from lehr.interop.hermes.definition import is_mal, read_definition, report_surprises, to_model, used_blocks
 from lehr.interop.hermes.output import Output
-from lehr.interop.hermes.recipe import EARLIER, Flags, to_settings
+from lehr.interop.hermes.recipe import EARLIER, Flags, flag_of, position, to_settings
 from lehr.interop.hermes.saved import END_TOKENS, WEIGHTS, end_token, trained_definition
 from lehr.interop.hermes.tree import Node
 from lehr.interop.hermes.weights import check_weights
+from lehr.resolve.edits import PastChanged
+from lehr.resolve.job import Job
+from lehr.resolve.resolver import resolve
 from lehr.resolve.sources import SourceData
 from lehr.training import Outcome, Trainer
 
@@ -30,42 +36,96 @@ def train(flags: Flags, *overrides: str, stop_after: int | None = None) -> Outco
     output, tokenizer = Output(Path(flags.folder)), Tokenizer.load(Path(flags.tokenizer))
     output.run.check_idle()
     adopts = flags.resume and output.is_to_be_adopted()
-    weights = Path(flags.checkpoint) if flags.checkpoint else None
-    if flags.resume:
-        weights = next((file for file in (output.weights, output.start / WEIGHTS) if file.exists()), None)
+    weights = _weights(flags, output)
     definition = _definition(flags, tokenizer, weights)
-    model = to_model(definition)
+    spec = to_model(definition).spec()
     if weights:
-        check_weights(weights, model.spec())
+        _check_start(weights, spec, must_match=adopts)
     _warn_of_differences(flags, tokenizer)
-
     samples = _count_samples(flags, tokenizer, overrides)
-    settings = to_settings(flags, model.spec(), samples)
     done = output.state()["step"] if adopts else output.start_step if flags.resume else 0
-    if done >= (total := sum(phase["steps"] for phase in settings["phases"])):
-        raise Refusal(f"{output.path} is at step {done:,} of {total:,}. Raise --epochs or --max-steps.")
-    settings |= {"output": str(output.run.path), "tokenizer": str(Path(flags.tokenizer).absolute())}
-    settings |= {"model": to_plain(model), "skip_steps": [f"1-{done}"] if done else []}
-    run = run_from_mapping(settings, *overrides)
-    if any(
-        getattr(run, key) != getattr(run_from_mapping(settings), key)
-        for key in ("model", "tokenizer", "output")
-    ):
-        raise Refusal("Under `lehr hermes`, the model, tokenizer and output are set by their flags alone.")
+    run = _run(flags, output, spec, samples, done, overrides)
 
     with explaining_write(output.path):
         if adopts:
+            _check_position(flags, _rehearse(run, output), output.state())
             output.adopt(definition)
-            log.warning(f"Carrying on from hermes's weights after step {done:,}. The optimizer starts fresh.")
+            log.warning(f"Carrying on from the weights of step {done:,}. The optimizer starts fresh.")
         elif not flags.resume:
-            inputs = [Path(path) for path in (flags.config, flags.tokenizer, *flags.data)]
-            weights = output.set_aside(inputs, weights)
+            _rehearse(run, output)
+            weights = output.set_aside(map(Path, (flags.config, flags.tokenizer, *flags.data)), weights)
             output.path.mkdir(parents=True, exist_ok=True)
             if weights:
                 output.keep_start(weights, definition)
-        trainer = Trainer(_from_start(run, output), [Mirror(flags, output, definition, samples)])
+        try:
+            trainer = Trainer(_from_start(run, output), [Mirror(flags, output, definition, samples)])
+        except PastChanged as edit:
+            raise Refusal(
+                f"{flag_of(edit.setting)} is not what the run has trained with ({edit.setting}: "
+                f"{edit.change}). Undo that, or start anew with --checkpoint {output.weights}."
+            ) from None
     trainer.pass_over(done)
     return replace(trainer.train(stop_after), output=output.path.absolute())
+
+
+def _weights(flags: Flags, output: Output) -> Path | None:
+    """Those that the run starts or carries on from."""
+    if flags.resume:
+        return next((file for file in (output.weights, output.start / WEIGHTS) if file.exists()), None)
+    path = Path(flags.checkpoint) if flags.checkpoint else None
+    return path / WEIGHTS if path and path.is_dir() else path
+
+
+def _check_start(weights: Path, spec: ModelSpec, must_match: bool) -> None:
+    trained = trained_definition(weights)
+    found = differences(to_model(trained).spec(), spec) if trained else {}
+    changes = ", ".join(f"{key} {old} → {new}" for key, (old, new) in found.items() if key not in DROPOUTS)
+    problem = f"--config describes another model than {weights} was trained as: {changes}."
+    if changes and must_match:
+        raise Refusal(f"{problem} Name the config that it was trained with.")
+    check_weights(weights, spec)
+    if changes:
+        log.warning(problem)
+
+
+def _run(
+    flags: Flags,
+    output: Output,
+    spec: ModelSpec,
+    samples: dict[str, int],
+    done: int,
+    overrides: tuple[str, ...],
+) -> Run:
+    settings = to_settings(flags, spec, samples)
+    if done >= (total := sum(phase["steps"] for phase in settings["phases"])):
+        raise Refusal(f"{output.path} is at step {done:,} of {total:,}. Raise --epochs or --max-steps.")
+    own = {
+        "output": str(output.run.path),
+        "tokenizer": str(Path(flags.tokenizer).absolute()),
+        "model": to_plain(Model.of(spec)),
+    }
+    if any(re.split("[.=]", override)[0] in own for override in overrides):
+        raise Refusal("Under `lehr hermes`, the model, tokenizer and output are set by their flags alone.")
+    return run_from_mapping(settings | own | {"skip_steps": [f"1-{done}"] if done else []}, *overrides)
+
+
+def _rehearse(run: Run, output: Output) -> Job:
+    """Refuses what the trainer would, for a folder that is never made."""
+    job = resolve(replace(run, output=str(output.path.absolute() / ".rehearsal"), lora=None), "read")
+    if job.warnings:
+        raise Refusal(job.warnings[0])
+    return job
+
+
+def _check_position(flags: Flags, job: Job, state: dict[str, Any]) -> None:
+    ours = position(flags, job.run, job.plan, state["step"]) if state["step"] else {}
+    if any(state.get(key, value) != value for key, value in ours.items()):
+        places = ", ".join(
+            f"{key} {state.get(key)} → {value}" for key, value in ours.items() if state.get(key) != value
+        )
+        log.warning(
+            f"With these flags, step {state['step']:,} lies elsewhere in the data than it did: {places}."
+        )
 
 
 def _definition(flags: Flags, tokenizer: Tokenizer, weights: Path | None) -> Node:

@@ -4,18 +4,15 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from safetensors.torch import load_file
-
-from lehr.checkpoint import checkpoint
 from lehr.config.treatment import treatments_in
 from lehr.files import write_json
 from lehr.interop.hermes.output import Output
-from lehr.interop.hermes.recipe import LATEST, MUON_MULTIPLE, Flags
+from lehr.interop.hermes.recipe import LATEST, MUON_MULTIPLE, Flags, position
 from lehr.interop.hermes.tree import Node
 from lehr.interop.hermes.weights import write_weights
 from lehr.report.metrics import Metrics, keep_until
 from lehr.resolve.job import Job
-from lehr.resolve.saved import packing_of
+from lehr.resolve.saved import SavedModel, checkpoint_tensors, packing_of
 from lehr.text import printable
 from lehr.training import Callback, Outcome, Trainer
 
@@ -44,7 +41,7 @@ class Mirror(Callback):
         if "skipped" in metrics:
             return
         step, rate = metrics["step"], metrics["lr"]
-        stage, epoch, _ = self._position(trainer.job, step)
+        stage, epoch, _ = position(self._flags, trainer.run, trainer.plan, step).values()
         line = {key: metrics[key] for key in ("loss", "lr", "step", "tokens")} | {"epoch": epoch + 1}
         mantissa, exponent = f"{rate:.3e}".split("e")
         text = f"epoch={epoch + 1} step={step}/{trainer.plan.steps} loss={line['loss']:.6f}"
@@ -71,24 +68,21 @@ class Mirror(Callback):
         elif outcome.state == "stopped":
             _show(f"stopped after step {outcome.step}; carry on with --resume")
 
-    def _position(self, job: Job, step: int) -> tuple[int, int, int]:
-        """The stage and epoch of a step, from 0, and the samples of that epoch that it has reached."""
-        (name,) = job.plan.phase(step).weights
-        epoch, rest = divmod(job.plan.taken(step)[name] - 1, job.run.sources[name].tokens_per_pass or 1)
-        return list(self._samples).index(name), epoch, (rest + 1) // self._flags.seq_len
-
     def _publish(self, job: Job, step: int) -> None:
-        if not step or (self._output.weights.exists() and self._output.state().get("step") == step):
+        """Never an earlier step than the output has, which a lost checkpoint would bring."""
+        if not step or (self._output.weights.exists() and self._output.state().get("step", 0) >= step):
             return
-        weights = load_file(job.folder.checkpoint(step).path / checkpoint.WEIGHTS)
+        if step in job.folder.checkpoint_steps():
+            weights = checkpoint_tensors(job.folder.checkpoint(step), job.spec)
+        else:
+            weights = SavedModel.open(str(job.folder.final)).tensors()
         notes = {
             "config": self._definition,
             "context_length": self._flags.seq_len,
             "packing": packing_of(job.run),
         }
-        write_weights(self._output.weights, job.spec, weights, notes)
-        stage, epoch, samples = self._position(job, step)
-        self._output.write_state({"step": step, "stage": stage, "epoch": epoch, "samples_in_stage": samples})
+        write_weights(self._output.weights, job.spec, dict(weights), notes)
+        self._output.write_state({"step": step} | position(self._flags, job.run, job.plan, step))
 
 
 def _show(line: str) -> None:

@@ -81,6 +81,7 @@ class Engine:
         self.compiles = bool(run.compile)
         self._lanes = Lanes(self.scorer) if lane_count(spec, self.device.type) > 1 else None
         self._deterministic, self._may_shrink = run.deterministic, may_shrink
+        self._flex_fault: str | None = None
         self.restart_clock()
 
     @property
@@ -119,7 +120,11 @@ class Engine:
             if self.compiles and not self.scorer.is_compiled:
                 self.scorer.compile()
             with nullcontext() if self.compiles else self.scorer.uncompiled():
-                return self._accumulate(batch)
+                loss = self._accumulate(batch)
+            if self._flex_fault and self.compiles:  # only now is it known that the compiler itself works
+                log.warning(f"FlexAttention does not work here, so masks are slower ({self._flex_fault})")
+            self._flex_fault = None
+            return loss
         except Exception as error:
             rows, seq_len = batch.input_ids.shape
             half = min(rows, self.scorer.rows_per_pass(seq_len)) // 2
@@ -129,7 +134,7 @@ class Engine:
             elif is_out_of_memory(error):
                 raise
             elif self.compiles and self.model.kernels.masked_attention == "flex":
-                log.warning(f"FlexAttention does not work here, so masks are slower ({first_line(error)})")
+                self._flex_fault = first_line(error)
                 self.model.kernels = replace(self.model.kernels, masked_attention="portable")
             elif self.compiles:  # any other fault comes back uncompiled
                 reason = first_line(error)

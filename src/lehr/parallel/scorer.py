@@ -62,11 +62,14 @@ class Scorer:
             starts, keys = (None if tensor is None else tensor[part] for tensor in optional)
             with self._precision():
                 hidden = model(ids[part], starts, keys=keys)
-            targets = labels[part]
-            if self.device.type == "cpu" and starts is not None:  # a GPU would have to wait for the count
-                counted = targets != IGNORED
-                if 0 < counted.sum() < SPARSE_SHARE * counted.numel():
-                    hidden, targets = hidden[counted], targets[counted]
+            targets, counted = labels[part], np.flatnonzero(batch.labels[part] != IGNORED)
+            # A GPU's compiled loss needs the same shape every time.
+            if (
+                self.device.type == "cpu"
+                and starts is not None
+                and 0 < len(counted) < SPARSE_SHARE * targets.numel()
+            ):
+                hidden, targets = (x.flatten(0, 1)[self._placed(counted)] for x in (hidden, targets))
             yield head_loss(hidden, model.head_weight, targets, self.dtype, self.chunk_loss, model.head_bias)
 
     def row_losses(self, batch: Batch) -> Tensor:

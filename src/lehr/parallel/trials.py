@@ -41,17 +41,26 @@ def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: 
     return not fault
 
 
-def fastest_attention(candidates: Sequence[str], mixer: AttentionSpec, seq_len: int, device: str) -> str:
-    """In bf16, forward and backward."""
-    random, rows = _Random(device), max(1, TIMED_TOKENS // seq_len)
-    heads = (mixer.heads, mixer.kv_heads, mixer.kv_heads)
-    inputs = [random(torch.bfloat16, rows, seq_len, count, mixer.head_dim).transpose(1, 2) for count in heads]
-    kernels = {name: partial(attention, kernel=name) for name in candidates}
-    faults = {name: _fault(kernel, attention, inputs, torch.bfloat16) for name, kernel in kernels.items()}
-    if working := [name for name in candidates if not faults[name]]:
-        return min(working, key=lambda name: _seconds(kernels[name], inputs))
-    log.warning(f"{' and '.join(candidates)} attention does not work here ({faults[candidates[-1]]})")
-    return "portable"
+def fastest_attention(
+    candidates: Sequence[str], mixers: Sequence[AttentionSpec], seq_len: int, device: str
+) -> str:
+    """Of those that work for every mixer: in bf16, forward and backward."""
+    random, rows, seconds, fault = _Random(device), max(1, TIMED_TOKENS // seq_len), {}, None
+    cases = [
+        [
+            random(torch.bfloat16, rows, seq_len, n, m.head_dim).transpose(1, 2)
+            for n in (m.heads, m.kv_heads, m.kv_heads)
+        ]
+        for m in mixers
+    ]
+    for name in candidates:
+        kernel = partial(attention, kernel=name)
+        faults = (_fault(kernel, attention, inputs, torch.bfloat16) for inputs in cases)
+        if not (fault := next(filter(None, faults), None)):
+            seconds[name] = sum(_seconds(kernel, inputs) for inputs in cases)
+    if not seconds:
+        log.warning(f"{' and '.join(candidates)} attention does not work here ({fault})")
+    return min(seconds, key=seconds.__getitem__, default="portable")
 
 
 class _Random:

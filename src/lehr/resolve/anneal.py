@@ -14,6 +14,7 @@ from lehr.config.values import Span
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import explaining_write, read_json, write_json, writing_folder
+from lehr.interop.hermes.saved import RUN
 from lehr.report.metrics import keep_until
 from lehr.resolve.edits import phases_between
 from lehr.resolve.saved import whole
@@ -23,7 +24,7 @@ BRANCH = "branch.json"  # what a branch was made from, so that the same command 
 
 def branch(origin: Path, tokens: int, output: Path | None, *overrides: str) -> Run:
     """`origin` is a checkpoint, or a run folder for its newest."""
-    origin = origin.resolve()
+    origin = (origin / RUN if RunFolder(origin / RUN).is_run else origin).resolve()  # as in `lehr hermes`
     if (parent := RunFolder(origin)).is_run:
         origin = parent.checkpoint(parent.newest_whole_step()).path
     parent = RunFolder(origin.parent.parent if origin.parent.name == "checkpoints" else origin)

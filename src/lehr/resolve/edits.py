@@ -13,11 +13,13 @@ from lehr.checkpoint.record import Record
 from lehr.config import Plan, Run, run_to_mapping
 from lehr.config.plan import PlannedPhase
 from lehr.config.run import Phase
+from lehr.config.spec import LABELS
 from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
 
 FIXED = ("seed", "model", "separators", "isolate_documents", "chunk_length", "optimizer", "freeze", "lora")
+LABEL_KEYS = [f"model.{label}" for label in LABELS]
 SCHEDULED = ("phases", "lr", "tokens_per_step")  # what the history may hold in another form
 
 
@@ -29,6 +31,7 @@ class PastChanged(Refusal):
             "For a new run, set another `output`.",
             key,
         )
+        self.setting, self.change = key, change
 
 
 def baseline(asked: Run, record: Record) -> tuple[Run, Run]:
@@ -61,7 +64,8 @@ def check_data(request: Run, data: dict[str, str], record: Record, step: int) ->
 
 def check_settings(request: Run, earlier: Run, step: int) -> None:
     for key, change in changes(earlier, request).items():
-        if key.split(".")[0] in FIXED or (earlier.chat and key.split(".")[0] == "chat"):
+        section = key.partition(".")[0]
+        if (section in FIXED or (earlier.chat and section == "chat")) and key not in LABEL_KEYS:
             raise PastChanged(key, change, step)
     if request.eval.holdout_buckets != earlier.eval.holdout_buckets:
         shares = (f"{run.eval.holdout_buckets / 100:g}%" for run in (earlier, request))

@@ -34,7 +34,13 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
         }
         keys = ["precision", "compile", *(["micro_batch"] if same_lengths else [])]
         run = filled(run, **chosen(record.asked, record.run, *keys))
-        run = replace(run, kernels=filled(run.kernels, **chosen(record.asked.kernels, record.run.kernels)))
+        if all(
+            getattr(run, key) == getattr(record.run, key) for key in ("precision", "compile", "deterministic")
+        ):
+            kept = chosen(record.asked.kernels, record.run.kernels)
+            run = replace(
+                run, kernels=filled(run.kernels, **{key: kept[key] or _unrecorded(run) for key in kept})
+            )
     precision = run.precision or ("bf16" if hardware.prefers_bf16 else "fp32")
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
@@ -43,6 +49,11 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
     pays = seconds > COMPILE_FROM_SECONDS.get((hardware.kind, precision), math.inf)
     run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
     return replace(run, micro_batch=run.micro_batch or _micro_batch(run, spec, plan, hardware))
+
+
+def _unrecorded(run: Run) -> str | None:
+    """A run with no kernel on record has used the portable one, and keeps it if it must repeat exactly."""
+    return "portable" if run.deterministic else None
 
 
 def _micro_batch(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int | TokenCount:

@@ -25,6 +25,8 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         m for m in fusable if not run.isolate_documents and (m.window or min(lengths)) >= min(lengths)
     ]
     chosen: dict[str, Any] = {}
+    if on_gpu:
+        torch.cuda.set_device(torch.device(hardware.device).index or 0)  # where Triton launches
 
     if spec.mambas:
         dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
@@ -37,7 +39,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
             ["flash"] if run.deterministic else ["cudnn", "flash"]
         )  # cuDNN's backward pass does not repeat
         candidates = [asked.attention] if asked.attention else usual
-        trial = candidates, unmasked[0], max(lengths), hardware.device
+        trial = candidates, unmasked, max(lengths), hardware.device
         chosen["attention"] = (
             "portable" if asked.attention == "portable" else trials.fastest_attention(*trial)
         )

@@ -7,7 +7,7 @@ from typing import Literal
 
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
-from lehr.config import ModelSpec, Plan, Run
+from lehr.config import PRESETS, ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schema import locate
@@ -47,7 +47,9 @@ def resolve(run: Run, purpose: Purpose) -> Job:
             log.warning(f"This is shown as a new run. `lehr train` would refuse it: {reason}")
             return _Resolver(run, folder, None, purpose).job()
     except Refusal as refusal:
-        raise (locate(refusal, run.document) if refusal.key else refusal) from None
+        if refusal.key:
+            refusal.args, refusal.key = locate(refusal, run.document).args, None
+        raise
 
 
 class _Resolver:
@@ -133,8 +135,10 @@ class _Resolver:
         if not model.has_size:
             flops = sizing.SECONDS[self.hardware.kind] * self.hardware.flops()
             tokens = sum(data.estimated_tokens for data in self.corpus.training.values())
+            preset = sizing.choose_preset(tokens, flops)
+            is_deeper = len(model.pattern or ()) > PRESETS[preset]["layers"]
             with in_model():
-                model = replace(model, base=sizing.choose_preset(tokens, flops))
+                model = replace(model, base=preset, layers=len(model.pattern or ()) if is_deeper else None)
             self.most_tokens = sizing.affordable_tokens(model.spec(), flops)
         if not model.pretrained or (self.past and model.hidden_size):
             return model  # a run that has a checkpoint no longer needs the weights it started from

@@ -115,7 +115,7 @@ class SavedModel:
         from lehr.interop.hermes.weights import read_weights
 
         if (self.folder / DESCRIPTION).exists():
-            return _checkpoint_tensors(Checkpoint(self.folder), self.spec)
+            return checkpoint_tensors(Checkpoint(self.folder), self.spec)
         folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
         if self.hermes_weights:
             return read_weights(self.hermes_weights, self.spec)
@@ -166,7 +166,7 @@ class SavedModel:
         return read_text(self.folder / "README.md", 16) if (self.folder / "README.md").is_file() else None
 
 
-def _checkpoint_tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, "Tensor"]]:
+def checkpoint_tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, "Tensor"]]:
     from lehr.interop.tensors import reading
     from lehr.model.layers import merged
 

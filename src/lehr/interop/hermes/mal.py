@@ -99,6 +99,7 @@ _KEYS = {
 
 _SPACE = re.compile(r"(?:[ \t\r\n]+|#[^\n]*)*+")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
+MAX_NAME_CHARS = 200
 _WORD = re.compile(r"[\w.+-]*")
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"', re.DOTALL)
 _INTEGER = r"[0-9]{1,19}"
@@ -226,6 +227,8 @@ class _Parser:
         self._next()
         if not (match := _NAME.match(self.text.content, self.at)):
             raise self._expected(expected)
+        if len(match[0]) > MAX_NAME_CHARS:
+            raise self._expected(f"a name of up to {MAX_NAME_CHARS} characters")
         self.at = match.end()
         return match[0]
 

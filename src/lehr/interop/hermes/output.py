@@ -39,30 +39,38 @@ class Output:
 
     def is_to_be_adopted(self) -> bool:
         """For --resume: whether weights and a step are all that lehr can carry on from."""
-        has_own_run = self.run.is_run or self.start.exists()
-        if not has_own_run and not (self.state() and self.weights.exists()):
-            way_out = f"start from its weights with --checkpoint {self.weights}"
+        state, has_own_run = (
+            self.state() if self.weights.exists() else {},
+            self.run.is_run or self.start.exists(),
+        )
+        if not has_own_run and not state:
+            way_out = f", and start from its weights with --checkpoint {self.weights}."
             raise Refusal(
                 f"{self.path} has no {STATE} with weights to resume from. Leave out --resume"
-                + (f", and {way_out}." if self.weights.exists() else ", or check --output.")
+                + (way_out if self.weights.exists() else ", or check --output.")
             )
-        return bool(self.state()) and not (has_own_run and self.state().get("producer") == "lehr")
+        if not state or not has_own_run or state.get("producer") != "lehr":
+            return bool(state)
+        return state["step"] > self.start_step and not self.run.newest_whole_step()
 
     def adopt(self, config: dict[str, Any]) -> None:
-        """Keeps hermes's files as the start of a new run. Cut short, it is simply done again."""
+        """Keeps the folder's files as the start of a new run. Cut short, it is simply done again."""
         self._move_within([self.run.path, self.start])
-        kept = [self.path / name for name in (STATE, METRICS) if (self.path / name).exists()]
-        self.keep_start(self.weights, config, kept)
+        kept = {STATE: STATE, METRICS: METRICS, CONFIG: "config-before.json"}
+        self.keep_start(
+            self.weights, config, {name: kept[name] for name in kept if (self.path / name).exists()}
+        )
         self.write_state(self.state())
         for name in (name for name in OPTIMIZER_STATES if (self.path / name).exists()):
             move(self.path / name, self.start / name)
 
-    def keep_start(self, weights: Path, config: dict[str, Any], others: Iterable[Path] = ()) -> None:
+    def keep_start(self, weights: Path, config: dict[str, Any], others: dict[str, str] | None = None) -> None:
+        """`others` are files of the output, with the names of their copies."""
         with writing_folder(self.start) as folder:
             shutil.copyfile(weights, folder / WEIGHTS)
             write_json(folder / CONFIG, config)
-            for file in others:
-                shutil.copyfile(file, folder / file.name)
+            for name, copy in (others or {}).items():
+                shutil.copyfile(self.path / name, folder / copy)
 
     def set_aside(self, inputs: Iterable[Path], checkpoint: Path | None) -> Path | None:
         """Clears the way for a new run, and returns where `checkpoint` is afterwards."""
@@ -72,6 +80,7 @@ class Output:
         if not moved:
             return checkpoint
         must_stay = any(path.resolve().is_relative_to(real) for path in (*inputs, Path.cwd()))
+        must_stay |= moved == [real / CONFIG]  # which any folder might have
         if must_stay or self.path.is_symlink() or os.path.ismount(real):
             place = self._move_within(moved)
         else:

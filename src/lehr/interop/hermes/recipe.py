@@ -3,9 +3,10 @@
 import logging
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
-from lehr.config import ModelSpec
+from lehr.config import ModelSpec, Plan, Run
 from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
@@ -13,6 +14,20 @@ log = logging.getLogger(__name__)
 LATEST, EARLIER = "1.8.62", "1.8.58"
 MUON_MULTIPLE = 20
 SHUFFLE_BUFFER = 8192
+_FLAGS = {
+    "seed": "--seed",
+    "model": "--config",
+    "tokenizer": "--tokenizer",
+    "clip": "--grad-clip",
+    "weight_decay": "--weight-decay",
+    "optimizer": "--release",
+    "shuffle": "--shuffle-buffer",
+    "tokens_per_": "--batch-size, --grad-accum or --seq-len",
+    "seq_len": "--seq-len",
+    "chunk_length": "--seq-len",
+    "sources": "--data",
+    "phases": "--epochs or --max-steps",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,7 @@ class Flags:
             raise Refusal(
                 f"hermes-train {EARLIER} does not shuffle. Leave out --shuffle-buffer or --release."
             )
-        if self.release == EARLIER and len(set(self.data)) < len(self.data):
+        if self.release == EARLIER and len({Path(path).resolve() for path in self.data}) < len(self.data):
             raise Refusal(f"Under --release {EARLIER}, lehr reads a file once an epoch. Name each only once.")
 
     @property
@@ -95,6 +110,22 @@ def to_settings(flags: Flags, spec: ModelSpec, samples: dict[str, int]) -> dict[
         "checkpoint": {"every": flags.checkpoint_every or total, "keep": 2, "background": False},
         "report": {"tensorboard": False},
     }
+
+
+def position(flags: Flags, run: Run, plan: Plan, step: int) -> dict[str, int]:
+    """Where in the data a step ends, as training-state.json has it. Stage and epoch count from 0."""
+    (name,) = plan.phase(step).weights
+    epoch, rest = divmod(plan.taken(step)[name] - 1, run.sources[name].tokens_per_pass or 1)
+    return {
+        "stage": list(flags.stages).index(name),
+        "epoch": epoch,
+        "samples_in_stage": (rest + 1) // flags.seq_len,
+    }
+
+
+def flag_of(key: str) -> str:
+    """The flags that decide a key of the run."""
+    return next((flag for part, flag in _FLAGS.items() if part in key), key)
 
 
 def _stage_steps(flags: Flags, samples: dict[str, int]) -> dict[str, int]:

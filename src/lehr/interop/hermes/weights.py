@@ -54,7 +54,7 @@ def _reordered(name: str, tensor: Tensor, spec: ModelSpec, to_hermes: bool) -> T
 def write_weights(path: Path, spec: ModelSpec, weights: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
     """Atomically. `notes` go into the header, where hermes does not look."""
     reordered = {name: _reordered(name, weight.float(), spec, True) for name, weight in weights.items()}
-    header = {"format": "safetensors", "producer": "lehr", "lehr": json.dumps(notes)}
+    header = {"lehr": json.dumps(notes)}  # one key, as several would come in a random order
     with writing_file(path) as partial:
         save_tensors(_names(spec).join(reordered), partial, header)
 
