@@ -131,7 +131,9 @@ def test_ids_are_the_tokenizers_own_and_only_answers_count(space, write, templat
     assert ids.count(tokenizer.id_of("bos")) == (template == "llama3")
     assert all(label in (-100, following) for label, following in zip(labels, ids[1:], strict=False))
     assert answers_of(labels, tokenizer) == expected
-    assert f"⟧{expected[1]}" in space.lehr("batch", "run.yaml").out
+    shown = space.lehr("batch", "run.yaml")
+    assert f"⟧{expected[1]}" in shown.out
+    assert ("leaves out a part of 1 samples" in shown.err) == (template == "qwen3")
     assert samples_in(space, "chat.loss=all")[0] == [(ids, [*ids[1:], -100])]
 
 

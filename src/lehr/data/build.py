@@ -115,6 +115,7 @@ def _batches(
                 if isinstance(record, Rendered):
                     parts = (("", text, True) for text in record.blocks)
                     batch.answers.append(record.answers)
+                    reached.partial_samples += record.is_partial
                 for index, (context, piece, last) in enumerate(parts):
                     batch.texts.append((context, piece))
                     batch.marks.append((index == 0, (record.line, number, record.bucket) if last else None))

@@ -32,6 +32,7 @@ class Manifest:
     files_done: int = 0  # where a build carries on:
     records_done: int = 0  # in the next file
     has_answers: bool = False  # a store of samples, with a byte for each token that says if it is in one
+    partial_samples: int = 0  # of which the template leaves text out
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":

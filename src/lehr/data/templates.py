@@ -34,6 +34,7 @@ class Rendered(Record):
     """Its one block is the conversation's text, and its `size` that of the answers."""
 
     answers: list[Span]
+    is_partial: bool  # the template has left some of the messages' text out
 
 
 class TemplateError(Exception):
@@ -56,6 +57,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _raise(message: str) -> None:
     raise TemplateError(message)
+
+
+def _phrases(message: Message) -> Iterator[str]:
+    """Words from each part of a message, which survive a template's trimming and quoting."""
+    calls = re.findall(r"'name': '(\w+)'", str(message.get("tool_calls", "")))
+    for part in (
+        *re.split("</?think>", message["content"]),
+        str(message.get("reasoning_content", "")),
+        *calls,
+    ):
+        if match := re.search(r"\w+( \w+){0,5}", part):
+            yield match[0]
 
 
 class Template:
@@ -95,7 +108,10 @@ class Template:
         except TemplateError as error:
             return BadRecord(conversation.line, f"does not fit the chat template: {error}.")
         size = sum(len(text[start:end].encode()) for start, end in answers)
-        return Rendered(conversation.line, (text,), size, conversation.bucket, answers)
+        is_partial = not all(
+            phrase in text for message in conversation.messages for phrase in _phrases(message)
+        )
+        return Rendered(conversation.line, (text,), size, conversation.bucket, answers, is_partial)
 
     def _answers(self, text: str, messages: list[Message], tools: list | None) -> Iterator[Span]:
         """Each from where generation would begin to the end of its terminator. A blank answer is none."""

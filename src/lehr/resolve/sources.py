@@ -154,6 +154,11 @@ class SourceData:
                 f"{self.key}: skipped {manifest.bad_records:,} bad record{'s' * (manifest.bad_records > 1)}. "
                 f"The first, {store.file_labels[number]}:{line}, {problem}"
             )
+        if manifest.partial_samples:
+            log.warning(
+                f"{self.key}: the chat template leaves out a part of {manifest.partial_samples:,} samples, "
+                "such as reasoning or tool calls. `lehr batch` shows what is trained on."
+            )
         # Evaluation reads the first segment only, so that storing more never changes it.
         buckets = 0 if manifest.has_answers else self.holdout_buckets  # `pack` holds samples out
         self.splits.append(split(store, buckets, allow_ranges=not self.splits))
