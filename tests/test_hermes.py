@@ -326,6 +326,7 @@ def test_a_used_output_is_moved_aside(space, output, aside):
         ("-d short.jsonl --seq-len 65", "model.mal:5:18: --seq-len 65 is above max_seq_len 64"),
         ("-d missing.jsonl", "missing.jsonl does not exist"),
         ("-d bad.jsonl", "bad.jsonl:2"),
+        ("-d chat.jsonl", "has no field `text`"),
         ("-d short.jsonl --checkpoint data.jsonl", "as safetensors"),
         ("-d short.jsonl --checkpoint theirs/weights.safetensors", "config.json says"),
         ("-d short.jsonl --config tiny", "Cannot read tiny"),
@@ -341,6 +342,7 @@ def test_a_used_output_is_moved_aside(space, output, aside):
 def test_bad_input_leaves_the_output_as_it_was(space, flags, expected):
     as_hermes_writes(CLASSIC)
     write_mal(HYBRID)
+    write_jsonl("chat.jsonl", [{"prompt": "a", "completion": "b"}])
     write_jsonl("bad.jsonl", ["fine", {"body": "no text"}])
     hermes(space, "-d short.jsonl")
     before = snapshot("checkpoint")

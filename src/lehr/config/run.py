@@ -1,14 +1,17 @@
-"""The run file as one tree of frozen dataclasses. None means that lehr chooses; see `lehr.resolve`."""
+"""The run file as one tree of frozen dataclasses. None means that lehr chooses; see `lehr.resolve`.
 
-import codecs
-import dataclasses
+Every section can be imported from here.
+"""
+
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal, cast
+from typing import Annotated, ClassVar, Literal
 
 from lehr.config.document import Document
 from lehr.config.model import Model
+from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule  # noqa: F401
 from lehr.config.schedule import Schedule
+from lehr.config.sources import MIN_TRAINED_VOCABULARY, Chat, Format, Source, Tokenizer  # noqa: F401
 from lehr.config.values import (
     BelowOne,
     Count,
@@ -20,127 +23,14 @@ from lehr.config.values import (
     Natural,
     NonNegative,
     Positive,
-    Reference,
     Steps,
     exact,
     whole_number,
 )
 from lehr.errors import Refusal, suggest
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "hermes"]
-OptimizerName = Literal["muon", "adamw"]
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 HOLDOUT_BUCKETS = 10_000
-MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
-_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
-SAMPLE_FIELDS = (
-    "instruction",
-    "input",
-    "output",
-    "prompt",
-    "completion",
-    "messages",
-    "conversations",
-    "system",
-    "tools",
-)
-
-
-class _Usual(str):
-    """A default that can be told from the same word written out."""
-
-
-@dataclass(frozen=True)
-class Tokenizer:
-    shorthand: ClassVar[str] = "path"
-
-    path: Reference | None = None  # a tokenizer.json, a Hugging Face folder or hub id, or `bytes`
-    train: Annotated[int, whole_number(MIN_TRAINED_VOCABULARY, 2**22)] | None = (
-        None  # ids of a BPE trained on the sources
-    )
-    eos: str | None = None
-    bos: str | None = None
-    add: tuple[str, ...] = ()  # new tokens
-
-    def __post_init__(self) -> None:
-        if self.path and self.train:
-            raise Refusal("give either a tokenizer or `train`, not both.", "train")
-
-
-@dataclass(frozen=True)
-class Source:
-    shorthand: ClassVar[str] = "path"
-
-    path: tuple[FilePath, ...] | None = None  # files, folders and globs
-    hub: str | None = None  # or a data set on the Hugging Face hub, with the next three keys
-    config: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    format: Format | None = None  # by default each file's suffix decides
-    field: str = "text"
-    encoding: str = "utf-8"
-    strip: bool = False  # drop white space around each text; a record left with none is a bad record
-    bad_records: Literal["refuse", "skip"] = "refuse"
-    shuffle: bool = True
-    repeat: bool = True  # whether the plan may take more than one pass
-    shuffle_window: Count | None = None  # chunks move only within groups of this many
-    tokens_per_pass: Count | None = None  # a pass ends here, and leaves out the rest of its order
-    kind: Literal["text", "samples"] | None = None  # by default the first records' fields decide
-    fields: dict[str, str] = dataclasses.field(default_factory=dict)  # a sample's field → its name here
-
-    def __post_init__(self) -> None:
-        if bool(self.path) == bool(self.hub):
-            raise Refusal("a source needs either `path` or `hub`.")
-        for name in ("config", "split", "revision"):
-            if getattr(self, name) and not self.hub:
-                raise Refusal("has no effect without `hub`. Remove it.", name)
-        if self.shuffle_window and not self.shuffle:
-            raise Refusal("has no effect with `shuffle: false`. Remove it.", "shuffle_window")
-        for name in (name for name in self.fields if name not in SAMPLE_FIELDS):
-            raise Refusal(f"a sample has no such field. {suggest(name, SAMPLE_FIELDS)}", f"fields.{name}")
-        if self.fields and self.kind == "text":
-            raise Refusal("has no effect on text, whose field is named with `field`. Remove it.", "fields")
-        for name in ("field", "strip", "shuffle_window", "tokens_per_pass") if self.has_samples else ():
-            if getattr(self, name) != getattr(Source, name):
-                raise Refusal("has no effect on samples. Remove it.", name)
-        try:
-            "".encode(codecs.lookup(self.encoding).name)
-        except LookupError:
-            raise Refusal("unknown encoding. Try utf-8, utf-16 or cp1252.", "encoding") from None
-
-    @property
-    def has_samples(self) -> bool:
-        return self.kind == "samples" or bool(self.fields)
-
-
-@dataclass(frozen=True)
-class Chat:
-    """How samples become rows."""
-
-    shorthand: ClassVar[str] = "template"
-
-    template: Literal["own", "roles", "chatml", "bare", "human"] | None = None
-    template_file: FilePath | None = None  # in Jinja
-    loss: Literal["answers", "all"] = "answers"
-    overlong: Literal["truncate", "drop", "refuse"] = "truncate"
-
-    def __post_init__(self) -> None:
-        if self.template and self.template_file:
-            raise Refusal("give either `template` or `template_file`, not both.", "template_file")
-
-
-@dataclass(frozen=True)
-class Lora:
-    shorthand: ClassVar[str] = "rank"
-
-    rank: Annotated[int, whole_number(1, 4096)] = 16
-    alpha: Positive | None = None  # twice the rank
-    targets: tuple[str, ...] = ()  # patterns of the matrices that get an adapter; by default the blocks'
-    train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha else 2.0
 
 
 @dataclass(frozen=True)
@@ -149,53 +39,6 @@ class Export:
 
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     shard_bytes: Count = 5_000_000_000
-
-
-@dataclass(frozen=True)
-class Rule:
-    """Settings for the parameters whose names match a glob. Later rules win."""
-
-    match: str  # alternatives are separated by |
-    name: OptimizerName | None = None
-    multiple: NonNegative | None = None
-    weight_decay: NonNegative | None = None
-    join: bool | None = None  # Muon takes those of one mixer or feed-forward part as one matrix
-    transpose: bool | None = None  # Muon's scaling takes a matrix's outputs for its inputs
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    shorthand: ClassVar[str] = "name"
-
-    name: OptimizerName = cast(OptimizerName, _Usual("muon"))  # noqa: RUF009, a str
-    weight_decay: NonNegative | None = None  # of matrices; norm gains never decay
-    clip: NonNegative = 1.0  # the largest global gradient norm; 0 for none
-    betas: tuple[BelowOne, ...] | None = None
-    eps: Positive = 1e-8
-    momentum: BelowOne | None = None  # Muon's
-    momentum_warmup: Natural | None = None  # steps over which it rises from two thirds of its value
-    muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
-    multiples: dict[str, NonNegative] = field(default_factory=dict)  # of the base rate, by role
-    rules: tuple[Rule, ...] = ()
-
-    def __post_init__(self) -> None:
-        if self.betas is not None and len(self.betas) != 2:
-            raise Refusal("expected two numbers, like [0.9, 0.95].", "betas")
-        for name in _MUON_KEYS:
-            if getattr(self, name) is not None and not self.uses_muon:
-                raise Refusal("has no effect without Muon. Remove it.", name)
-
-    @property
-    def is_left_open(self) -> bool:
-        """Whether nothing says which optimizer it is."""
-        for_muon = (rule.join is not None or rule.transpose is not None for rule in self.rules)
-        return isinstance(self.name, _Usual) and not any(
-            [*for_muon, *(getattr(self, key) is not None for key in _MUON_KEYS)]
-        )
-
-    @property
-    def uses_muon(self) -> bool:
-        return "muon" in (self.name, *(rule.name for rule in self.rules))
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def to_settings(flags: Flags, spec: ModelSpec, samples: dict[str, int]) -> dict[
     return {
         "seed": flags.seed % 2**63,
         "sources": {
-            name: {"path": flags.stages[name], "format": "hermes"}
+            name: {"path": flags.stages[name], "format": "hermes", "kind": "text"}
             | order
             | {"tokens_per_pass": samples[name] // flags.rows_per_step * tokens_per_step}
             for name in steps

@@ -1,0 +1,81 @@
+"""The run file's sections on how weights are updated."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Literal, cast
+
+from lehr.config.values import (
+    BelowOne,
+    Natural,
+    NonNegative,
+    Positive,
+    whole_number,
+)
+from lehr.errors import Refusal
+
+OptimizerName = Literal["muon", "adamw"]
+_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
+
+
+class _Usual(str):
+    """A default that can be told from the same word written out."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Settings for the parameters whose names match a glob. Later rules win."""
+
+    match: str  # alternatives are separated by |
+    name: OptimizerName | None = None
+    multiple: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    join: bool | None = None  # Muon takes those of one mixer or feed-forward part as one matrix
+    transpose: bool | None = None  # Muon's scaling takes a matrix's outputs for its inputs
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    shorthand: ClassVar[str] = "name"
+
+    name: OptimizerName = cast(OptimizerName, _Usual("muon"))  # noqa: RUF009, a str
+    weight_decay: NonNegative | None = None  # of matrices; norm gains never decay
+    clip: NonNegative = 1.0  # the largest global gradient norm; 0 for none
+    betas: tuple[BelowOne, ...] | None = None
+    eps: Positive = 1e-8
+    momentum: BelowOne | None = None  # Muon's
+    momentum_warmup: Natural | None = None  # steps over which it rises from two thirds of its value
+    muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
+    multiples: dict[str, NonNegative] = field(default_factory=dict)  # of the base rate, by role
+    rules: tuple[Rule, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.betas is not None and len(self.betas) != 2:
+            raise Refusal("expected two numbers, like [0.9, 0.95].", "betas")
+        for name in _MUON_KEYS:
+            if getattr(self, name) is not None and not self.uses_muon:
+                raise Refusal("has no effect without Muon. Remove it.", name)
+
+    @property
+    def is_left_open(self) -> bool:
+        """Whether nothing says which optimizer it is."""
+        for_muon = (rule.join is not None or rule.transpose is not None for rule in self.rules)
+        return isinstance(self.name, _Usual) and not any(
+            [*for_muon, *(getattr(self, key) is not None for key in _MUON_KEYS)]
+        )
+
+    @property
+    def uses_muon(self) -> bool:
+        return "muon" in (self.name, *(rule.name for rule in self.rules))
+
+
+@dataclass(frozen=True)
+class Lora:
+    shorthand: ClassVar[str] = "rank"
+
+    rank: Annotated[int, whole_number(1, 4096)] = 16
+    alpha: Positive | None = None  # twice the rank
+    targets: tuple[str, ...] = ()  # patterns of the matrices that get an adapter; by default the blocks'
+    train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
