@@ -91,6 +91,7 @@ def test_each_form_is_worded_as_lm_eval_words_it(suffix, record, context, choice
         ({"answer": ""}, "none of its 2 choices"),
         ({"choices": ["a", ""]}, "none of them empty"),
         ({"choices": "ab"}, "not text and a list of texts"),
+        ({"choices": '["1", "2"]', "answer": "1"}, "both a choice and an index"),
         ({"context": None}, "not text and a list of texts"),
     ],
 )

@@ -115,6 +115,20 @@ def test_a_finished_run_takes_a_phase_of_samples(space, tuning):
     assert "has no chat template" in space.lehr("generate", "out/phases/main", "--chat", expect=2).err
 
 
+def test_samples_that_are_only_evaluated_leave_the_model_alone(space, tuning):
+    write_base()
+    tuning(sources={"text": "data.jsonl"}, eval={"sources": {"chats": "chats.jsonl"}})
+    space.train()
+    final = SavedModel.open("out/final")
+    assert (final.spec.vocab_size, final.tokenizer().chat_template) == (257, None)
+    scored = space.json("eval", "out", "--data", "chats.jsonl")["loss"]
+    assert space.metrics()[-1]["eval_loss"] == pytest.approx(scored, rel=1e-4)
+    assert (
+        "lacks the tokens"
+        in space.lehr("eval", "out", "--data", "chats.jsonl", "--template", "chatml", expect=2).err
+    )
+
+
 def test_frozen_parameters_stay_as_they_were(space, tuning):
     names = write_base(template="chatml").state_dict().keys()
     tuning(freeze=["embedding", "blocks.0", "*norm*"])
@@ -153,6 +167,7 @@ def test_lora_needs_weights_and_trains_the_rows_of_new_tokens(space, tuning):
     write_base(tie_embeddings=False)
     assert space.json("plan", "run.yaml", "lora=4")["lora"]["train"] == ["embedding", "head"]
     assert space.json("plan", "run.yaml", "lora=4", "chat=human")["lora"]["train"] == []
+    assert "cannot learn to write new tokens" in space.lehr("plan", "run.yaml", "freeze=[head]").err
     assert "adapts trained weights" in space.refusal("lora=4", "model=1m")
 
 
@@ -194,6 +209,8 @@ def test_an_export_has_its_dtype_shards_and_card(space, tuning):
     )
     assert str(space.path) not in card
 
+    space.lehr("export", "out", "exact")
+    assert_same_tensors(dict(SavedModel.open("exact").tensors()), space.weights("out", "checkpoints/step-6"))
     space.lehr("export", "out/checkpoints/step-6", "half", "--dtype", "fp16")
     assert json.loads(Path("half/config.json").read_text())["dtype"] == "float16"
     assert Path("half/README.md").read_text(encoding="utf-8") == card

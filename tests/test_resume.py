@@ -305,3 +305,10 @@ def test_settings_that_could_have_no_effect_are_named(phased):
     )
     phased.train("--stop-after", 9)
     assert "lr.peak" in phased.refusal("lr.peak=0.5")  # only phases that are over use it
+
+
+def test_a_run_file_with_fewer_keys_is_no_edit(space):
+    space.train("--stop-after", 3)
+    Path("out/run.yaml").write_text(Path("out/run.yaml").read_text().replace("freeze: []\n", ""))
+    assert "Note" not in space.train().err
+    assert "phases.0.steps=" in space.lehr("train", "out", "phases.0.epochs=9").err

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from chat_support import TEMPLATES, answers_of, chat, chats, samples_in, write_tokenizer
+import tokenizers
+from chat_support import TEMPLATES, answers_of, chat, chats, samples_in, write_base, write_tokenizer
 from support import write_jsonl
 from transformers import AutoTokenizer
 
@@ -44,11 +45,7 @@ def write(space):
 
 @pytest.mark.parametrize(
     ("shape", "suffix"),
-    [
-        (shape, suffix)
-        for shape in SHAPES
-        for suffix in ("json", "parquet", "arrow" if shape == "turns" else "csv")
-    ],
+    [(shape, suffix) for shape in SHAPES for suffix in ("json", "csv", "parquet", "arrow")],
 )
 def test_each_shape_is_recognised_in_each_format(space, write, shape, suffix):
     record, path = SHAPES[shape], Path(f"chats.{suffix}")
@@ -70,14 +67,16 @@ def test_each_shape_is_recognised_in_each_format(space, write, shape, suffix):
     assert answers_of(labels, tokenizer) == ["2, naturally<|im_end|>"]
 
 
-def test_fields_can_be_mapped_and_a_text_field_wins_unless_told(space, write):
+def test_fields_can_be_mapped_and_a_text_field_wins_in_pretraining(space, write):
     record = {"q": "Why?", "a": 42, "text": "plain"}
     write([record], source={"path": "chats.jsonl", "fields": {"prompt": "q", "completion": "a"}}, chat="bare")
     [(ids, _)], tokenizer = samples_in(space)
     assert tokenizer.decode(ids) == "Why?42<|eos|>"
-    assert "has none of" in space.refusal("sources.chats.fields.system=missing")
+    assert "`missing` as `system`" in space.refusal("sources.chats.fields.system=missing")
     write([SHAPES["alpaca"] | {"text": "plain " * 200}])
-    assert "set `kind: samples`" in space.lehr("plan", "run.yaml").err
+    assert "read as text. Or set sources.chats.kind=samples" in space.lehr("plan", "run.yaml").err
+    write_base()
+    assert "read as samples" in space.lehr("plan", "run.yaml", "model=base").err
     assert (
         space.json("plan", "run.yaml", "sources.chats.kind=samples")["sources"]["chats"]["samples"]["count"]
         == 1
@@ -162,6 +161,71 @@ def test_lehrs_templates_are_exported_with_their_stop(space, write, settings, te
     assert ids[-1] in np.ravel(
         json.loads(Path("out/final/generation_config.json").read_text())["eos_token_id"]
     )
+
+
+@pytest.mark.parametrize(
+    ("record", "text", "answers"),
+    [
+        ({"prompt": "p", "input": 0, "completion": "c"}, "p\n0c", ["c"]),
+        (
+            {"instruction": "i", "input": float("nan"), "output": "o", "history": [["q", "a"]]},
+            "qaio",
+            ["a", "o"],
+        ),
+        ({"prompt": chat("q", "a", "p")["messages"], "completion": "c", "system": "s"}, "s\n\nqapc", ["c"]),
+    ],
+)
+def test_no_field_of_a_sample_is_lost_or_misread(space, write, record, text, answers):
+    write([record], chat="bare")
+    [(ids, labels)], tokenizer = samples_in(space)
+    assert tokenizer.decode(ids).replace("<|eos|>", "") == text
+    assert answers_of(labels, tokenizer) == [f"{answer}<|eos|>" for answer in answers]
+
+
+def test_tool_calls_are_trained_as_they_were_written_or_refused(space, write):
+    def call(**arguments):
+        calls = [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+        return {
+            "messages": [*chat("q")["messages"], {"role": "assistant", "content": None, "tool_calls": calls}]
+        }
+
+    pyarrow.parquet.write_table(pa.Table.from_pylist([call(city="A"), call(zone="B")]), "calls.parquet")
+    turns = [
+        {"from": "human", "value": "q"},
+        {"from": "function_call", "value": '{"name": "f", "arguments": {}}'},
+    ]
+    write_tokenizer("plain", "chatml")
+    calling = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}"
+    write_tokenizer("tok", TEMPLATES["chatml"].replace("{{ m.content }}", calling))
+    write([{"conversations": turns}], source={"path": ["calls.parquet", "chats.jsonl"]}, tokenizer="tok")
+    samples, tokenizer = samples_in(space)
+    answers = {
+        answer.removesuffix("<|im_end|>") for _, labels in samples for answer in answers_of(labels, tokenizer)
+    }
+    assert answers == {'{"city": "A"}', '{"zone": "B"}', "{}"}
+    assert "it has no form for tools" in space.refusal("tokenizer=plain")
+
+
+def test_a_bare_answer_gets_no_space_from_a_sentencepiece_tokenizer(space, write):
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: n for n, x in enumerate(["</s>", *"▁\nabc"])}, [])
+    )
+    backend.normalizer = tokenizers.normalizers.Prepend("▁")
+    backend.add_tokens([tokenizers.AddedToken("</s>", normalized=False, special=True)])
+    backend.save("pieces.json")
+    write([chat("a", "bc")], chat="bare", tokenizer="pieces.json")
+    assert samples_in(space)[0][0][0] == [1, 3, 4, 5, 0]
+
+
+def test_an_epoch_of_several_sources_or_batch_sizes_takes_every_sample(space, write):
+    write_jsonl("one.jsonl", [chat("the only", "one")])
+    write(
+        chats(70), 64, sources={"chats": "chats.jsonl", "one": "one.jsonl"}, chat="bare", tokens_per_step=256
+    )
+    assert len({tuple(ids) for ids, _ in samples_in(space)[0]}) == 71
+    phases = [{"epochs": 1, "seq_len": 64, "tokens_per_step": 64 * rows} for rows in (64, 1, 7)]
+    write(phases=phases, chat="bare", tokens_per_step=None)
+    assert set(Counter(tuple(ids) for ids, _ in samples_in(space)[0]).values()) == {3}
 
 
 def test_a_bare_prompt_shares_no_token_with_its_answer(space, write):

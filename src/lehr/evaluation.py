@@ -1,10 +1,9 @@
 """Held-out loss. The rows are fixed and nothing is random, so the same weights give the same number."""
 
-import logging
 import math
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from lehr.config.run import Chat, Source
 from lehr.config.values import TokenCount
 from lehr.data.batches import Batch, evaluation_batches
 from lehr.data.cache import Cache
-from lehr.data.chat import usual_template
 from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
 from lehr.errors import Refusal
@@ -27,9 +25,7 @@ from lehr.resolve.execution import FAST_PASS_TOKENS
 from lehr.resolve.job import Job
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import SourceData
-from lehr.resolve.tokenizer import check_vocabulary, with_chat
-
-log = logging.getLogger(__name__)
+from lehr.resolve.tokenizer import check_vocabulary, for_scoring
 
 MIN_SHARE = 0.05  # of the evaluation's tokens, so that a source with a small weight has a usable loss too
 MAX_DEFAULT_SEQ_LEN = 2048
@@ -112,12 +108,9 @@ def evaluate_model(
     bos = tokenizer.leading_ids if saved.packing.get("separators") == "bos_eos" else []
     data = SourceData.find("--data", source, 0, 0, cache, patient=True)
     if data.source.has_samples:
-        if not (chat.template or chat.template_file) and usual_template(tokenizer) == "chatml":
-            log.warning(
-                f"{saved.reference} has no chat template, so samples are scored as `--template human`."
-            )
-            chat = replace(chat, template="human")
-        tokenizer, _ = with_chat(tokenizer, chat, is_kept=False)
+        tokenizer, chat = for_scoring(tokenizer, chat)
+    elif chat != Chat():
+        raise Refusal("--template has no effect on plain text. Leave it out.")
     data.store(Preparer(cache, tokenizer, bos))
     check_vocabulary(tokenizer, saved.spec.vocab_size, [data])
     manifest, isolate = data.stores[0].manifest, saved.packing.get("isolate_documents", False)

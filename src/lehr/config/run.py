@@ -54,6 +54,11 @@ class Phase:
     reset_optimizer: bool = False
 
     @property
+    def source_names(self) -> list[str]:
+        """Those that its mix gives a share."""
+        return [name for name, weight in (self.mix or {}).items() if weight]
+
+    @property
     def has_budget(self) -> bool:
         return any((self.tokens, self.steps, self.epochs))
 
@@ -73,10 +78,11 @@ class Evaluation:
     def __post_init__(self) -> None:
         if self.holdout is not None and self.sources and self.enabled:
             raise Refusal("give either `holdout` or `sources`, not both.", "holdout")
-        for name in (name for name, source in self.choices.items() if source.hub):
-            raise Refusal(
-                "questions are read from files. Download them, and give their `path`.", f"choices.{name}"
-            )
+        for name, source in self.choices.items():
+            if not source.path or source != Source(
+                source.path, format=source.format, encoding=source.encoding
+            ):
+                raise Refusal("questions take only `path`, `format` and `encoding`.", f"choices.{name}")
         buckets = exact(self.holdout or 0.0) * HOLDOUT_BUCKETS
         if self.holdout is not None and (buckets.denominator != 1 or not (buckets or not self.enabled)):
             raise Refusal("expected a multiple of 0.01% above 0. For none, write `eval: off`.", "holdout")
@@ -189,9 +195,13 @@ class Run:
         _check_mix(self.eval.mix, self.eval.sources or self.sources, "eval.mix")
 
     @property
+    def has_samples(self) -> bool:
+        return any(source.has_samples for source in self.sources.values())
+
+    @property
     def isolates(self) -> bool:
         """Whether some rows hold documents or samples that must not see each other."""
-        return self.isolate_documents or any(source.has_samples for source in self.sources.values())
+        return self.isolate_documents or self.has_samples
 
     @property
     def phase_names(self) -> list[str]:

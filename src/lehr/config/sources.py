@@ -18,6 +18,7 @@ MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
 SAMPLE_FIELDS = (
     "instruction",
     "input",
+    "history",
     "output",
     "prompt",
     "completion",

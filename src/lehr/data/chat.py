@@ -13,6 +13,7 @@ import numpy as np
 
 from lehr.data.cache import key_of
 from lehr.data.conversations import Message
+from lehr.data.pieces import encode_pieces
 from lehr.data.templates import Span, Template, TemplateError
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
@@ -22,10 +23,6 @@ ROLE_TOKENS = ("<|user|>", "<|assistant|>", "<|end_of_turn|>")
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 _START = "{{ bos_token }}"
-_NO_TOOLS = (
-    "{% if tools or messages | selectattr('tool_calls') | list %}"
-    "{{ raise_exception('it has no form for tools') }}{% endif %}"
-)
 _EACH = "{% for message in messages %}"
 TEMPLATES = {
     "roles": _EACH + "<|{{ message['role'] }}|>{{ message['content'] }}<|end_of_turn|>{% endfor %}"
@@ -60,11 +57,7 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
             raise Refusal(f"the tokenizer has none. Choose from: {', '.join(TEMPLATES)}.", "chat.template")
     elif name in TEMPLATES:
         tokenizer = tokenizer.with_tokens({"roles": ROLE_TOKENS, "chatml": CHATML_TOKENS}.get(name, ()))
-        text = (
-            _NO_TOOLS
-            + _START * bool(tokenizer.leading_ids and "bos_token" in tokenizer.settings)
-            + TEMPLATES[name]
-        )
+        text = _START * bool(tokenizer.leading_ids and "bos_token" in tokenizer.settings) + TEMPLATES[name]
     else:
         text = read_text(Path(name), limit_mb=16)
     stop = tokenizer.backend.token_to_id(Template(text, tokenizer).terminator)
@@ -100,23 +93,24 @@ class ChatEncoder:
 
     def encode(self, samples: list[tuple[str, list[Span]]]) -> list[tuple[list[int], np.ndarray]]:
         """Each text's ids, and for each id whether any of its characters is in an answer."""
-        if not samples:
-            return []
-        # Nothing stands between a bare prompt and its answer, so one token could hold a part of both.
-        is_bare = self.template.text.endswith(TEMPLATES["bare"])
-        cuts = [[0, *(chain(*answers) if is_bare else ()), len(text)] for text, answers in samples]
-        parts = [
-            text[a:b] for (text, _), edges in zip(samples, cuts, strict=True) for a, b in pairwise(edges)
-        ]
-        encodings, results = iter(self._plain.encode_all(parts, offsets=True)), []
-        for (_, answers), edges in zip(samples, cuts, strict=True):
-            own = [(next(encodings), start) for start in edges[:-1]]
-            ids = [token for encoding, _ in own for token in encoding.ids]
-            offsets = np.concatenate(
-                [np.array(e.offsets, np.int64).reshape(-1, 2) + start for e, start in own]
-            )
-            mask = np.zeros(len(ids), bool)
+        if self.template.text.endswith(TEMPLATES["bare"]):
+            return [self._encode_apart(text, answers) for text, answers in samples]
+        encodings, results = self._plain.encode_all([text for text, _ in samples], offsets=True), []
+        for encoding, (_, answers) in zip(encodings, samples, strict=True):
+            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            mask = np.zeros(len(starts), bool)
             for start, end in answers:
-                mask |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
-            results.append((ids, mask))
+                mask |= (ends > start) & (starts < end)
+            results.append((encoding.ids, mask))
         return results
+
+    def _encode_apart(self, text: str, answers: list[Span]) -> tuple[list[int], np.ndarray]:
+        """Nothing stands between a bare prompt and its answer, so one token could hold a part of both.
+
+        A later part is encoded behind a line break, or some tokenizers would begin it with a space.
+        """
+        edges = pairwise([0, *chain(*answers), len(text)])
+        parts = list(
+            encode_pieces(self._plain, [("\n" if start else "", text[start:end]) for start, end in edges])
+        )
+        return list(chain(*parts)), np.repeat(np.arange(len(parts)) % 2 == 1, list(map(len, parts)))

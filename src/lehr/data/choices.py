@@ -26,6 +26,10 @@ class Question(Record):
     answer: int
 
 
+class _Ambiguous(Exception):
+    pass
+
+
 def read_questions(source: Source) -> list[Question]:
     questions = []
     for file in discover(source)[0]:
@@ -66,6 +70,8 @@ class _QuestionForm:
                 isinstance(text, str) for text in (context, *choices)
             ):
                 raise TypeError
+        except _Ambiguous as doubt:
+            return BadRecord(line, str(doubt))
         except (TypeError, AttributeError, KeyError, ValueError, RecursionError):
             return BadRecord(line, f"has {shape} fields, but not text and a list of texts in them.")
         if len(choices) < 2 or not all(choices):
@@ -125,9 +131,15 @@ def _arc(question: str, choices: Any, key: Any) -> Wording:
 
 
 def _plain(context: str, choices: Any, answer: Any) -> Wording:
-    choices = _parsed(choices)
-    names = [_numbers(choices), list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")]
-    return context, choices, [choices, *names] if isinstance(answer, str) else names, str(answer)
+    is_cell, choices = isinstance(choices, str), _parsed(choices)
+    numbers, letters = _numbers(choices), list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    if isinstance(answer, str) and answer in choices:
+        if is_cell and answer in numbers and choices.index(answer) != int(answer):
+            raise _Ambiguous(
+                f"has the answer `{answer}`, which is both a choice and an index. Give its letter."
+            )
+        return context, choices, [choices], answer
+    return context, choices, [numbers, letters], str(answer).strip().removesuffix(".0")
 
 
 _WORDINGS: dict[str, Any] = {"HellaSwag": _hellaswag, "ARC": _arc, "plain": _plain}

@@ -1,6 +1,8 @@
 """Records of instructions, completions and chats, each read as a list of messages."""
 
 import json
+import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +20,11 @@ SHAPES = (
     ("instruction", "output"),
     ("prompt", "completion"),
 )
-OPTIONAL = ("input", "system", "tools")
+OPTIONAL = ("input", "history", "system", "tools")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+_MESSAGES_AS_JSON = re.compile(r'\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]', re.DOTALL)
 
 Message = dict[str, Any]
 
@@ -46,6 +50,8 @@ class SampleForm:
 
     def missing(self, names: Iterable[str]) -> str:
         shapes = ", ".join(" with ".join(f"`{name}`" for name in shape) for shape in SHAPES)
+        if mapped := ", ".join(f"`{theirs}` as `{ours}`" for ours, theirs in self.source.fields.items()):
+            return f"makes no sample with {mapped} (its fields: {listed(names)}). A sample has {shapes}."
         return f"has none of {shapes} (its fields: {listed(names)}). Map its own names with `fields`."
 
     def record(self, fields: Any, line: int) -> Record | BadRecord:
@@ -57,7 +63,7 @@ class SampleForm:
         )
         if not found:
             return BadRecord(line, self.missing(fields))
-        values = {name: _decoded(fields[theirs]) for name, theirs in found.items()}
+        values = {name: _cleaned(fields[theirs]) for name, theirs in found.items()}
         try:
             messages, tools = _messages(values), values.get("tools") and _list(values["tools"], "tools")
             text = json.dumps([messages, tools], ensure_ascii=False, sort_keys=True, default=str)
@@ -81,33 +87,48 @@ class SampleForm:
         return next((found for found in shapes if mapped.keys() <= found.keys()), {})
 
 
-def _decoded(value: Any) -> Any:
-    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    return None if isinstance(value, float) and math.isnan(value) else value  # as pandas writes an empty cell
 
 
 def _messages(values: dict[str, Any]) -> list[Message]:
+    given = {name: value for name, value in values.items() if value not in (None, "")}
     name = next(iter(values))
-    if name == "instruction":
-        parts = [_text(values[name], name), _text(values.get("input") or "", "input")]
-        messages = _turns("\n".join(filter(None, parts)), "user", name) + _turns(
-            values["output"], "assistant", "output"
-        )
-    elif name == "prompt":
-        messages = _turns(values[name], "user", name) + _turns(
-            values["completion"], "assistant", "completion"
-        )
+    if name in ("instruction", "prompt"):
+        answer = "output" if name == "instruction" else "completion"
+        # An answer within a prompt is context, which `weight: 0` says in OpenAI's format.
+        messages: list[Message] = [
+            turn | {"weight": 0} if turn["role"] == "assistant" else turn
+            for turn in _turns(values[name], "user", name)
+        ]
+        if "input" in given and messages:
+            messages[-1]["content"] = "\n".join(
+                filter(None, (messages[-1]["content"], _text(given["input"], "input")))
+            )
+        messages += _turns(values[answer], "assistant", answer)
     else:
         messages = [_message(item, name) for item in _list(values[name], name)]
     if not messages:
         raise _Unreadable(f"field `{name}` has no message.")
-    system = _text(values.get("system") or "", "system")
-    has_own = messages[0]["role"] == "system"
-    return [{"role": "system", "content": system}, *messages] if system and not has_own else messages
+    messages = _history(given.get("history", [])) + messages
+    if "system" in given and messages[0]["role"] != "system":
+        return [{"role": "system", "content": _text(given["system"], "system")}, *messages]
+    return messages
+
+
+def _history(value: Any) -> list[Message]:
+    pairs = _list(value, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise _Unreadable("field `history` is not a list of pairs of a question and an answer.")
+    turns = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
+    return [{"role": role, "content": _text(text, "history")} for turn in turns for role, text in turn]
 
 
 def _turns(value: Any, role: str, name: str) -> list[Message]:
-    if isinstance(value, list):
-        return [_message(item, name) for item in value]
+    if isinstance(value, list) or (isinstance(value, str) and _MESSAGES_AS_JSON.fullmatch(value)):
+        return [_message(item, name) for item in _list(value, name)]
     return [{"role": role, "content": _text(value, name)}]
 
 
@@ -133,6 +154,13 @@ def _message(item: Any, name: str) -> Message:
         problem = "without `role` and `content`, or `from` and `value`"
         raise _Unreadable(f"field `{name}` has a message {problem} (its keys: {listed(given)}).")
     role = str(given.pop(role_key)).strip().lower()
+    if role == "function_call" and text_key:  # ShareGPT's, with the call as JSON in place of a text
+        calls = _list(f"[{_text(given[text_key], name)}]", name)
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": c} for c in calls],
+        }
     if (role := ROLES.get(role, role)) not in KNOWN_ROLES:
         raise _Unreadable(f"field `{name}` has the role `{role:.40}`. Use system, user, assistant or tool.")
     content = given.pop(text_key) if text_key else ""

@@ -228,7 +228,14 @@ def _table_records(batches: Iterator[pa.RecordBatch], form: Form) -> Records:
         for start in range(0, len(batch), TABLE_ROWS):
             for fields in batch.slice(start, TABLE_ROWS).to_pylist():
                 row += 1
-                yield form.record(fields, row)
+                yield form.record({name: _without_nulls(value) for name, value in fields.items()}, row)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object the keys of all others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 _READERS: dict[str, Callable[[DataFile, Form], Records]] = {

@@ -67,17 +67,15 @@ class Samples:
         return self._tables[seq_len]
 
     def row(self, samples: list[int], seq_len: int) -> PackedRow:
-        inputs, targets = np.full(seq_len, self._padding), np.full(seq_len, IGNORED)
+        inputs, targets = np.full(seq_len, self._padding, np.int64), np.full(seq_len, IGNORED, np.int64)
         starts, filled = np.zeros(seq_len + 1, bool), 0
         for ids, answers in (self._read(sample, seq_len) for sample in samples):
             end, starts[filled] = filled + len(ids), True
-            inputs[filled:end], targets[filled : end - 1] = (
-                ids,
-                np.where(answers[1:], ids[1:].astype(int), IGNORED),
-            )
+            inputs[filled:end] = ids
+            targets[filled : end - 1] = np.where(answers[1:], inputs[filled + 1 : end], IGNORED)
             filled = end
         starts[filled] = True  # the padding is a document of its own
-        return PackedRow(inputs.astype(np.int64), targets.astype(np.int64), starts[:-1], starts[1:])
+        return PackedRow(inputs, targets, starts[:-1], starts[1:])
 
     def origins(self, samples: list[int]) -> Iterator[Origin]:
         for entry in self.index[samples]:
@@ -137,12 +135,6 @@ class SampleStream:
         self._samples, self._name = samples, name
         self._phases = [phase for phase in plan.phases if phase.weights.get(name)]
 
-    def pass_rows(self, seq_len: int) -> int:
-        first = next(phase for phase in self._phases if phase.seq_len == seq_len)
-        return rows_per_pass(
-            len(self._samples.table(seq_len).rows), first.rows_per_step, len(first.mix.names) == 1
-        )
-
     def read(self, start: int, count: int) -> PackedRow:
         return self._samples.row(self.members(start, count), count)
 
@@ -150,12 +142,15 @@ class SampleStream:
         return list(self._samples.origins(self.members(start, count)))
 
     def members(self, start: int, seq_len: int) -> list[int]:
-        name, rows, seed = self._name, self._samples.table(seq_len).rows, self._samples.seed
-        spans = (
-            (p.taken_before[name], p.taken(p.last_step)[name]) for p in self._phases if p.seq_len == seq_len
-        )
-        number = sum(max(0, min(start, end) - begin) for begin, end in spans) // seq_len
-        passes, place = divmod(number, self.pass_rows(seq_len))
+        rows, seed, passes, place = self._samples.table(seq_len).rows, self._samples.seed, 0, 0
+        for phase in self._phases:
+            begin, end = phase.taken_before[self._name], phase.taken(phase.last_step)[self._name]
+            if phase.seq_len == seq_len and begin <= start:
+                if place >= len(rows):  # an earlier phase has ended among the empty rows
+                    passes, place = passes + 1, 0
+                length = rows_per_pass(len(rows), phase.rows_per_step, len(phase.mix.names) == 1)
+                more, place = divmod(place + (min(start, end) - begin) // seq_len, length)
+                passes += more
         if place >= len(rows):
             return []
         return rows[place if seed is None else Permutation(len(rows), seed, passes)[place]]

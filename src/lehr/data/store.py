@@ -50,7 +50,11 @@ class Manifest:
         )
 
     def write(self, folder: Path) -> None:
-        write_json(folder / "store.json", asdict(self))
+        # A store of text stays as an earlier lehr, which may share the cache, reads it.
+        left_out = () if self.has_answers else ("has_answers", "partial_samples")
+        write_json(
+            folder / "store.json", {key: value for key, value in asdict(self).items() if key not in left_out}
+        )
 
     def file_sizes(self, folder: Path) -> dict[Path, int]:
         return {

@@ -61,12 +61,8 @@ def _raise(message: str) -> None:
 
 def _phrases(message: Message) -> Iterator[str]:
     """Words from each part of a message, which survive a template's trimming and quoting."""
-    calls = re.findall(r"'name': '(\w+)'", str(message.get("tool_calls", "")))
-    for part in (
-        *re.split("</?think>", message["content"]),
-        str(message.get("reasoning_content", "")),
-        *calls,
-    ):
+    parts = re.split("</?think>", message["content"])
+    for part in (*parts, str(message.get("reasoning_content", ""))):
         if match := re.search(r"\w+( \w+){0,5}", part):
             yield match[0]
 
@@ -104,6 +100,7 @@ class Template:
     def apply(self, conversation: Conversation) -> Record | BadRecord:
         try:
             text = self.render(conversation.messages, conversation.tools)
+            self._check_tools(text, conversation.messages, conversation.tools)
             answers = list(self._answers(text, conversation.messages, conversation.tools))
         except TemplateError as error:
             return BadRecord(conversation.line, f"does not fit the chat template: {error}.")
@@ -113,54 +110,44 @@ class Template:
         )
         return Rendered(conversation.line, (text,), size, conversation.bucket, answers, is_partial)
 
+    def _check_tools(self, text: str, messages: list[Message], tools: list | None) -> None:
+        """Passed over, a call would teach the model to answer with nothing."""
+        silent = [{key: message[key] for key in message if key != "tool_calls"} for message in messages]
+        has_calls = any(message.get("tool_calls") for message in messages)
+        if (tools and self.render(messages) == text) or (has_calls and self.render(silent, tools) == text):
+            raise TemplateError("it has no form for tools")
+
     def _answers(self, text: str, messages: list[Message], tools: list | None) -> Iterator[Span]:
-        """Each from where generation would begin to the end of its terminator. A blank answer is none."""
+        """Each from where generation would begin to the end of its terminator. Some do not count."""
 
         def content_start(index: int) -> int:
-            marked = [
-                *messages[:index],
-                {"role": messages[index]["role"], "content": MARK},
-                *messages[index + 1 :],
-            ]
+            marked = list(messages)
+            marked[index] = {"role": messages[index]["role"], "content": MARK}
             return len(commonprefix([text, self.render(marked, tools)]))  # noqa: RUF071, of texts
 
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" or not (
-                message["content"].strip() or message.get("tool_calls")
-            ):
+            is_blank = not message["content"].strip() and not message.get("tool_calls")
+            if message["role"] != "assistant" or is_blank or message.get("weight") == 0:
                 continue
             prompt = self.render(messages[:index], tools, prompt=True) if index else None
             start = len(prompt) if prompt is not None and text.startswith(prompt) else content_start(index)
             so_far = text if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
-            limit = len(so_far) if text.startswith(so_far) else content_start(index + 1)
+            turn = text[start : len(so_far) if text.startswith(so_far) else content_start(index + 1)]
             # The last one, since the answer itself may quote it.
-            ends = [
-                found + len(stop) for stop in self.stops if (found := text.rfind(stop, start, limit)) >= 0
-            ]
+            ends = [turn.rindex(stop) + len(stop) for stop in self.stops if stop in turn]
             if not ends:
-                raise TemplateError(
-                    f"message {index + 1} is an answer that it does not end with {self.terminator}"
-                )
-            yield start, max(ends)
+                raise TemplateError(f"it does not end message {index + 1} with {self.terminator}")
+            yield start, start + max(ends)
 
     def _find_terminator(self, tokenizer: Tokenizer) -> str:
+        """The first special token after an answer."""
         text = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}])
         if MARK not in text:
             raise TemplateError("it leaves the answer out")
-        special = {
-            *(token.content for token in tokenizer.backend.get_added_tokens_decoder().values()),
-            *self.tokens.values(),
-        }
-        after = text.rpartition(MARK)[2]
-        if not (
-            found := [
-                (after.index(token), -len(token), token)
-                for token in special
-                if token.strip() and token in after
-            ]
-        ):
+        after, special = text.rpartition(MARK)[2], {*tokenizer.added_tokens, *self.tokens.values()}
+        if not (found := [token for token in special if token.strip() and token in after]):
             raise TemplateError("no special token follows an answer, so a model could not learn to stop")
-        return min(found)[2]
+        return min(found, key=lambda token: (after.index(token), -len(token)))
 
     def _check_answers(self) -> None:
         roles = ("user", "assistant") * 2

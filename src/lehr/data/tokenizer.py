@@ -114,6 +114,10 @@ class Tokenizer:
             return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
         return template
 
+    @cached_property
+    def added_tokens(self) -> set[str]:
+        return {token.content for token in self.backend.get_added_tokens_decoder().values()}
+
     @property
     def named_tokens(self) -> dict[str, str]:
         """`eos_token` and its kin, which a chat template may use."""
@@ -159,8 +163,7 @@ class Tokenizer:
 
     def with_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
         """Those in angle brackets become special tokens, which decoding may leave out."""
-        known = {token.content for token in self.backend.get_added_tokens_decoder().values()}
-        if not (new := [token for token in tokens if token not in known]):
+        if not (new := [token for token in tokens if token not in self.added_tokens]):
             return self
         copy = tokenizers.Tokenizer.from_str(self.definition)
         for token in new:

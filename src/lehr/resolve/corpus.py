@@ -10,14 +10,14 @@ from lehr.data.batches import Batches
 from lehr.data.cache import Cache
 from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
-from lehr.data.samples import Samples, SampleStream
+from lehr.data.samples import Samples, SampleStream, rows_per_pass
 from lehr.data.selection import Selection
 from lehr.data.stream import Stream
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
 from lehr.resolve.sources import SourceData, about
-from lehr.resolve.tokenizer import open_tokenizer, with_chat
+from lehr.resolve.tokenizer import for_scoring, open_tokenizer, with_chat
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,12 @@ class Corpus:
         self.vocab_size: int | None = None
         self.chat: Chat | None = None  # with its template chosen, if there are samples
         self.added_tokens = 0
-        may_peek = not may_estimate or bool(run.model and run.model.pretrained)
+        is_tuning = bool(run.model and run.model.pretrained)
 
         def find(section: str, sources: dict[str, Source], buckets: int) -> dict[str, SourceData]:
             return {
                 name: SourceData.find(
-                    f"{section}.{name}", source, buckets, run.seed, self.cache, not may_estimate, may_peek
+                    f"{section}.{name}", source, buckets, run.seed, self.cache, not may_estimate, is_tuning
                 )
                 for name, source in sources.items()
             }
@@ -88,16 +88,17 @@ class Corpus:
         if self.tokenizer is None:
             return
         with_samples, own_size = [data for data in self.all if data.source.has_samples], self.tokenizer.size
-        self.tokenizer = self.tokenizer.with_tokens(run.tokenizer.add)
-        if with_samples:
-            self.tokenizer, self.chat = with_chat(
-                self.tokenizer, run.chat or Chat(), kept_tokenizer is not None
-            )
+        self.tokenizer = encoding = self.tokenizer.with_tokens(run.tokenizer.add)
+        if any(data.source.has_samples for data in training):
+            self.tokenizer, self.chat = with_chat(encoding, run.chat or Chat(), kept_tokenizer is not None)
+            encoding = self.tokenizer
+        elif with_samples:
+            encoding, self.chat = for_scoring(encoding, run.chat or Chat())
         elif run.chat:
             raise Refusal("has no effect, as no source has samples. Remove it.", "chat")
         self.vocab_size, self.added_tokens = self.tokenizer.size, self.tokenizer.size - own_size
         bos = self.tokenizer.leading_ids if run.separators == "bos_eos" else []
-        self._preparer = Preparer(self.cache, self.tokenizer, bos)
+        self._preparer = Preparer(self.cache, encoding, bos)
         for data in self.all:
             data.open_stored(self._preparer)
         whole = [d for d in self.all if (d.source.has_samples or not d.source.hub) and not d.is_exact]
@@ -158,7 +159,8 @@ class Corpus:
         """In tokens of the plan. For samples, that is their rows in the first phase that takes any."""
         data, first = self.training[name], next((p for p in plan.phases if name in p.mix.names), None)
         if data.samples and first:
-            return SampleStream(data.samples.training, plan, name).pass_rows(first.seq_len) * first.seq_len
+            rows = len(data.samples.training.table(first.seq_len).rows)
+            return first.seq_len * rows_per_pass(rows, first.rows_per_step, len(first.mix.names) == 1)
         return data.pass_tokens(run.chunk_length or 1)
 
     def streams(self, run: Run) -> dict[str, Stream | SampleStream]:
@@ -221,6 +223,6 @@ class Corpus:
 
 def _sample_rows(name: str, samples: Samples, run: Run) -> int:
     """The row length of the first phase that trains on them, or else the longest; 0 if they make no row."""
-    lengths = [phase.seq_len or 1 for phase in run.phases if (phase.mix or {}).get(name)]
+    lengths = [phase.seq_len or 1 for phase in run.phases if name in phase.source_names]
     seq_len = lengths[0] if lengths else max(phase.seq_len or 1 for phase in run.phases)
     return seq_len if samples.table(seq_len).rows else 0

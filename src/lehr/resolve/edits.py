@@ -46,6 +46,11 @@ def changes(old: Run, new: Run) -> dict[str, str]:
     """By dotted key: "old → new"."""
     before, after = (dict(_flattened(run_to_mapping(run))) for run in (old, new))
     keys = [key for key in before | after if before.get(key) != after.get(key) and key != "output"]
+    keys = [
+        key
+        for key in keys
+        if not key.endswith(".kind") or {before.get(key), after.get(key)} != {None, "text"}
+    ]
     return {key: f"{before.get(key, 'not set')} → {after.get(key, 'not set')}" for key in keys}
 
 

@@ -21,8 +21,7 @@ LORA_RATE_FACTOR, HIGHEST_RATE = 10, 1e-3
 
 def is_fine_tuning(run: Run) -> bool:
     """Trained weights that start on samples, or learn through LoRA."""
-    mix = run.phases[0].mix or dict.fromkeys(run.sources, 1.0)
-    on_samples = any(run.sources[name].kind == "samples" for name, weight in mix.items() if weight)
+    on_samples = any(run.sources[name].has_samples for name in run.phases[0].source_names or run.sources)
     return bool(run.model and run.model.pretrained and (on_samples or run.lora))
 
 
@@ -49,29 +48,28 @@ def peak_rate(run: Run, spec: ModelSpec) -> float:
 
 
 def is_all_samples(phase: Phase, sources: Mapping[str, SourceData]) -> bool:
-    return all(sources[name].samples for name, weight in (phase.mix or {}).items() if weight)
+    return all(sources[name].samples for name in phase.source_names)
 
 
 def samples_of(phase: Phase, sources: Mapping[str, SourceData]) -> list[Samples]:
     """Of the phase's sources that have samples, and are stored."""
-    parts = (sources[name].samples for name, weight in (phase.mix or {}).items() if weight)
+    parts = (sources[name].samples for name in phase.source_names)
     return [part.training for part in parts if part]
 
 
 def row_length(parts: list[Samples], context_length: int | None) -> int:
     """Long enough for every sample and for full rows, as far as the model allows."""
-    longest, limit = max(int(part.index["length"].max()) for part in parts), context_length or LONGEST_ROW
+    longest = max(int(part.index["length"].max()) for part in parts)
     length = 2 ** math.ceil(math.log2(max(SHORTEST_ROW, longest)))
+    limit, ample = min(LONGEST_ROW, context_length or LONGEST_ROW), MOST_SAMPLES_PER_ROW * _mean_length(parts)
 
     def is_loose(part: Samples) -> bool:
         """A last row that is not full does not count, as longer rows would not help it."""
         return part.table(length).tokens < FULL_SHARE * length * (len(part.table(length).rows) - 1)
 
-    while length < min(limit, LONGEST_ROW, MOST_SAMPLES_PER_ROW * _mean_length(parts)) and any(
-        map(is_loose, parts)
-    ):
+    while length < min(limit, ample) and any(map(is_loose, parts)):
         length *= 2
-    return min(length, limit, LONGEST_ROW)
+    return min(length, limit)
 
 
 def tokens_per_step(parts: list[Samples], seq_len: int) -> int:
@@ -91,20 +89,16 @@ def _mean_length(parts: list[Samples]) -> float:
 
 def pass_tokens(phase: Phase, tokens_per_step: int, sources: Mapping[str, SourceData]) -> dict[str, int]:
     """The rows of one pass over each of the phase's sources of samples, in tokens."""
-    seq_len, names = phase.seq_len or 1, [name for name, weight in (phase.mix or {}).items() if weight]
-    rows = {
-        name: len(split.training.table(seq_len).rows) for name in names if (split := sources[name].samples)
-    }
-    return {
-        name: seq_len * rows_per_pass(rows[name], tokens_per_step // seq_len, len(names) == 1)
-        for name in rows
-    }
+    seq_len, is_alone, tokens = phase.seq_len or 1, len(phase.source_names) == 1, {}
+    for name in phase.source_names:
+        if split := sources[name].samples:
+            rows = len(split.training.table(seq_len).rows)
+            tokens[name] = seq_len * rows_per_pass(rows, tokens_per_step // seq_len, is_alone)
+    return tokens
 
 
 def check_rows(run: Run, sources: Mapping[str, SourceData]) -> None:
-    uses = (
-        (name, phase.seq_len) for phase in run.phases for name, weight in (phase.mix or {}).items() if weight
-    )
+    uses = ((name, phase.seq_len) for phase in run.phases for name in phase.source_names)
     for name, seq_len in dict.fromkeys(uses):
         if sources[name].samples and seq_len:
             count_overlong(sources[name], seq_len, run.chat or Chat())

@@ -11,6 +11,7 @@ from lehr.config import PRESETS, ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schema import locate
+from lehr.config.trainable import trainable
 from lehr.config.treatment import treatments_in
 from lehr.errors import Refusal
 from lehr.parallel.hardware import Hardware, detect
@@ -96,6 +97,11 @@ class _Resolver:
                 run = replace(run, kernels=choose_kernels(run, spec, plan, self.hardware))
             execution.warn_if_synced(self.folder.path)
             corpus.store_for(run, plan)
+        for index, phase in enumerate(self.asked.phases if finished else ()):
+            if phase.steps == request.phases[index].steps and (phase.epochs or phase.tokens):
+                log.warning(
+                    f"The smallest budget counts. To go on, clear the steps with `phases.{index}.steps=`."
+                )
         if past:
             edits.report(self.earlier, request, past.record.run, run, past.step, finished)
         if corpus.tokenizer:
@@ -157,6 +163,8 @@ class _Resolver:
         is_kept = past and setting in (past.record.run.tokenizer, past.record.request.tokenizer)
         corpus.open(self.run, self.folder.tokenizer if is_kept and self.folder.tokenizer.exists() else None)
         if past and corpus.tokenizer and corpus.tokenizer.fingerprint != past.record.tokenizer:
+            if corpus.chat and corpus.chat.template == "chatml" and not past.record.run.chat:
+                raise edits.PastChanged("chat", "ChatML adds tokens (`chat: human` does not)", past.step)
             raise edits.PastChanged("tokenizer", "this is another tokenizer", past.step)
         if past and past.record.template not in ("", corpus.template_fingerprint):
             raise edits.PastChanged("chat", "this is another template", past.step)
@@ -173,10 +181,14 @@ class _Resolver:
         if extends and size > rows and not (self.asked.model and self.asked.model.vocab_size):
             log.info(f"The model's tables grow from {rows:,} to {size:,} rows, for the new tokens.")
             model = replace(model, vocab_size=size)
-        has_new = bool(
-            corpus.added_tokens or size > rows or (corpus.chat and corpus.chat.template == "roles")
-        )
-        self.run = fine_tuning.with_lora(self.run, model.spec(corpus.vocab_size), has_new)
+        brings_template = corpus.chat and corpus.chat.template in ("roles", "chatml")
+        has_new = bool(corpus.added_tokens or size > rows or brings_template)
+        spec = model.spec(corpus.vocab_size)
+        self.run = fine_tuning.with_lora(self.run, spec, has_new)
+        if has_new and not any(part.role == "head" for part in trainable(self.run, spec).values()):
+            log.warning(
+                "The head is frozen, so the model cannot learn to write new tokens, or to stop with one."
+            )
         return model
 
     def _request(self, model: Model, spec: ModelSpec) -> Run:

@@ -187,8 +187,12 @@ def locate_tokenizer(reference: str) -> Path:
 
 
 def newest_model(folder: RunFolder) -> Path:
-    if folder.status().get("state") == "finished" and folder.final.exists():
-        return folder.final
+    status = folder.status()
+    if status.get("state") == "finished" and folder.final.exists():
+        is_rounded = (
+            folder.record().run.export.dtype != "fp32" and status["step"] in folder.checkpoint_steps()
+        )
+        return folder.checkpoint(status["step"]).path if is_rounded else folder.final
     if not (step := folder.newest_whole_step()):
         if folder.final.exists():
             return folder.final

@@ -55,6 +55,9 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
 
     for index, (name, phase) in enumerate(zip(run.phase_names, phases, strict=True)):
         phases[index] = phase = _with_rows(replace(phase, name=name), run, spec, sources)
+        if not run.phases[index].mix:  # an epoch then takes every row of every source
+            rows = fine_tuning.pass_tokens(phase, phase.seq_len or 1, sources)
+            phases[index] = replace(phase, mix=_by_size(sizes | rows))
         if (phase.seq_len or 0) > (spec.longest_row or math.inf):
             limit = "position_table" if spec.longest_row == spec.position_table else "context_length"
             problem = f"{phase.seq_len} is more than the model's {limit}, {spec.longest_row}."
@@ -62,6 +65,8 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
     if not phases[0].has_budget and fine_tuning.is_all_samples(phases[0], sources):
         passes = fine_tuning.epochs(fine_tuning.samples_of(phases[0], sources))
         phases[0] = replace(phases[0], epochs=passes if all(d.source.repeat for d in sources.values()) else 1)
+    elif not phases[0].has_budget and is_pretrained and fine_tuning.samples_of(phases[0], sources):
+        phases[0] = replace(phases[0], epochs=1)
     lengths = [phase.seq_len or 1 for phase in phases if not phase.tokens_per_step]
     batch = run.tokens_per_step or (_tokens_per_step(total, math.lcm(*lengths)) if lengths else None)
     if not phases[0].has_budget:
@@ -87,15 +92,17 @@ def _with_rows(phase: Phase, run: Run, spec: ModelSpec, sources: Mapping[str, So
 def in_steps(
     run: Run, pass_tokens: Mapping[str, int], sources: Mapping[str, SourceData] | None = None
 ) -> Run:
-    """Each phase's smallest budget, rounded down to whole steps."""
+    """Each phase's smallest budget, rounded down to whole steps. Epochs of samples round up, to take all."""
     phases = []
     for index, phase in enumerate(run.phases):
         batch = phase.tokens_per_step or run.tokens_per_step
         assert batch
         budgets = {"steps": phase.steps, "tokens": phase.tokens and phase.tokens // batch}
         if phase.epochs:
-            sizes = {**pass_tokens, **(fine_tuning.pass_tokens(phase, batch, sources) if sources else {})}
-            budgets["epochs"] = int(exact(phase.epochs) * _epoch_tokens(phase, sizes) // batch)
+            rows = fine_tuning.pass_tokens(phase, batch, sources) if sources else {}
+            whole = exact(phase.epochs) * _epoch_tokens(phase, {**pass_tokens, **rows}) / batch
+            may_repeat = all(run.sources[name].repeat for name in phase.source_names)
+            budgets["epochs"] = math.ceil(whole) if rows and may_repeat else math.floor(whole)
         steps, key = min((steps, key) for key, steps in budgets.items() if steps is not None)
         if steps == 0:
             raise Refusal(

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 BYTES_PER_TOKEN = 4.2  # for estimates
 LISTED_FILES = 20
+PEEKED_FILES = 5
 SAMPLE_TOKENS = 100_000
 
 
@@ -43,15 +44,15 @@ class SourceData:
         seed: int,
         cache: Cache,
         patient: bool,
-        may_peek: bool = True,
+        is_tuning: bool = False,
     ) -> "SourceData":
         """Lists the files. Unless `patient`, a hub that does not answer is noted and not refused.
 
-        Only with `may_peek` is a hub's first file downloaded, to see whether it holds samples.
+        `is_tuning` says that the run starts from trained weights, where samples are to be expected.
         """
         with about(key):
             if not source.hub:
-                segment = _local_segment(key, source, cache)
+                segment = _local_segment(key, source, cache, is_tuning)
                 return cls(key, segment.source, [segment], buckets)
             from lehr.data import hub
 
@@ -63,7 +64,10 @@ class SourceData:
                 return cls(key, source, [], buckets, unreachable=str(error))
             source = replace(source, revision=commit)
             source = _with_kind(
-                key, source, lambda: _hub_kinds(segments[0].inputs[0], source, cache, may_peek)
+                key,
+                source,
+                is_tuning,
+                lambda: _hub_kinds(segments[0].inputs[0], source, cache, patient or is_tuning),
             )
             return cls(key, source, [replace(segment, source=source) for segment in segments], buckets)
 
@@ -157,7 +161,7 @@ class SourceData:
         if manifest.partial_samples:
             log.warning(
                 f"{self.key}: the chat template leaves out a part of {manifest.partial_samples:,} samples, "
-                "such as reasoning or tool calls. `lehr batch` shows what is trained on."
+                "such as earlier reasoning. `lehr batch` shows what is trained on."
             )
         # Evaluation reads the first segment only, so that storing more never changes it.
         buckets = 0 if manifest.has_answers else self.holdout_buckets  # `pack` holds samples out
@@ -188,13 +192,15 @@ def about(key: str) -> Iterator[None]:
         raise Refusal(str(refusal), refusal.key or key) from None
 
 
-def _with_kind(key: str, source: Source, peek: Callable[[], list[str]]) -> Source:
-    """`kind` stays open for text, which a record with a text field always is."""
+def _with_kind(key: str, source: Source, is_tuning: bool, peek: Callable[[], list[str]]) -> Source:
+    """`kind` stays open for a source that is plainly text."""
     kinds = [] if source.kind or source.fields or source.field != "text" else peek()
+    has_samples = source.has_samples or ("samples" in kinds and (is_tuning or "text" not in kinds))
     if len(kinds) > 1:
-        log.warning(f"{key}: the field `text` is read as plain text. For its samples, set `kind: samples`.")
+        taken, other = ("samples", "text") if has_samples else ("text", "samples")
+        log.warning(f"{key} has both `text` and samples, and is read as {taken}. Or set {key}.kind={other}.")
     try:
-        return replace(source, kind="samples" if source.has_samples or kinds == ["samples"] else None)
+        return replace(source, kind="samples") if has_samples else source
     except Refusal as refusal:
         raise Refusal(str(refusal), f"{key}.{refusal.key}") from None
 
@@ -208,10 +214,12 @@ def _hub_kinds(first: Input, source: Source, cache: Cache, may_peek: bool) -> li
     return (known or "").split()
 
 
-def _local_segment(key: str, source: Source, cache: Cache) -> Segment:
+def _local_segment(key: str, source: Source, cache: Cache, is_tuning: bool = False) -> Segment:
     files, passed_over = discover(source)
-    first = next((file for file in files if file.format != "text"), files[0])
-    source = _with_kind(key, source, lambda: kinds_in(first, source))
+    peeked = (
+        kinds_in(file, source) for file in [file for file in files if file.format != "text"][:PEEKED_FILES]
+    )
+    source = _with_kind(key, source, is_tuning, lambda: next(filter(None, peeked), []))
     if source.has_samples:
         passed_over += [file.path for file in files if file.format == "text"]
         if not (files := [file for file in files if file.format != "text"]):

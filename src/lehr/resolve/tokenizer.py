@@ -75,6 +75,19 @@ def with_chat(tokenizer: Tokenizer, chat: settings.Chat, is_kept: bool) -> tuple
     return with_template(tokenizer, "own" if is_gone else chat.template or chat.template_file or ""), chat
 
 
+def for_scoring(tokenizer: Tokenizer, chat: settings.Chat) -> tuple[Tokenizer, settings.Chat]:
+    """With a template for samples that a model is not trained on, and so cannot get new tokens for."""
+    if not (chat.template or chat.template_file) and usual_template(tokenizer) == "chatml":
+        log.warning("The model has no chat template, so samples are scored in the form `human`.")
+        chat = replace(chat, template="human")
+    scoring, chat = with_chat(tokenizer, chat, is_kept=False)
+    if scoring.size > tokenizer.size:
+        raise Refusal(
+            f"The model lacks the tokens of the template `{chat.template}`. Choose `human` or `bare`."
+        )
+    return scoring, chat
+
+
 def check_vocabulary(tokenizer: Tokenizer, table_size: int, sources: list[SourceData]) -> None:
     way_out = (
         f"but the model's table has {table_size} rows. Set model.vocab_size to {tokenizer.size} or more."

@@ -38,7 +38,7 @@ class Display(Callback):
         elif outcome.state == "finished":
             print()
             tables.print_results(metrics.read(folder.metrics), folder.status()["peak_memory"])
-            option = "--chat" if trainer.run.chat else '--prompt "The"'
+            option = "--chat" if trainer.run.has_samples else '--prompt "The"'
             message = (
                 f"Finished. The model is in {folder.final}\n"
                 f"Try it: lehr generate {shell_word(folder.path)} {option}"

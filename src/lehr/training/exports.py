@@ -42,7 +42,7 @@ def check_export(job: Job, model: Transformer, path: Path) -> None:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
-    if job.run.chat:
+    if job.run.has_samples:
         log.info(f"The export reads back whole, with a context of {saved.context_length:,}.")
         return
     sample = "".join(generate(model, tokenizer, "", Sampling(max_tokens=16, temperature=0)))
