@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, block_spec, keys_of
@@ -54,8 +55,9 @@ class Model(Block, _Outline):
     pattern: tuple[Block, ...] | None = None  # repeated over the layers
 
     def __post_init__(self) -> None:
-        if self.pretrained and re.fullmatch(r"[\d.]+[mb]|hermes/[^/\\]*", self.pretrained, re.IGNORECASE):
-            choices = HERMES_PRESETS if "/" in self.pretrained else PRESETS
+        name = self.pretrained or ""
+        if re.fullmatch(r"[\d.]+[mb]|hermes/[^/\\]{,99}", name, re.IGNORECASE) and not Path(name).exists():
+            choices = HERMES_PRESETS if "/" in name else PRESETS
             raise Refusal(f"there is no preset `{self.base}`. Choose from: {', '.join(choices)}.")
         if self.pattern == ():
             raise Refusal("give at least one block, or leave the key out.", "pattern")
@@ -91,9 +93,8 @@ class Model(Block, _Outline):
         pattern, shared = [], self.block_keys
         for inherited, own in pairs:
             read = keys_of(block_spec(inherited | shared | own, self.hidden_size or base.hidden_size or 1))
-            pattern.append(
-                Block(**{key: inherited[key] for key in inherited if key in read.keys() - shared} | own)
-            )
+            kept = {key: value for key, value in inherited.items() if key in read and key not in shared}
+            pattern.append(Block(**kept | own))
         changes: dict[str, Any] = dict.fromkeys(BLOCK_KEYS) | self.given | {"pattern": tuple(pattern)}
         return replace(base, **changes)
 
@@ -118,9 +119,7 @@ class Model(Block, _Outline):
     def _blocks(self, values: dict[str, Any]) -> list[BlockSpec]:
         """A key that no layer reads is refused."""
         width, layers = values["hidden_size"], values["layers"]
-        entries = (
-            [block.block_keys for block in self.pattern] if self.pattern else values.get("pattern", [{}])
-        )
+        entries = [block.block_keys for block in self.pattern or ()] or values.get("pattern", [{}])
         if self.pattern and len(entries) > layers:
             raise Refusal(f"has {len(entries)} blocks for {layers} layers. Shorten it.", "pattern")
         shared, idle, cycle = {key: values[key] for key in BLOCK_KEYS if key in values}, self.block_keys, []

@@ -58,10 +58,8 @@ class SampleForm:
         if not isinstance(fields, Mapping):
             return BadRecord(line, f"is {kind_of(fields)}, not an object with a sample's fields.")
         # A table gives every row every column, with null where it does not apply.
-        found = self._found([name for name in fields if fields[name] is not None]) or self._found(
-            list(fields)
-        )
-        if not found:
+        filled = [name for name, value in fields.items() if value is not None]
+        if not (found := self._found(filled) or self._found(list(fields))):
             return BadRecord(line, self.missing(fields))
         values = {name: _cleaned(fields[theirs]) for name, theirs in found.items()}
         try:
@@ -104,9 +102,8 @@ def _messages(values: dict[str, Any]) -> list[Message]:
             for turn in _turns(values[name], "user", name)
         ]
         if "input" in given and messages:
-            messages[-1]["content"] = "\n".join(
-                filter(None, (messages[-1]["content"], _text(given["input"], "input")))
-            )
+            parts = messages[-1]["content"], _text(given["input"], "input")
+            messages[-1]["content"] = "\n".join(filter(None, parts))
         messages += _turns(values[answer], "assistant", answer)
     else:
         messages = [_message(item, name) for item in _list(values[name], name)]

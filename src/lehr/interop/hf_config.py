@@ -102,10 +102,8 @@ def read_config(path: Path) -> tuple[ModelSpec, dict[str, Any]]:
 
 
 def _to_spec(config: dict[str, Any], path: Path) -> ModelSpec:
-    model_type, document = (
-        str(config.get("model_type")),
-        Document(origins={(): Origin(str(path), path.parent)}),
-    )
+    model_type = str(config.get("model_type"))
+    document = Document(origins={(): Origin(str(path), path.parent)})
     if model_type == OWN_TYPE:
         check_format(path, {"format": 0} | config, OWN_FORMAT)
         return build(Model, config.get("model"), (), document).spec()

@@ -63,12 +63,8 @@ class Scorer:
             with self._precision():
                 hidden = model(ids[part], starts, keys=keys)
             targets, counted = labels[part], np.flatnonzero(batch.labels[part] != IGNORED)
-            # A GPU's compiled loss needs the same shape every time.
-            if (
-                self.device.type == "cpu"
-                and starts is not None
-                and 0 < len(counted) < SPARSE_SHARE * targets.numel()
-            ):
+            is_sparse = starts is not None and 0 < len(counted) < SPARSE_SHARE * targets.numel()
+            if is_sparse and self.device.type == "cpu":  # a GPU's compiled loss needs one shape
                 hidden, targets = (x.flatten(0, 1)[self._placed(counted)] for x in (hidden, targets))
             yield head_loss(hidden, model.head_weight, targets, self.dtype, self.chunk_loss, model.head_bias)
 

@@ -206,11 +206,8 @@ class Corpus:
         if not self.may_estimate:
             return True
         size = sum(file.size for segment in data.segments for file in segment.inputs)
-        return (
-            (data.source.has_samples or not data.source.hub)
-            and len(data.segments) > 0
-            and size < EXACT_BELOW_BYTES
-        )
+        is_stored_whole = data.source.has_samples or not data.source.hub
+        return is_stored_whole and bool(data.segments) and size < EXACT_BELOW_BYTES
 
     def _check_room(self, tokens: int) -> None:
         needed = tokens * (2 if (self.vocab_size or 0) <= 2**16 else 4)

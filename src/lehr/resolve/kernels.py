@@ -1,7 +1,6 @@
 """Which kernels a run uses. Like its precision, they are chosen once for a device and then recorded."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,18 +34,14 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         works = is_wanted and all(trials.scan_works(mixer, *setting) for mixer in dict.fromkeys(spec.mambas))
         chosen["scan"] = "triton" if works else "portable"
     if unmasked and on_gpu and run.precision == "bf16":
-        usual = (
-            ["flash"] if run.deterministic else ["cudnn", "flash"]
-        )  # cuDNN's backward pass does not repeat
+        # cuDNN's backward pass does not repeat exactly.
+        usual = ["flash"] if run.deterministic else ["cudnn", "flash"]
         candidates = [asked.attention] if asked.attention else usual
-        trial = candidates, unmasked, max(lengths), hardware.device
-        chosen["attention"] = (
-            "portable" if asked.attention == "portable" else trials.fastest_attention(*trial)
-        )
+        chosen["attention"] = trials.fastest_attention(candidates, unmasked, max(lengths), hardware.device)
     if masked and on_gpu and run.compile and all(mixer.head_dim >= SMALLEST_FLEX_HEAD for mixer in masked):
         chosen["masked_attention"] = asked.masked_attention or "flex"
 
     for key, value in vars(asked).items():
         if key not in chosen and value not in (None, "portable"):
             log.warning(f"`kernels.{key}: {value}` has no effect on this model, device and precision.")
-    return replace(Kernels(), **chosen)
+    return Kernels(**chosen)

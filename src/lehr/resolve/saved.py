@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SavedModel:
-    """Opening one reads its settings. Weights are fetched only by `load_into`."""
+    """Opening one reads its settings. Weights are fetched only by `tensors`."""
 
     reference: str
     folder: Path

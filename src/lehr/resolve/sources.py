@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lehr.config.run import Chat, Source
 from lehr.data.cache import Cache, key_of
@@ -63,12 +64,8 @@ class SourceData:
                     raise
                 return cls(key, source, [], buckets, unreachable=str(error))
             source = replace(source, revision=commit)
-            source = _with_kind(
-                key,
-                source,
-                is_tuning,
-                lambda: _hub_kinds(segments[0].inputs[0], source, cache, patient or is_tuning),
-            )
+            peek = partial(_hub_kinds, segments[0].inputs[0], source, cache, patient or is_tuning)
+            source = _with_kind(key, source, is_tuning, peek)
             return cls(key, source, [replace(segment, source=source) for segment in segments], buckets)
 
     @property
@@ -166,11 +163,8 @@ class SourceData:
         # Evaluation reads the first segment only, so that storing more never changes it.
         buckets = 0 if manifest.has_answers else self.holdout_buckets  # `pack` holds samples out
         self.splits.append(split(store, buckets, allow_ranges=not self.splits))
-        if (
-            self.is_exact
-            and not manifest.has_answers
-            and not any(store.manifest.text_bytes for store in self.stores)
-        ):
+        is_empty = self.is_exact and not any(store.manifest.text_bytes for store in self.stores)
+        if is_empty and not manifest.has_answers:
             raise Refusal(f"{manifest.description} holds no text. Check the path and `field`.")
         if manifest.tokens and tokenizer.misses_text(
             store.map()[0][:SAMPLE_TOKENS], manifest.text_bytes / manifest.tokens
@@ -216,13 +210,12 @@ def _hub_kinds(first: Input, source: Source, cache: Cache, may_peek: bool) -> li
 
 def _local_segment(key: str, source: Source, cache: Cache, is_tuning: bool = False) -> Segment:
     files, passed_over = discover(source)
-    peeked = (
-        kinds_in(file, source) for file in [file for file in files if file.format != "text"][:PEEKED_FILES]
-    )
+    with_records = [file for file in files if file.format != "text"]
+    peeked = (kinds_in(file, source) for file in with_records[:PEEKED_FILES])
     source = _with_kind(key, source, is_tuning, lambda: next(filter(None, peeked), []))
     if source.has_samples:
         passed_over += [file.path for file in files if file.format == "text"]
-        if not (files := [file for file in files if file.format != "text"]):
+        if not (files := with_records):
             raise Refusal("samples are records of JSON, CSV, Parquet or Arrow, not plain text. Set `format`.")
     if passed_over:
         more = len(passed_over) - LISTED_FILES
