@@ -28,7 +28,7 @@ def plain_attention(
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     visible = causal_mask(q.shape[2], k.shape[2], q.device) if mask is None else mask
     weights = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
-    return (drop(weights) if drop else weights) @ v
+    return (weights if drop is None else drop(weights)) @ v
 
 
 def attention(
