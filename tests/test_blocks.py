@@ -1,17 +1,23 @@
 """Blocks other than a Llama's: their keys, their masks and their dropout."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from support import HYBRID, TINY, random_model
 from torch.nn.attention.flex_attention import create_mask
 
+from lehr.config.blocks import AttentionSpec
 from lehr.config.model import Model
 from lehr.config.run import Kernels
 from lehr.kernels import masks
 from lehr.kernels.dropout import dropout, subkeys
 from lehr.model import Layout, Transformer, initialise
+from lehr.parallel.scorer import Scorer
+from lehr.parallel.trials import fastest_attention
+from lehr.resolve import resolver
 
 DROPOUTS = {"dropout": 0.1, "attention_dropout": 0.2, "ffn_dropout": 0.1, "embedding_dropout": 0.1}
 
@@ -125,3 +131,23 @@ def test_a_compiled_hybrid_follows_the_eager_one(space):
     space.train("compile=false", "output=eager")
     assert "Note" not in space.train("compile=true").err
     assert space.column("loss") == pytest.approx(space.column("loss", "eager"), rel=1e-4)
+
+
+def test_an_attention_kernel_that_fails_its_trial_is_not_chosen(caplog):
+    mixers = [AttentionSpec(2, 1, 8)]  # a CPU has a flash kernel, and no cuDNN
+    assert fastest_attention(["cudnn", "flash"], mixers, 260, "cpu") == "flash"
+    assert not caplog.messages
+    assert fastest_attention(["cudnn"], mixers, 260, "cpu") == "portable"
+    assert len(caplog.messages) == 1
+
+
+def test_a_failing_flex_attention_costs_one_notice_and_not_the_compiler(space, monkeypatch):
+    monkeypatch.setattr(resolver, "choose_kernels", lambda *_: Kernels(masked_attention="flex"))
+    monkeypatch.setattr(Scorer, "compile", lambda scorer: None)
+    space.write(isolate_documents=True, precision="fp32")
+    notices = space.train("compile=true").err  # on a CPU, it has no backward pass
+    assert notices.count("Note:") == notices.count("FlexAttention does not work here") == 1
+    recorded = yaml.safe_load(Path("out/run.yaml").read_text())
+    assert (recorded["compile"], recorded["kernels"]) == (True, {"masked_attention": "portable"})
+    space.train("compile=false", "output=plain")
+    space.assert_same_run("out", "plain")
