@@ -43,12 +43,12 @@ def _chunk(length, CHUNK: tl.constexpr):
 
 @triton.jit
 def _load(array, t, index, WIDTH: tl.constexpr, valid):
-    return tl.load(array + t * WIDTH + index, valid & (index < WIDTH), 0.0).to(tl.float32)
+    return tl.load(array + t * WIDTH + index, index < tl.where(valid, WIDTH, 0), 0.0).to(tl.float32)
 
 
 @triton.jit
 def _store(array, t, index, WIDTH: tl.constexpr, valid, value):
-    tl.store(array + t * WIDTH + index, value, valid & (index < WIDTH))
+    tl.store(array + t * WIDTH + index, value, index < tl.where(valid, WIDTH, 0))
 
 
 @triton.jit
@@ -90,8 +90,9 @@ def _carry(sums, decays, chunks, SIZE: tl.constexpr, TILE: tl.constexpr, BACKWAR
     h, done = tl.zeros((TILE,), tl.float32), 0
     while done < chunks:
         number = tl.program_id(0).to(tl.int64) * chunks + (chunks - 1 - done if BACKWARD else done)
-        added, decay = _load(sums, number, index, SIZE, True), _load(decays, number, index, SIZE, True)
-        _store(sums, number, index, SIZE, True, h)
+        place, exists = number * SIZE + index, index < SIZE
+        added, decay = tl.load(sums + place, exists, 0.0), tl.load(decays + place, exists, 0.0)
+        tl.store(sums + place, h, exists)
         h, done = decay * h + added, done + 1
 
 
