@@ -86,6 +86,10 @@ class ModelSpec:
     def cycle(self) -> tuple[BlockSpec, ...]:
         return self.pattern or (self._llama_block,)
 
+    def block(self, layer: int) -> BlockSpec:
+        cycle = self.cycle
+        return cycle[layer % len(cycle)]
+
     @property
     def blocks(self) -> list[BlockSpec]:
         cycle = self.cycle

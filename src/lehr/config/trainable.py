@@ -47,9 +47,8 @@ def trainable(run: Run, spec: ModelSpec) -> Parameters:
     parameters = all_parameters(run, spec)
     frozen = _all_matching(parameters, run.freeze, "freeze")
     if run.lora:
-        frozen |= spec.parameters().keys() - _all_matching(
-            spec.parameters(), run.lora.train or (), "lora.train"
-        )
+        own = spec.parameters()
+        frozen |= own.keys() - _all_matching(own, run.lora.train or (), "lora.train")
     if frozen >= parameters.keys():
         raise Refusal("leaves nothing to train. Narrow it.", "freeze")
     return {name: parameter for name, parameter in parameters.items() if name not in frozen}

@@ -220,15 +220,17 @@ def _columns(schema: pa.Schema, file: DataFile, form: Form) -> list[str]:
 
 
 def _table_records(batches: Iterator[pa.RecordBatch], form: Form) -> Records:
-    row = 0
+    row, is_text = 0, isinstance(form, TextForm)
     for batch in batches:
-        if isinstance(form, TextForm) and batch.schema.types[0] in (pa.string(), pa.large_string()):
+        if is_text and batch.schema.types[0] in (pa.string(), pa.large_string()):
             # As bytes, so that one undecodable value is one bad record.
             batch = batch.set_column(0, batch.schema.names[0], batch.column(0).cast(pa.large_binary()))
         for start in range(0, len(batch), TABLE_ROWS):
             for fields in batch.slice(start, TABLE_ROWS).to_pylist():
                 row += 1
-                yield form.record({name: _without_nulls(value) for name, value in fields.items()}, row)
+                yield form.record(
+                    fields if is_text else {k: _without_nulls(v) for k, v in fields.items()}, row
+                )
 
 
 def _without_nulls(value: Any) -> Any:

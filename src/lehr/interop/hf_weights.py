@@ -1,6 +1,5 @@
 """A Hugging Face folder's tensors ↔ lehr's. Both turn halves of a head in RoPE, so no row moves."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -69,7 +68,7 @@ def export(
     with explaining_write(path):
         with writing_folder(path) as folder:
             _write_shards(folder, tensors, shard_bytes)
-            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            write_json(folder / "config.json", config)
             tokenizer.save(folder)
             if card:
                 write_text(folder / "README.md", card)

@@ -37,7 +37,7 @@ class KeyValueCache:
 class Attention(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int = 0) -> None:
         super().__init__()
-        block, width = spec.blocks[layer], spec.hidden_size
+        block, width = spec.block(layer), spec.hidden_size
         own = block.mixer
         assert isinstance(own, AttentionSpec)
         self.head_dim, self.dropout = own.head_dim, own.dropout

@@ -36,7 +36,7 @@ class Layout:
         kernels: Kernels | None = None,
     ) -> "Layout":
         """`starts` marks each isolated document's first token. `offset` tokens are already in a cache."""
-        (rows, length), mixer, kernels = ids.shape, spec.blocks[layer].mixer, kernels or Kernels()
+        (rows, length), mixer, kernels = ids.shape, spec.block(layer).mixer, kernels or Kernels()
         positions = places = torch.arange(offset, offset + length, device=ids.device)[None]
         documents = None
         if starts is not None:

@@ -25,7 +25,7 @@ class RecurrentState:
 class Mamba(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int = 0) -> None:
         super().__init__()
-        block, width = spec.blocks[layer], spec.hidden_size
+        block, width = spec.block(layer), spec.hidden_size
         own = block.mixer
         assert isinstance(own, MambaSpec)
         channels, self.sizes = own.expand * width, (own.dt_rank, own.state_size, own.state_size)

@@ -32,7 +32,7 @@ class Cache:
 class Block(nn.Module):
     def __init__(self, spec: ModelSpec, kind: str, layer: int = 0) -> None:
         super().__init__()
-        own, width = spec.blocks[layer], spec.hidden_size
+        own, width = spec.block(layer), spec.hidden_size
         self.post_norm, self.residual, self.dropout = own.post_norm, own.residual, own.dropout
         self.mixer_norm = make_norm(own.norm, width)
         self.mixer = MIXERS[kind](spec, layer)

@@ -132,8 +132,8 @@ class Trainer:
         actual: dict[str, Any] = {
             "compile": self.engine.compiles,
             "micro_batch": self.engine.scorer.micro_batch,
+            "kernels": self.model.kernels,
         }
-        actual |= {"kernels": self.model.kernels}
         if any(getattr(self._record.run, key) != value for key, value in actual.items()):
             self._record = replace(self._record, run=replace(self.run, **actual))
             self.job.folder.write_record(self._record)

@@ -44,7 +44,7 @@ def _names(spec: ModelSpec) -> Names:
 
 def _reordered(name: str, tensor: Tensor, spec: ModelSpec, to_hermes: bool) -> Tensor:
     match = re.match(r"blocks\.(\d+)\.mixer\.[qk][._]", name)
-    mixer = spec.blocks[int(match[1])].mixer if match else None
+    mixer = spec.block(int(match[1])).mixer if match else None
     if not isinstance(mixer, AttentionSpec) or not mixer.rope_base:
         return tensor
     pairs = mixer.head_dim // 2
