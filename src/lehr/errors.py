@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+REFUSED, FAILED, STOPPED = 2, 1, 75  # exit statuses
+
 
 class Refusal(Exception):
     """Bad input, found before anything is trained or overwritten.
@@ -24,3 +26,12 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     choices = list(valid)
     nearest = get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def explained(error: BaseException) -> tuple[int, str]:
+    """The exit status and the message."""
+    if isinstance(error, Refusal):
+        return REFUSED, f"{error.key}: {error}" if error.key else str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return STOPPED, "stopped. Run the same command to carry on from what was saved."
+    return FAILED, str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"

@@ -21,8 +21,8 @@ from lehr.parallel.hardware import detect
 from lehr.parallel.scorer import Scorer
 from lehr.resolve import fine_tuning
 from lehr.resolve.corpus import HeldOut
-from lehr.resolve.execution import FAST_PASS_TOKENS
 from lehr.resolve.job import Job
+from lehr.resolve.layouts import FAST_PASS_TOKENS
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import SourceData
 from lehr.resolve.tokenizer import check_vocabulary, for_scoring

@@ -1,23 +1,32 @@
 """One checkpoint: weights, optimizer state, tokenizer and record, under checksums.
 
-Data position, rate and phase follow from the step, so they are not saved.
+Data position, rate and phase follow from the step, so they are not saved. Format 1 has one file of
+weights and one of optimizer state. Format 2, of a model that is split over devices, has both in parts.
 """
 
 import hashlib
 import json
+from collections import ChainMap
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lehr.checkpoint.boxes import Boxes, origins
 from lehr.checkpoint.record import Record
+from lehr.config.mesh import MAX_DEVICES
+from lehr.config.sharding import Box
 from lehr.data.tokenizer import Tokenizer
-from lehr.files import check_format, read_json, writing_folder
+from lehr.errors import Refusal
+from lehr.files import aside, check_format, read_json, sync_file, writing_folder
+from lehr.parallel.team import Team
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+WHOLE_FORMAT, FORMAT = 1, 2
 WEIGHTS, OPTIMIZER, DESCRIPTION, CHECKSUMS = (
     "model.safetensors",
     "optimizer.safetensors",
@@ -31,20 +40,36 @@ FILES = {WEIGHTS, OPTIMIZER, DESCRIPTION, CHECKSUMS, *Tokenizer.FILES}
 class Checkpoint:
     path: Path
 
+    @property
+    def files(self) -> set[str]:
+        """Those that belong to it, whether or not they are there."""
+        return FILES - {WEIGHTS, OPTIMIZER} | {*self._parts_of(WEIGHTS), *self._parts_of(OPTIMIZER)}
+
     def damage(self) -> str | None:
         """What is wrong with it, if anything. This reads every byte."""
-        if missing := sorted(name for name in FILES if not (self.path / name).is_file()):
+        return self._damage_in([DESCRIPTION]) or self._damage_in(sorted(self.files - {CHECKSUMS}))
+
+    def _damage_in(self, names: list[str]) -> str | None:
+        if missing := [name for name in (*names, CHECKSUMS) if not (self.path / name).is_file()]:
             return f"{missing[0]} is missing"
         try:
             checksums = json.loads((self.path / CHECKSUMS).read_bytes())
-            changed = [
-                name for name in sorted(FILES - {CHECKSUMS}) if _checksum(self.path / name) != checksums[name]
-            ]
+            with ThreadPoolExecutor() as pool:
+                found = zip(names, pool.map(_checksum, (self.path / name for name in names)), strict=True)
+                changed = [name for name, checksum in found if checksum != checksums[name]]
         except (ValueError, KeyError, TypeError):
             changed = [CHECKSUMS]
         except OSError as error:
             return f"{error.filename} cannot be read"
         return f"{changed[0]} fails its checksum" if changed else None
+
+    def _parts_of(self, name: str) -> list[str]:
+        try:
+            parts = read_json(self.path / DESCRIPTION).get("parts")
+        except Refusal:
+            parts = None
+        is_count = type(parts) is int and 0 < parts <= MAX_DEVICES
+        return [_part(name, number) for number in range(parts or 0)] if is_count else [name]
 
     def describe(self) -> tuple[int, Record]:
         """The step and the record."""
@@ -53,13 +78,15 @@ class Checkpoint:
         check_format(path, content, FORMAT)
         return content["step"], Record.from_json(content["record"], path)
 
-    def load(self, name: str, into: Mapping[str, "Tensor"]) -> None:
-        """WEIGHTS or OPTIMIZER, a tensor at a time."""
-        from safetensors import safe_open
+    def tensors(self, name: str) -> Boxes:
+        """WEIGHTS or OPTIMIZER."""
+        return Boxes([self.path / part for part in self._parts_of(name)])
 
-        with safe_open(self.path / name, "pt") as file:
-            for key, tensor in into.items():
-                tensor.detach().copy_(file.get_tensor(key))
+    def load(self, name: str, into: Mapping[str, "Tensor"], boxes: Mapping[str, Box] | None = None) -> None:
+        """A tensor at a time. One that is named in `boxes` gets that box."""
+        stored = self.tensors(name)
+        for key, tensor in into.items():
+            stored.read(key, tensor.detach(), (boxes or {}).get(key))
 
     def write(
         self,
@@ -68,15 +95,34 @@ class Checkpoint:
         tokenizer: Tokenizer,
         weights: dict[str, "Tensor"],
         optimizer: dict[str, "Tensor"],
+        team: Team | None = None,
+        boxes: Mapping[str, Box] | None = None,
     ) -> None:
-        with writing_folder(self.path) as folder:
-            save_tensors(weights, folder / WEIGHTS)
-            save_tensors(optimizer, folder / OPTIMIZER)
-            tokenizer.save(folder)
-            description = {"format": FORMAT, "step": step, "record": record.to_json()}
-            (folder / DESCRIPTION).write_text(json.dumps(description, indent=2), encoding="utf-8")
-            checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
-            (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
+        """With `boxes`, every process writes a part. The first alone makes the folder, and commits it."""
+        team, folder, checksums = team or Team(), aside(self.path), {}
+        with writing_folder(self.path) if team.is_first else nullcontext():
+            team.collect("the folder is there")
+            for name, tensors in {WEIGHTS: weights, OPTIMIZER: optimizer}.items():
+                if boxes or team.is_first:
+                    path = folder / (_part(name, team.rank) if boxes else name)
+                    save_tensors(tensors, path, {"format": "pt"} | origins(tensors, boxes or {}))
+                    sync_file(path)
+                    checksums[path.name] = _checksum(path)
+            checksums = dict(ChainMap(*team.collect(checksums)))
+            if team.is_first:
+                tokenizer.save(folder)
+                layout = {"format": FORMAT, "parts": team.size} if boxes else {"format": WHOLE_FORMAT}
+                description = layout | {"step": step, "record": record.to_json()}
+                (folder / DESCRIPTION).write_text(json.dumps(description, indent=2), encoding="utf-8")
+                checksums |= {name: _checksum(folder / name) for name in (DESCRIPTION, *Tokenizer.FILES)}
+                (folder / CHECKSUMS).write_text(
+                    json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8"
+                )
+        team.collect("it is whole")
+
+
+def _part(name: str, number: int) -> str:
+    return name.replace(".", f"-{number:05}.")
 
 
 def save_tensors(tensors: dict[str, "Tensor"], path: Path, metadata: dict[str, str] | None = None) -> None:

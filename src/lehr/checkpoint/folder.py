@@ -147,7 +147,7 @@ class RunFolder:
         """A checkpoint into which somebody has put files of their own is left alone."""
         for step in self.checkpoint_steps()[keep:]:
             path = self.checkpoint(step).path
-            if self._entries(step) == FILES and not path.is_symlink():
+            if self._entries(step) == self.checkpoint(step).files and not path.is_symlink():
                 with suppress(PermissionError):  # on Windows, it is open somewhere; the next save tries again
                     remove_folder(path)
 

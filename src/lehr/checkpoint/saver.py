@@ -8,12 +8,23 @@ from torch import Tensor
 from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
+from lehr.config.sharding import Box
 from lehr.data.tokenizer import Tokenizer
 from lehr.files import explaining_write, sync_file
+from lehr.parallel.team import Team
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, tokenizer: Tokenizer, keep: int) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        tokenizer: Tokenizer,
+        keep: int,
+        team: Team | None = None,
+        boxes: Mapping[str, Box] | None = None,
+    ) -> None:
+        """With `boxes`, each process of the team saves a part."""
+        self._team, self._boxes = (team or Team()).apart(), boxes
         self._folder, self._tokenizer, self._keep = folder, tokenizer, keep
         self._pool = ThreadPoolExecutor(1, "lehr-saver")
         self._writing: Future[Checkpoint] | None = None
@@ -40,10 +51,14 @@ class Saver:
         writing, self._writing = self._writing, None
         return writing.result()
 
-    def _write(self, step: int, record: Record, *state: dict[str, Tensor]) -> Checkpoint:
+    def _write(
+        self, step: int, record: Record, weights: dict[str, Tensor], optimizer: dict[str, Tensor]
+    ) -> Checkpoint:
         checkpoint = self._folder.checkpoint(step)
-        with explaining_write(checkpoint.path):
-            sync_file(self._folder.metrics)  # a checkpoint must never be ahead of the metrics
-            checkpoint.write(step, record, self._tokenizer, *state)
-            self._folder.prune(self._keep)
+        with self._team.reporting(), explaining_write(checkpoint.path):
+            if self._team.is_first:
+                sync_file(self._folder.metrics)  # a checkpoint must never be ahead of the metrics
+            checkpoint.write(step, record, self._tokenizer, weights, optimizer, self._team, self._boxes)
+            if self._team.is_first:
+                self._folder.prune(self._keep)
         return checkpoint

@@ -6,15 +6,18 @@ import logging
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout, suppress
 
 from lehr.cli.arguments import parse
-from lehr.errors import Failure, Refusal
+from lehr.cli.launch import Launched
+from lehr.errors import FAILED, REFUSED, STOPPED, Failure, Refusal, explained
+from lehr.parallel.team import Team, join_team
 from lehr.signals import handling_signals
 from lehr.text import printable
 
-REFUSED, FAILED, STOPPED = 2, 1, 75
+__all__ = ["FAILED", "REFUSED", "STOPPED", "main"]
 
 
 class _Notices(logging.Handler):
@@ -36,25 +39,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = parse(argv)
+    arguments.words = list(sys.argv[1:] if argv is None else argv)
     log, notices = logging.getLogger("lehr"), _Notices()
     log.setLevel(logging.INFO)
     log.addHandler(notices)
     try:
-        from lehr.cli import commands
-
-        output = redirect_stdout(sys.stderr) if arguments.json else nullcontext()
-        with handling_signals(signal.default_int_handler), output:
-            result = getattr(commands, arguments.command)(arguments)
-        if arguments.json:
-            print(json.dumps(result), flush=True)
-        return STOPPED if result.get("interrupted_by") else 0
-    except (Refusal, Failure) as error:
-        place = f"{error.key}: " if isinstance(error, Refusal) and error.key else ""
-        print(f"lehr: {printable(place + str(error))}", file=sys.stderr)
-        return REFUSED if isinstance(error, Refusal) else FAILED
-    except KeyboardInterrupt:
-        print("lehr: stopped. Run the same command to carry on from what was saved.", file=sys.stderr)
-        return STOPPED
+        with handling_signals(signal.default_int_handler):
+            return _run(arguments)
+    except Launched as launch:
+        return launch.status
+    except (Refusal, Failure, KeyboardInterrupt) as error:
+        status, message = explained(error)
+        print(f"lehr: {printable(message)}", file=sys.stderr)
+        return status
     except BrokenPipeError:  # as under `| head`
         return FAILED
     finally:
@@ -64,3 +61,17 @@ def main(argv: Sequence[str] | None = None) -> int:
                 stream.flush()
             except OSError:  # nobody reads it any more, and Python would fail on it again at exit
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _run(arguments: Namespace) -> int:
+    from lehr.cli import commands
+
+    team = join_team() if arguments.command in ("train", "anneal") else Team()
+    team.watch()
+    with team.reporting():
+        with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
+            result = getattr(commands, arguments.command)(arguments)
+        if arguments.json and team.is_first:
+            print(json.dumps(result), flush=True)
+        team.rest()  # a launcher ends all processes when one leaves with another status than 0
+    return STOPPED if result.get("interrupted_by") else 0

@@ -9,9 +9,12 @@ from typing import Any
 from lehr import __version__
 from lehr.cli.hermes_arguments import add_hermes
 from lehr.cli.types import typed
+from lehr.config.mesh import MAX_DEVICES
 from lehr.config.values import number, whole_number
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a hub id"
+NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
+MAX_LOCAL_PROCESSES = 256
 EXAMPLES = """examples:
   lehr demo
   lehr train --data my-texts/
@@ -63,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"lehr {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    count = typed(whole_number(1))
+    count, processes = typed(whole_number(1)), typed(whole_number(1, MAX_LOCAL_PROCESSES))
 
     def command(name: str, purpose: str) -> Callable[..., Any]:
         subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
@@ -101,8 +104,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = run_command("train", "Train, or resume when the output holds a checkpoint.")
     add("--stop-after", type=count, metavar="STEP", help="save and stop after this step")
+    add("--nproc", type=processes, metavar="N", help=NPROC_HELP)
 
     add = run_command("plan", "Check a run and show what it would do. Trains nothing.")
+    devices = typed(whole_number(1, MAX_DEVICES))
+    add("--devices", "--nproc", type=devices, metavar="N", help="estimate for this many, and suggest layouts")
+    add("--device-type", metavar="NAME", help="estimate for GPUs that are not here: h100, a100, ...")
     add("--rates", action="store_true", help="list the rate of every step")
     add("--parameters", action="store_true", help="list each parameter's optimizer, rate and decay")
 
@@ -159,6 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     add("settings", nargs="*", metavar="key=value", help="overrides")
     add("--tokens", type=count, required=True, metavar="N", help="the length of the cool-down")
     add("--output", metavar="FOLDER", help="default: RUN-anneal-STEP, beside the run")
+    add("--nproc", type=processes, metavar="N", help=NPROC_HELP)
 
     add_hermes(commands)
 

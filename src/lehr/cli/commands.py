@@ -1,19 +1,20 @@
 """One function per command. Each prints for people, and returns what `--json` prints."""
 
 import logging
-import os
 import secrets
 from argparse import Namespace
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lehr.cli.launch import launch_time, start_processes, usual_processes
 from lehr.config import PRESETS, Run, load_run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.paths import check_paths
 from lehr.config.presets import HERMES_PRESETS
 from lehr.config.schema import to_plain
 from lehr.errors import Refusal
+from lehr.parallel.team import join_team, launched_processes
 from lehr.text import printable
 
 if TYPE_CHECKING:
@@ -27,10 +28,13 @@ Result = dict[str, Any]
 
 
 def train(arguments: Namespace) -> Result:
-    return _train(_run(arguments), arguments.stop_after)
+    run = _run(arguments)
+    start_processes(run, arguments.nproc, arguments.words)
+    return _train(run, arguments.stop_after)
 
 
 def demo(arguments: Namespace) -> Result:
+    _check_one_process(arguments)
     from lehr.demo import demo_run, samples
 
     result = _train(demo_run(arguments.output, *arguments.overrides))
@@ -46,14 +50,18 @@ def anneal(arguments: Namespace) -> Result:
     from lehr.resolve.anneal import branch
 
     output = Path(arguments.output) if arguments.output else None
-    return _train(branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides))
+    run = join_team().lead(
+        lambda: branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides)
+    )
+    start_processes(run, arguments.nproc, arguments.words)
+    return _train(run)
 
 
 def hermes(arguments: Namespace) -> Result:
     from lehr.interop.hermes.recipe import Flags
 
     flags = Flags(**{f.name: getattr(arguments, f.name) for f in fields(Flags) if f.name in arguments})
-    _check_one_process()
+    _check_one_process(arguments)
     from lehr import hermes_train
 
     outcome = hermes_train.train(flags, *arguments.overrides, stop_after=arguments.stop_after)
@@ -61,12 +69,15 @@ def hermes(arguments: Namespace) -> Result:
 
 
 def plan(arguments: Namespace) -> Result:
-    job = _job(arguments, "plan")
-    from lehr.report.tables import print_plan, print_table
+    if (arguments.devices or arguments.device_type) and not (arguments.file or arguments.data):
+        return _plan_layout(arguments)
+    job = _job(arguments, "plan", arguments.devices, arguments.device_type)
+    from lehr.report.tables import print_layouts, print_plan, print_table
     from lehr.resolve.summary import describe_parameters, summarise
 
     result = summarise(job)
     print_plan(result)
+    print_layouts(result)
     if arguments.parameters:
         result["parameter_settings"] = rows = describe_parameters(job)
         header = ("parameter", "shape", "role", "optimizer", "rate multiple", "decay", "joined with")
@@ -79,6 +90,27 @@ def plan(arguments: Namespace) -> Result:
             print(f"step {step}  lr {rate:.6g}")
     for warning in job.warnings:
         log.warning(warning)
+    return result
+
+
+def _plan_layout(arguments: Namespace) -> Result:
+    """For a model alone, with no text."""
+    if not arguments.model and not any(word.startswith("model") for word in arguments.overrides):
+        raise Refusal("Name a run file, or a model with --model, like `--model 8b`.")
+    run = load_run(None, *arguments.overrides, data=".", model=arguments.model)
+    from lehr.report.tables import device_line, layout_line, print_layouts, print_table
+    from lehr.resolve.outline import outline
+
+    result = outline(run, arguments.devices, arguments.device_type)
+    facts = {
+        "Model": f"{result['parameters']:,} parameters",
+        "Step": f"{result['tokens_per_step']:,} tokens in rows of {result['seq_len']:,}",
+        "Device": device_line(result),
+        "Layout": layout_line(result),
+        "Estimates": f"{result['estimates']['memory_bytes'] / 1e9:,.1f} GB of memory a device",
+    }
+    print_table(("", ""), (fact for fact in facts.items() if fact[1]), left=(0, 1))
+    print_layouts(result)
     return result
 
 
@@ -229,23 +261,23 @@ def _run(arguments: Namespace) -> Run:
     return run
 
 
-def _job(arguments: Namespace, purpose: "Purpose") -> "Job":
+def _job(
+    arguments: Namespace, purpose: "Purpose", count: int | None = None, name: str | None = None
+) -> "Job":
     run = _run(arguments)
+    from lehr.resolve.job import Devices
     from lehr.resolve.resolver import resolve
 
-    return resolve(run, purpose)
+    return resolve(run, purpose, Devices(count or usual_processes(run), name=name))
 
 
-def _check_one_process() -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise Refusal("lehr trains on one device. Start it once, without a launcher.")
+def _check_one_process(arguments: Namespace) -> None:
+    if launched_processes() > 1:
+        raise Refusal(f"`lehr {arguments.command}` trains on one device. Start it once, without a launcher.")
 
 
 def _train(run: Run, stop_after: int | None = None) -> Result:
-    _check_one_process()
-    import psutil
-
     from lehr.training import Display, Trainer
 
-    outcome = Trainer(run, [Display()], started=psutil.Process().create_time()).train(stop_after)
+    outcome = Trainer(run, [Display()], started=launch_time()).train(stop_after)
     return asdict(outcome) | {"output": str(outcome.output)}

@@ -104,6 +104,10 @@ class AttentionSpec:
         """Besides its matrices, and counted as if unmasked."""
         return 12 * self.heads * self.head_dim * seq_len
 
+    def independent_parts(self, width: int) -> tuple[int, str]:
+        """Those that mix positions without regard to each other, and so can lie on different devices."""
+        return self.heads, "heads"
+
 
 @dataclass(frozen=True)
 class MambaSpec:
@@ -137,6 +141,9 @@ class MambaSpec:
     def flops_per_token(self, width: int, seq_len: int) -> int:
         """Seven for each element of the state, and twice that backward."""
         return 21 * self.expand * width * self.state_size
+
+    def independent_parts(self, width: int) -> tuple[int, str]:
+        return self.expand * width, "Mamba channels"
 
 
 @dataclass(frozen=True)

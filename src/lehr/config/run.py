@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
 from lehr.config.document import Document
+from lehr.config.mesh import Mesh, Parallel
 from lehr.config.model import Model
 from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule  # noqa: F401
 from lehr.config.schedule import Schedule
@@ -30,6 +31,7 @@ from lehr.config.values import (
 from lehr.errors import Refusal, suggest
 
 SeqLen = Annotated[int, whole_number(1, 2**24)]
+Recompute = Literal["none", "selective", "full"]
 HOLDOUT_BUCKETS = 10_000
 
 
@@ -114,22 +116,6 @@ class Reporting:
 
 
 @dataclass(frozen=True)
-class Parallel:
-    """Devices along each axis. A run file for several is refused, and never trained some other way."""
-
-    replicate: Count | None = None
-    shard: Count | None = None
-    tensor: Count | None = None
-    pipeline: Count | None = None
-    context: Count | None = None
-
-    def __post_init__(self) -> None:
-        for axis, devices in vars(self).items():
-            if devices not in (None, 1):
-                raise Refusal("lehr trains on one device. Set this to 1, or remove it.", axis)
-
-
-@dataclass(frozen=True)
 class Kernels:
     """Which implementation computes what. `portable` runs everywhere."""
 
@@ -173,6 +159,7 @@ class Run:
     precision: Literal["bf16", "fp32"] | None = None
     compile: bool | None = None
     micro_batch: MicroBatch | None = None
+    recompute: Recompute | None = None  # of activations, in the backward pass
     kernels: Kernels = field(default_factory=Kernels)
     deterministic: bool = False
     cache: FilePath | None = None
@@ -202,6 +189,10 @@ class Run:
     def isolates(self) -> bool:
         """Whether some rows hold documents or samples that must not see each other."""
         return self.isolate_documents or self.has_samples
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh.of(self.parallel)
 
     @property
     def phase_names(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,15 +36,48 @@ class Batch:
     def rows(self, part: slice) -> "Batch":
         return Batch(*(None if array is None else array[part] for array in vars(self).values()))  # type: ignore[arg-type]
 
+    def padded(self, rows: int) -> "Batch":
+        """To this many rows, with empty ones."""
+
+        def pad(array: Any, value: int = 0) -> Any:
+            if array is None or len(array) == rows:
+                return array
+            return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), value, array.dtype)])
+
+        return Batch(pad(self.input_ids), pad(self.labels, IGNORED), pad(self.starts), pad(self.keys))
+
     @property
     def supervised(self) -> int:
         return int((self.labels != IGNORED).sum())
 
 
+@dataclass(frozen=True)
+class Share:
+    """One of `count` devices that deal out the rows of a batch."""
+
+    index: int = 0
+    count: int = 1
+
+    def of(self, rows: int) -> tuple[slice, int]:
+        """Its rows, and the number to which every device fills its own up."""
+        return slice(self.index, None, self.count), -(-rows // self.count)
+
+
+ALL_ROWS = Share()
+
+
 class Batches:
     """`batches[step]` follows from the plan alone. While a step trains, a thread fetches the next."""
 
-    def __init__(self, plan: Plan, sources: Mapping[str, TokenSource], isolate: bool, seed: int = 0) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        sources: Mapping[str, TokenSource],
+        isolate: bool,
+        seed: int = 0,
+        share: Share = ALL_ROWS,
+    ) -> None:
+        self._share = share
         self._plan, self._sources, self._isolate, self._seed = plan, sources, isolate, seed
         self._pool = ThreadPoolExecutor(1, "lehr-batches")
         self._ahead: dict[int, Future[Batch]] = {}
@@ -64,10 +98,13 @@ class Batches:
         return [row for row in planned if not is_empty(row)] or planned[:1]
 
     def fetch(self, step: int) -> Batch:
-        seq_len = self._plan.phase(step).seq_len
-        rows = [self._sources[row.source].read(row.start, seq_len) for row in self.rows(step)]
-        keys = np.random.SeedSequence([self._seed, step]).generate_state(len(rows)).astype(np.int64)
-        return replace(Batch.of(rows, self._isolate), keys=keys)
+        seq_len, planned = self._plan.phase(step).seq_len, self.rows(step)
+        own, size = self._share.of(len(planned))
+        rows = [self._sources[row.source].read(row.start, seq_len) for row in planned[own]]
+        nothing = np.zeros((0, seq_len), np.int64)
+        batch = Batch.of(rows, self._isolate) if rows else Batch(nothing, nothing, None)
+        keys = np.random.SeedSequence([self._seed, step]).generate_state(len(planned)).astype(np.int64)
+        return replace(batch, keys=keys[own]).padded(size)
 
 
 def evaluation_batches(

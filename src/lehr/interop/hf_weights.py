@@ -1,7 +1,7 @@
 """A Hugging Face folder's tensors ↔ lehr's. Both turn halves of a head in RoPE, so no row moves."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 
-from lehr.checkpoint.checkpoint import save_tensors
 from lehr.config import ModelSpec
 from lehr.config.run import Export
 from lehr.data.tokenizer import Tokenizer
@@ -18,7 +17,7 @@ from lehr.files import explaining_write, read_json, write_json, write_text, writ
 from lehr.interop.hf_config import OWN_TYPE, mismatch, own_config, to_config
 from lehr.interop.hf_families import FAMILIES
 from lehr.interop.names import renamed
-from lehr.interop.tensors import Names, reading
+from lehr.interop.tensors import Names, reading, write_in_turn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"
@@ -58,16 +57,26 @@ def export(
     config |= {f"{role}_token_id": tokenizer.id_of(role) for role in ("bos", "eos", "pad")} | {
         "lehr": packing
     }
-    tensors = _names(spec, config["model_type"]).join(weights)
-    stored = DTYPES[dtype] if dtype else weights["embedding.weight"].dtype
-    config |= dict.fromkeys(("dtype", "torch_dtype"), str(stored).removeprefix("torch."))
-    for key in tensors if dtype else ():
-        tensors[key] = tensors[key].to(stored)
-        if dtype == "fp16" and tensors[key].isinf().any():
+    names = _names(spec, config["model_type"])
+
+    def type_of(name: str) -> torch.dtype:
+        found = DTYPES[dtype] if dtype else weights[name].dtype
+        return found if found in DTYPES.values() else torch.float32
+
+    def fetch(key: str) -> Tensor:
+        tensor = names.joined(key, weights).to(outline[key].dtype)
+        if dtype == "fp16" and tensor.isinf().any():
             raise Failure(f"`{key}` holds a value that is too large for fp16. Export in bf16 or fp32.")
+        return tensor
+
+    outline = {
+        key: torch.empty(names.shape(key), dtype=type_of(parts[0]), device="meta")
+        for key, parts in names.parts.items()
+    }
+    config |= dict.fromkeys(("dtype", "torch_dtype"), str(type_of("embedding.weight")).removeprefix("torch."))
     with explaining_write(path):
         with writing_folder(path) as folder:
-            _write_shards(folder, tensors, shard_bytes)
+            _write_shards(folder, outline, fetch, shard_bytes)
             write_json(folder / "config.json", config)
             tokenizer.save(folder)
             if card:
@@ -78,10 +87,12 @@ def export(
                 file.unlink()
 
 
-def _write_shards(folder: Path, tensors: dict[str, Tensor], shard_bytes: int) -> None:
-    split = split_torch_state_dict_into_shards(tensors, max_shard_size=shard_bytes)
+def _write_shards(
+    folder: Path, outline: dict[str, Tensor], fetch: Callable[[str], Tensor], shard_bytes: int
+) -> None:
+    split = split_torch_state_dict_into_shards(outline, max_shard_size=shard_bytes)
     for name, keys in split.filename_to_tensors.items():
-        save_tensors({key: tensors[key] for key in keys}, folder / name)
+        write_in_turn(folder / name, {key: outline[key] for key in keys}, fetch)
     if split.is_sharded:
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 

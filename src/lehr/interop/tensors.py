@@ -1,8 +1,9 @@
 """lehr's tensors under another program's names. Those that get the same name are joined, row after row."""
 
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.interop.names import Renames, renamed
 
+_TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[Any]:
@@ -23,6 +26,21 @@ def reading(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         raise Refusal(f"Cannot read {path} as safetensors: {error}. Download or copy it again.") from None
+
+
+def write_in_turn(path: Path, outline: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
+    """A safetensors file of tensors like the outline's, one in memory at a time. The library needs all."""
+    keys = sorted(outline, key=lambda key: -outline[key].itemsize)  # so each is aligned
+    header, end = dict[str, Any](__metadata__={"format": "pt"}), 0
+    for key in keys:
+        start, end, like = end, end + outline[key].nbytes, outline[key]
+        header[key] = {"dtype": _TYPES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            file.write(fetch(key).flatten().view(torch.uint8).numpy().data)
 
 
 class Names:
@@ -39,11 +57,12 @@ class Names:
         self._transposed = {key for key in self.parts if transposed and re.search(transposed, key)}
 
     def join(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        joined = {}
-        for key, names in self.parts.items():
-            if parts := [weights[name].detach().cpu() for name in names if name in weights]:
-                joined[key] = self._turned(key, torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
-        return joined
+        present = (key for key, names in self.parts.items() if any(name in weights for name in names))
+        return {key: self.joined(key, weights) for key in present}
+
+    def joined(self, key: str, weights: Mapping[str, Tensor]) -> Tensor:
+        parts = [weights[name].detach().cpu() for name in self.parts[key] if name in weights]
+        return self._turned(key, torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
 
     def check(self, paths: Iterable[Path]) -> dict[str, Path]:
         """From the headers alone, refuses a missing or misshapen tensor. Returns the file of every key."""
@@ -52,9 +71,9 @@ class Names:
             with reading(path) as file:
                 for key in file.keys():  # noqa: SIM118, not a mapping
                     found[key], shape = path, tuple(file.get_slice(key).get_shape())
-                    if key in self.parts and shape != self._shape(key):
+                    if key in self.parts and shape != self.shape(key):
                         raise Refusal(
-                            f"{path}: `{key}` is {shape}; config.json says {self._shape(key)}. "
+                            f"{path}: `{key}` is {shape}; config.json says {self.shape(key)}. "
                             "Use the config and tokenizer that these weights were trained with."
                         )
         for key in (key for key in self.parts if key not in found):
@@ -65,17 +84,13 @@ class Names:
         return found
 
     def read(self, found: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
-        """Under lehr's names, a file at a time."""
-        for path in dict.fromkeys(found.values()):
-            with reading(path) as file:
-                for key, names in self.parts.items():
-                    if found[key] == path:
-                        rows = [self.parameters[name].shape[0] for name in names]
-                        yield from zip(
-                            names, self._turned(key, file.get_tensor(key)).split(rows), strict=True
-                        )
+        """Under lehr's names. A file is opened anew for each, so that what has been read leaves memory."""
+        for key, names in self.parts.items():
+            with reading(found[key]) as file:
+                rows = [self.parameters[name].shape[0] for name in names]
+                yield from zip(names, self._turned(key, file.get_tensor(key)).split(rows), strict=True)
 
-    def _shape(self, key: str) -> tuple[int, ...]:
+    def shape(self, key: str) -> tuple[int, ...]:
         shapes = [self.parameters[name].shape for name in self.parts[key]]
         shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
         return shape[::-1] if key in self._transposed else shape

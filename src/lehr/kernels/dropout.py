@@ -20,11 +20,15 @@ def subkeys(keys: Tensor, place: Tensor | int) -> Tensor:
     return _scrambled(_scrambled(keys) + place & _LOW_BITS)
 
 
-def dropout(x: Tensor, rate: float, keys: Tensor | None) -> Tensor:
-    """`keys` has one for each row of x. Without keys, as outside training, nothing is dropped."""
+def dropout(x: Tensor, rate: float, keys: Tensor | None, origin: tuple[int, ...] = ()) -> Tensor:
+    """`keys` has one for each row of x. Without keys, as outside training, nothing is dropped.
+
+    If x is a box of a larger tensor, `origin` is where it starts in each dimension after the rows.
+    """
     if keys is None or not rate:
         return x
-    for size in x.shape[1:-1]:
-        keys = subkeys(keys[..., None], torch.arange(size, device=x.device))
-    channels = _scrambled(torch.arange(x.shape[-1], device=x.device))
-    return x * (_scrambled(keys[..., None] ^ channels) >= int(rate * 2**32)) / (1 - rate)
+    starts = origin or (0,) * (x.ndim - 1)
+    places = [torch.arange(n, n + size, device=x.device) for n, size in zip(starts, x.shape[1:], strict=True)]
+    for place in places[:-1]:
+        keys = subkeys(keys[..., None], place)
+    return x * (_scrambled(keys[..., None] ^ _scrambled(places[-1])) >= int(rate * 2**32)) / (1 - rate)

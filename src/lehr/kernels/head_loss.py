@@ -55,13 +55,16 @@ def head_loss(
     dtype: torch.dtype,
     loss_of: ChunkLoss = chunk_loss,
     bias: Tensor | None = None,
+    rows_per_chunk: int | None = None,
 ) -> Tensor:
     """The summed loss of all positions whose label is not IGNORED, with products in `dtype`."""
     if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
         hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
         weight = torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _HeadLoss.apply(hidden.flatten(0, -2), weight, labels.flatten(), dtype, loss_of, wants_gradient)
+    hidden, labels = hidden.flatten(0, -2), labels.flatten()
+    rows = min(len(hidden), rows_per_chunk or chunk_rows(len(weight), hidden.device.type))
+    return _HeadLoss.apply(hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows))
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -74,11 +77,11 @@ class _HeadLoss(torch.autograd.Function):
         dtype: torch.dtype,
         loss_of: ChunkLoss,
         wants_gradient: bool,
+        rows: int,
     ) -> Tensor:
         supervised, targets = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
         # An ignored row is zeroed here and in the result, which is cheaper than in its logits.
         inputs, table = (hidden * supervised).to(dtype), weight.to(dtype)
-        rows = min(len(inputs), chunk_rows(len(table), inputs.device.type))
         buffer = inputs.new_empty(rows, len(table))
         losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
         if wants_gradient:
@@ -109,8 +112,5 @@ class _HeadLoss(torch.autograd.Function):
         return (
             input_gradient * scale,
             None if weight_gradient is None else weight_gradient * scale,
-            None,
-            None,
-            None,
-            None,
+            *[None] * 5,
         )

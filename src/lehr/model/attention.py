@@ -1,16 +1,13 @@
 """Attention as a mixer: `forward(x, layout, cache)`, with a cache of its own making."""
 
-from functools import partial
-
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.config import ModelSpec
 from lehr.config.blocks import AttentionSpec
 from lehr.kernels.attention import attention, plain_attention
-from lehr.kernels.dropout import dropout
 from lehr.kernels.pointwise import rotate
-from lehr.model.layers import Linear, RMSNorm
+from lehr.model.layers import Dropout, Linear, RMSNorm
 from lehr.model.layout import Layout
 
 
@@ -40,7 +37,7 @@ class Attention(nn.Module):
         block, width = spec.block(layer), spec.hidden_size
         own = block.mixer
         assert isinstance(own, AttentionSpec)
-        self.head_dim, self.dropout = own.head_dim, own.dropout
+        self.head_dim, self.dropout = own.head_dim, Dropout(own.dropout)
         self.q = Linear(width, own.heads * own.head_dim, own.bias)
         self.k = Linear(width, own.kv_heads * own.head_dim, own.bias)
         self.v = Linear(width, own.kv_heads * own.head_dim, own.bias)
@@ -53,17 +50,18 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q, self.k, self.v))
-        q, k = self.q_norm(q), self.k_norm(k)
+        return self.out(self.attend(self.q_norm(q), self.k_norm(k), v, layout, cache).flatten(2))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
+        """All that looks across positions. Tensors are [rows, length, heads, head_dim]."""
         if layout.cos is not None and layout.sin is not None:
             q, k = rotate(q, layout.cos, layout.sin), rotate(k, layout.cos, layout.sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
-        if self.dropout and layout.keys is not None:
+        if self.dropout.rate and layout.keys is not None:
             assert not isinstance(layout.mask, BlockMask)
-            mixed = plain_attention(
-                q, k, v, layout.mask, partial(dropout, rate=self.dropout, keys=layout.keys)
-            )
+            mixed = plain_attention(q, k, v, layout.mask, lambda weights: self.dropout(weights, layout.keys))
         else:
             mixed = attention(q, k, v, layout.mask, layout.kernels.attention or "portable")
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2)

@@ -2,11 +2,13 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from lehr.config.model import Parameter
+from lehr.config.blocks import Parameter, Parameters
+from lehr.config.spec import ModelSpec
 from lehr.model.transformer import Transformer
 
 TABLE_STD = 0.02
@@ -39,15 +41,23 @@ def initial_value(name: str, parameter: Parameter, seed: int, residual: bool = T
     return torch.randn(shape, generator=generator).mul_(std[role])
 
 
-@torch.no_grad()
+def initial_weights(spec: ModelSpec, parameters: Parameters, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, so that a device can take its part of each and let the rest go."""
+    for name, parameter in parameters.items():
+        residual = not name.startswith("blocks.") or spec.block(int(name.split(".")[1])).residual
+        yield name, initial_value(name, parameter, seed, residual)
+
+
 def initialise(model: Transformer, seed: int) -> None:
-    declared, blocks = model.spec.parameters(), model.spec.blocks
-    for name, weight in (pair for pair in model.named_parameters() if pair[0] in declared):
-        residual = not name.startswith("blocks.") or blocks[int(name.split(".")[1])].residual
-        weight.copy_(initial_value(name, declared[name], seed, residual))
+    _fill(model, model.spec.parameters(), seed)
 
 
-@torch.no_grad()
 def initialise_adapters(model: Transformer, seed: int) -> None:
-    for name, weight in (pair for pair in model.named_parameters() if ".lora_" in pair[0]):
-        weight.copy_(initial_value(name, Parameter(tuple(weight.shape), "adapter"), seed))
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters() if ".lora_" in name}
+    _fill(model, {name: Parameter(shape, "adapter") for name, shape in shapes.items()}, seed)
+
+
+def _fill(model: Transformer, parameters: Parameters, seed: int) -> None:
+    weights = model.state_dict()
+    for name, value in initial_weights(model.spec, parameters, seed):
+        weights[name].copy_(value)

@@ -38,7 +38,10 @@ class Linear(nn.Module):
         self.lora_scale = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
+        return self.product(x, self.bias)
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = F.linear(x, self.weight, bias)
         if self.lora_a is None or self.lora_b is None:
             return y
         return y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
@@ -57,6 +60,15 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
+
+
+class Dropout(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        return dropout(x, self.rate, keys)
 
 
 class RMSNorm(nn.Module):
@@ -84,7 +96,7 @@ def make_norm(spec: NormSpec, width: int) -> nn.Module:
 class FeedForward(nn.Module):
     def __init__(self, spec: FeedForwardSpec, width: int) -> None:
         super().__init__()
-        self.activation, self.dropout = spec.activation, spec.dropout
+        self.activation, self.dropout = spec.activation, Dropout(spec.dropout)
         self.gate = Linear(width, spec.size, spec.bias) if spec.gated else None
         self.up = Linear(width, spec.size, spec.bias)
         self.down = Linear(spec.size, width, spec.bias)
@@ -92,7 +104,7 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
         activate = ACTIVATIONS[self.activation]
         hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
-        return self.down(dropout(hidden, self.dropout, keys))
+        return self.down(self.dropout(hidden, keys))
 
 
 class SwiGLU(FeedForward):

@@ -42,12 +42,15 @@ class Mamba(nn.Module):
         return RecurrentState()
 
     def forward(self, x: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
-        inputs = self.x(x)
+        return self.out(self.mix(self.x(x), layout, cache) * F.silu(self.z(x)))
+
+    def mix(self, inputs: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
+        """All that looks across positions. Channels meet only in `select`."""
         u = F.silu(self._convolve(inputs, layout, cache)).to(inputs.dtype)
-        selecting = torch.cat([self.dt_in.merged(), self.b.merged(), self.c.merged()])  # one pass over u
-        dt, B, C = F.linear(u, selecting).split(self.sizes, -1)
-        delta = F.softplus(self.dt_out(self.dt_in_norm(dt)) + self.dt_bias)
-        scanned = u, delta, -self.a_log.exp(), self.b_norm(B), self.c_norm(C)
+        dt, B, C = self.select(u).split(self.sizes, -1)
+        dt = F.linear(self.dt_in_norm(dt), self.channels_of(self.dt_out.merged()))
+        delta, A = F.softplus(dt + self.channels_of(self.dt_bias)), -self.channels_of(self.a_log).exp()
+        scanned = u, delta, A, self.b_norm(B), self.c_norm(C)
         if cache is None:
             starts = None if layout.documents is None else layout.positions == 0
             y = selective_scan(*scanned, starts, layout.kernels.scan or "portable")
@@ -55,11 +58,21 @@ class Mamba(nn.Module):
             if cache.scan is None:
                 cache.scan = delta.new_zeros(len(u), *reversed(self.a_log.shape))
             y, _ = portable_scan.forward(*scanned, None, cache.scan)
-        return self.out(torch.addcmul(y, u, self.skip) * F.silu(self.z(x)))
+        return torch.addcmul(y, u, self.channels_of(self.skip))
+
+    def select(self, u: Tensor) -> Tensor:
+        """The time step, B and C, in one pass over u."""
+        return F.linear(
+            u, self.channels_of(torch.cat([self.dt_in.merged(), self.b.merged(), self.c.merged()]), 1)
+        )
+
+    def channels_of(self, weight: Tensor, dim: int = 0) -> Tensor:
+        """The part that belongs to the channels that `mix` is given, which here are all."""
+        return weight
 
     def _convolve(self, x: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
         """As a sum of shifted copies, so that each can stop at a document's start."""
-        length, taps = x.shape[1], self.conv_weight[:, 0].T.contiguous()
+        length, taps = x.shape[1], self.channels_of(self.conv_weight)[:, 0].T.contiguous()
         reach = len(taps) - 1
         if cache is None or cache.recent is None:
             padded = F.pad(x, (0, 0, reach, 0))
@@ -67,7 +80,7 @@ class Mamba(nn.Module):
             padded = torch.cat([cache.recent, x], 1)
         if cache is not None:
             cache.recent = padded[:, length:].clone()
-        total = torch.addcmul(self.conv_bias, x, taps[reach])
+        total = torch.addcmul(self.channels_of(self.conv_bias), x, taps[reach])
         for tap in range(reach):
             earlier = padded[:, tap : tap + length]
             if layout.documents is not None:

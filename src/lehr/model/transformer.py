@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lehr.config import ModelSpec
 from lehr.config.run import Kernels
-from lehr.kernels.dropout import dropout, subkeys
+from lehr.kernels.dropout import subkeys
 from lehr.model.attention import Attention
-from lehr.model.layers import Embedding, FeedForward, Linear, empty, make_norm
+from lehr.model.layers import Dropout, Embedding, FeedForward, Linear, empty, make_norm
 from lehr.model.layout import Layout
 from lehr.model.mamba import Mamba
 
@@ -33,7 +33,7 @@ class Block(nn.Module):
     def __init__(self, spec: ModelSpec, kind: str, layer: int = 0) -> None:
         super().__init__()
         own, width = spec.block(layer), spec.hidden_size
-        self.post_norm, self.residual, self.dropout = own.post_norm, own.residual, own.dropout
+        self.post_norm, self.residual, self.dropout = own.post_norm, own.residual, Dropout(own.dropout)
         self.mixer_norm = make_norm(own.norm, width)
         self.mixer = MIXERS[kind](spec, layer)
         self.ffn_norm = make_norm(own.norm, width) if own.ffn else None
@@ -48,7 +48,7 @@ class Block(nn.Module):
     def _part(
         self, x: Tensor, norm: nn.Module, part: Callable[[Tensor], Tensor], keys: Tensor | None
     ) -> Tensor:
-        change = dropout(part(x if self.post_norm else norm(x)), self.dropout, keys)
+        change = self.dropout(part(x if self.post_norm else norm(x)), keys)
         x = x + change if self.residual else change.to(x.dtype)
         return norm(x) if self.post_norm else x
 
@@ -61,6 +61,7 @@ class Transformer(nn.Module):
         self.position_table = (
             Embedding(spec.position_table, spec.hidden_size) if spec.position_table else None
         )
+        self.dropout = Dropout(spec.embedding_dropout)
         self.blocks = nn.ModuleList(Block(spec, kind, layer) for layer, kind in enumerate(spec.layer_kinds))
         self.norm = make_norm(spec.output_norm, spec.hidden_size)
         # A tied model has no head at all, so there is no second copy that could come apart.
@@ -88,20 +89,28 @@ class Transformer(nn.Module):
 
         `starts` marks where isolated documents begin. `keys`, one for each row, turn dropout on and seed it.
         """
-        spec, offset, keys = self.spec, cache.length if cache else 0, keys if self._has_dropout else None
-        layouts = {n: Layout.of(spec, ids, starts, offset, n, self.kernels) for n in set(self._first_alike)}
-        x = self.embedding(ids) if spec.embedding_scale == 1 else self.embedding(ids) * spec.embedding_scale
-        if self.position_table:
-            x = x + self.position_table(layouts[0].positions)
-        x = dropout(x, spec.embedding_dropout, keys)
+        layouts = self.layouts(ids, starts, keys, cache.length if cache else 0)
+        x = self.embed(ids, layouts[0].positions, keys)
         for layer, block in enumerate(self.blocks):
-            layout = layouts[self._first_alike[layer]]
-            if keys is not None:
-                layout = replace(layout, keys=subkeys(keys, ~layer))
-            x = block(x, layout, cache.mixers[layer] if cache else None)
+            x = block(x, layouts[layer], cache.mixers[layer] if cache else None)
         if cache:
             cache.length += ids.shape[1]
         return self.norm(x)
+
+    def layouts(
+        self, ids: Tensor, starts: Tensor | None, keys: Tensor | None, offset: int = 0
+    ) -> list[Layout]:
+        """One for each layer."""
+        made = {n: Layout.of(self.spec, ids, starts, offset, n, self.kernels) for n in set(self._first_alike)}
+        layouts = [made[first] for first in self._first_alike]
+        if keys is None or not self._has_dropout:
+            return layouts
+        return [replace(layout, keys=subkeys(keys, ~layer)) for layer, layout in enumerate(layouts)]
+
+    def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
+        x, scale = self.embedding(ids), self.spec.embedding_scale
+        x = x if scale == 1 else x * scale
+        return self.dropout(x + self.position_table(positions) if self.position_table else x, keys)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.head_weight, self.head_bias)

@@ -26,15 +26,19 @@ class Muon:
         dtype: torch.dtype,
         parts: int = 1,
         transpose: bool = False,
+        whole: tuple[int, int] | None = None,
     ) -> None:
-        """Every `parts` parameters in a row make up one matrix."""
+        """Every `parts` parameters in a row make up one matrix, or a share of one whose shape is `whole`."""
         self.parameters = parameters
         self.weight_decay, self.dtype = weight_decay, dtype
         self.momentum, self.warmup_steps = momentum, warmup_steps
-        first, self._rows = next(iter(parameters.values())), [len(weight) for weight in parameters.values()]
-        shape = sum(self._rows[:parts]), first.shape[1]
-        self.scale = SCALINGS[scaling](*shape[:: -1 if transpose else 1])
-        self._velocity = first.new_zeros(len(parameters) // parts, *shape)
+        names, weights = tuple(parameters), list(parameters.values())
+        self.matrices = [names[start : start + parts] for start in range(0, len(names), parts)]
+        first, self._sizes = weights[0], [weight.numel() for weight in weights]
+        self.shape = whole or (sum(map(len, weights[:parts])), first.shape[1])
+        self.scale = SCALINGS[scaling](*self.shape[:: -1 if transpose else 1])
+        held = (1, sum(self._sizes[:parts])) if whole else self.shape
+        self._velocity = first.new_zeros(len(parameters) // parts, *held)
         self._steps = first.new_zeros(len(parameters) // parts, parts, 1)
         self.state = {
             name: {"momentum": velocity, "steps": steps}
@@ -43,20 +47,28 @@ class Muon:
             )
         }
 
-    def _split(self, stack: Tensor) -> tuple[Tensor, ...]:
-        return stack.flatten(0, 1).split(self._rows)
+    def _split(self, stack: Tensor) -> list[Tensor]:
+        pieces = zip(stack.flatten().split(self._sizes), self.parameters.values(), strict=True)
+        return [piece.view_as(weight) for piece, weight in pieces]
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
+        directions = self.directions(gradients, accepted)
+        self.apply(directions.copy_(orthogonalise(directions, self.dtype)), rate, accepted)
+
+    def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:
+        """The stack that is to be orthogonalised."""
         # A rejected step has zero gradients and a zero weight, so the host need not know which it is.
         weight = accepted.float()
-        stacked = torch.cat(gradients).view_as(self._velocity).nan_to_num_(0.0, 0.0, 0.0).mul_(weight)
+        stacked = torch.cat([gradient.flatten() for gradient in gradients]).view_as(self._velocity)
+        stacked.nan_to_num_(0.0, 0.0, 0.0).mul_(weight)
         # Early gradients change fast, so a long memory of them would mislead.
         self._steps += weight
         momentum = self.momentum * (2 + (self._steps[:, :1] / max(1, self.warmup_steps)).clamp(max=1)) / 3
         self._velocity.lerp_(stacked, (1 - momentum) * weight)
-        updates = orthogonalise(stacked.lerp_(self._velocity, momentum), self.dtype)
-        updates = torch.mul(updates, weight, out=stacked)
-        matrices = list(self.parameters.values())
+        return stacked.lerp_(self._velocity, momentum)
+
+    def apply(self, updates: Tensor, rate: float, accepted: Tensor) -> None:
+        weight, matrices = accepted.float(), list(self.parameters.values())
         if self.weight_decay:
             torch._foreach_mul_(matrices, 1 - rate * self.weight_decay * weight)
-        torch._foreach_add_(matrices, self._split(updates), alpha=-rate * self.scale)
+        torch._foreach_add_(matrices, self._split(updates.mul_(weight)), alpha=-rate * self.scale)

@@ -3,7 +3,9 @@
 A rejected step leaves weights and optimizer state as they were. All state is keyed by parameter name.
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,6 +28,13 @@ class Verdict(NamedTuple):
     rejected_in_a_row: Tensor
 
 
+class Form(NamedTuple):
+    """Matrices are stacked only with others of the same form."""
+
+    shape: tuple[int, ...]  # of the whole parameter
+    sharing: Hashable = None  # how it is shared out over devices, if it is
+
+
 class Optimizer:
     def __init__(
         self,
@@ -34,38 +43,47 @@ class Optimizer:
         settings: run.Optimizer,
         skip_spikes: bool = False,
         dtype: torch.dtype = torch.float32,
+        device: torch.device | None = None,
     ) -> None:
-        self.parameters = parameters
-        self.clip = settings.clip
-        self.guard = Guard(skip_spikes, next(iter(parameters.values())).device)
+        self.parameters, self.clip = parameters, settings.clip
+        self.guard = Guard(skip_spikes, device or next(iter(parameters.values())).device)
         matrices: dict[str, list[str]] = defaultdict(list)
         for name in parameters:
             matrices[treatments[name].joined or name].append(name)
-        alike: dict[tuple[Treatment, tuple[torch.Size, ...]], list[list[str]]] = defaultdict(list)
+        alike: dict[tuple[Treatment, tuple[Form, ...]], list[list[str]]] = defaultdict(list)
         for first, names in matrices.items():
-            shapes = tuple(parameters[name].shape for name in names if treatments[name].name == "muon")
-            alike[replace(treatments[first], joined=None), shapes].append(names)
+            forms = tuple(self._form(name) for name in names if treatments[name].name == "muon")
+            alike[replace(treatments[first], joined=None), forms].append(names)
 
         self.groups: list[tuple[float, AdamW | Muon]] = []
-        for (treatment, shapes), stack in alike.items():
-            size = max(1, MAX_STACK_ELEMENTS // sum(map(torch.Size.numel, shapes))) if shapes else len(stack)
+        for (treatment, forms), stack in alike.items():
+            elements = sum(math.prod(form.shape) for form in forms)
+            size = max(1, MAX_STACK_ELEMENTS // elements) if forms else len(stack)
             for start in range(0, len(stack), size):
                 members = {name: parameters[name] for names in stack[start : start + size] for name in names}
-                group = _group(members, len(shapes), treatment, settings, dtype)
-                self.groups.append((treatment.multiple, group))
+                self.groups.append((treatment.multiple, _group(members, forms, treatment, settings, dtype)))
 
     @torch.no_grad()
     def step(self, rate: float, loss: Tensor) -> Verdict:
         gradients = {name: w.grad for name, w in self.parameters.items() if w.grad is not None}
-        norm = torch.nn.utils.get_total_norm(gradients.values(), foreach=None)
+        norm = self._norm(gradients)
         accepted, spike = self.guard.judge(loss, norm)
-        if self.clip:
+        if self.clip and gradients:
             torch._foreach_mul_(list(gradients.values()), (self.clip / (norm + 1e-6)).clamp(max=1.0))
-        for multiple, group in self.groups:
-            group.step([gradients[name] for name in group.parameters], rate * multiple, accepted)
+        self._update(gradients, rate, accepted)
         for weight in self.parameters.values():
             weight.grad = None
         return Verdict(norm, accepted, spike, self.guard.state["rejected_in_a_row"].clone())
+
+    def _form(self, name: str) -> Form:
+        return Form(tuple(self.parameters[name].shape))
+
+    def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(gradients.values(), foreach=None)
+
+    def _update(self, gradients: dict[str, Tensor], rate: float, accepted: Tensor) -> None:
+        for multiple, group in self.groups:
+            group.step([gradients[name] for name in group.parameters], rate * multiple, accepted)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, to be saved or loaded into."""
@@ -80,11 +98,16 @@ class Optimizer:
 
 
 def _group(
-    members: dict[str, Tensor], parts: int, treatment: Treatment, settings: run.Optimizer, dtype: torch.dtype
+    members: dict[str, Tensor],
+    forms: tuple[Form, ...],
+    treatment: Treatment,
+    settings: run.Optimizer,
+    dtype: torch.dtype,
 ) -> AdamW | Muon:
     if treatment.name == "muon":
         assert settings.momentum is not None and settings.muon_scaling, "the run is not resolved"
         recipe = settings.momentum, settings.momentum_warmup or 0, settings.muon_scaling
-        return Muon(members, treatment.weight_decay, *recipe, dtype, parts, treatment.transpose)
+        whole = (sum(form.shape[0] for form in forms), forms[0].shape[1]) if forms[0].sharing else None
+        return Muon(members, treatment.weight_decay, *recipe, dtype, len(forms), treatment.transpose, whole)
     assert settings.betas, "the run is not resolved"
     return AdamW(members, treatment.weight_decay, settings.betas, settings.eps)

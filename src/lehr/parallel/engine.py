@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,14 +12,17 @@ import torch
 from torch import Tensor
 
 from lehr.config import ModelSpec, Run
+from lehr.config.sharding import Box
+from lehr.config.trainable import trainable
 from lehr.config.treatment import treatments_in
 from lehr.config.values import TokenCount
-from lehr.data.batches import Batch
+from lehr.data.batches import ALL_ROWS, Batch
 from lehr.model import Transformer
 from lehr.model.lora import add_adapters
-from lehr.optim import Optimizer
+from lehr.optim import Optimizer, Verdict
 from lehr.parallel.hardware import explaining_memory, is_out_of_memory
-from lehr.parallel.lanes import Lanes, lane_count
+from lehr.parallel.lanes import Lanes, lanes_of
+from lehr.parallel.recompute import recompute
 from lehr.parallel.scorer import Scorer
 from lehr.parallel.trials import first_line
 
@@ -57,32 +60,48 @@ class QueuedStep:
 
 
 class Engine:
+    """For one device. `lehr.parallel.many` has the one for several."""
+
     def __init__(self, run: Run, spec: ModelSpec, may_shrink: bool) -> None:
         """With `may_shrink`, running out of memory halves the micro-batch."""
         assert run.device and run.precision and run.micro_batch, "the run is not resolved"
         self.device = torch.device(run.device)
         if self.device.type == "cuda":
             _prepare_gpu(self.device, run.deterministic)
-        with explaining_memory(), self.device:
-            self.model = Transformer(spec)
-            self.model.kernels = run.kernels
-            add_adapters(self.model, run.lora)
-            table = treatments_in(run, spec)
-            for name, weight in self.model.named_parameters():
-                weight.requires_grad_(name in table)
-            self.scorer = Scorer(self.model, run.precision, run.micro_batch)
-            self.optimizer = Optimizer(
-                {name: weight for name, weight in self.model.named_parameters() if name in table},
-                table,
-                run.optimizer,
-                run.guard.skip_spikes,
-                self.scorer.dtype,
-            )
-        self.compiles = bool(run.compile)
-        self._lanes = Lanes(self.scorer) if lane_count(spec, self.device.type) > 1 else None
-        self._deterministic, self._may_shrink = run.deterministic, may_shrink
+        self.compiles, self._deterministic, self._may_shrink = (
+            bool(run.compile),
+            run.deterministic,
+            may_shrink,
+        )
+        self.share = ALL_ROWS  # of a step, that this device trains on
+        self.boxes: dict[str, Box] = {}  # where its tensors lie in the whole ones, if they are parts
         self._flex_fault: str | None = None
+        with explaining_memory():
+            self._build(run, spec)
         self.restart_clock()
+
+    def _build(self, run: Run, spec: ModelSpec) -> None:
+        assert run.precision and run.micro_batch
+        with self.device:
+            self.model = model_for(run, spec)
+        self.scorer = Scorer(self.model, run.precision, run.micro_batch)
+        trained: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
+        settings = treatments_in(run, spec), run.optimizer, run.guard.skip_spikes, self.scorer.dtype
+        self.optimizer = Optimizer(trained, *settings)
+        self._lanes = Lanes(self.scorer) if lanes_of(run, spec, self.device.type) > 1 else None
+
+    def weights(self) -> dict[str, Tensor]:
+        """The live tensors that this device holds, to be loaded into."""
+        return self.model.state_dict()
+
+    def to_save(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The weights and optimizer state that it is this device's turn to write."""
+        return self.weights(), self.optimizer.state()
+
+    def with_whole_weights(self, work: Callable[[Callable[[str], Tensor]], None]) -> None:
+        """Lets `work` fetch whole weights by name, into main memory."""
+        weights = self.weights()
+        work(lambda name: weights[name].cpu())
 
     @property
     def runs_ahead(self) -> bool:
@@ -93,14 +112,18 @@ class Engine:
         """A step's time runs from the end of the one before, or from here."""
         self._clock = _now(self.device)
 
-    def step(self, batch: Batch, rate: float) -> QueuedStep:
+    def step(self, batch: Batch, rate: float, supervised: int | None = None) -> QueuedStep:
+        """`supervised` counts the targets of the whole step, where `batch` is a share of it."""
         with _determinism() if self._deterministic else nullcontext():
-            while (loss := self._try_to_accumulate(batch)) is None:
-                self.model.zero_grad()
-            verdict = self.optimizer.step(rate, loss)
+            loss, verdict = self._train(batch, rate, supervised or batch.supervised)
         queued = QueuedStep(torch.stack([figure.float() for figure in (loss, *verdict)]), self._clock)
         self._clock = queued.ended
         return queued
+
+    def _train(self, batch: Batch, rate: float, supervised: int) -> tuple[Tensor, Verdict]:
+        while (loss := self._try_to_accumulate(batch)) is None:
+            self.model.zero_grad()
+        return loss, self.optimizer.step(rate, loss)
 
     def _accumulate(self, batch: Batch) -> Tensor:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""
@@ -137,12 +160,25 @@ class Engine:
                 self._flex_fault = first_line(error)
                 self.model.kernels = replace(self.model.kernels, masked_attention="portable")
             elif self.compiles:  # any other fault comes back uncompiled
-                reason = first_line(error)
-                log.warning(f"torch.compile does not work here, so training is a little slower ({reason})")
-                self.compiles = False
+                self._give_up_compiling(first_line(error))
             else:
                 raise
             return None
+
+    def _give_up_compiling(self, reason: str) -> None:
+        log.warning(f"torch.compile does not work here, so training is a little slower ({reason})")
+        self.compiles = False
+
+
+def model_for(run: Run, spec: ModelSpec) -> Transformer:
+    """With adapters, frozen parameters and recomputation, and no values yet."""
+    model, trained = Transformer(spec), trainable(run, spec)
+    model.kernels = run.kernels
+    add_adapters(model, run.lora)
+    recompute(model, run.recompute)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name in trained)
+    return model
 
 
 def _prepare_gpu(device: torch.device, deterministic: bool) -> None:

@@ -1,32 +1,35 @@
 """What a device offers. Speeds are estimates from its kind, not timings, so choices repeat exactly."""
 
 import ctypes
+import os
 import platform
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
-from lehr.errors import Failure, Refusal
+from lehr.errors import Failure, Refusal, suggest
 
-# Dense bf16 TFLOP/s from the makers' data sheets. The first match counts.
-_GPU_PEAKS = {
-    "B200": 2250,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "L40S": 362,
-    "MI300X": 1307,
-    "RTX 5090": 209,
-    "RTX 4090": 165,
-    "RTX 3090": 71,
+# From the makers' data sheets: dense bf16 TFLOP/s, GiB, and GB/s to a neighbour. The first match counts.
+GPUS = {
+    "B200": (2250, 179, 900),
+    "H100 PCIe": (756, 79, 64),
+    "H100": (989, 79, 450),
+    "H200": (989, 140, 450),
+    "A100": (312, 79, 300),
+    "L40S": (362, 45, 32),
+    "MI300X": (1307, 191, 448),
+    "RTX 5090": (209, 31, 64),
+    "RTX 4090": (165, 23, 32),
+    "RTX 3090": (71, 23, 32),
 }
+GPUS_PER_NODE = 8
+_USUAL_LINK, _CPU_LINK = 16e9, 1.5e9
 _USUAL_GPU_PEAK = 60
 _GPU_UTILISATION = 0.3
 _GFLOPS_PER_CORE = 45  # in a whole fp32 training step with AVX2
@@ -43,6 +46,10 @@ class Hardware:
     fp32_flops: float  # sustained in training
     bf16_flops: float
     peak_flops: float | None = None  # in bf16, where the device is known
+    count: int = 1  # of such devices
+    per_node: int = 1
+    link: float = _USUAL_LINK  # bytes a second that one can send to another of its node
+    alone: float = 1.0  # how much faster one would be with the node to itself
 
     @property
     def kind(self) -> str:
@@ -55,8 +62,7 @@ class Hardware:
 
 def detect(device: str | None = None) -> Hardware:
     """The named device, or else the fastest one."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # a driver may be too old
-    has_mps = torch.backends.mps.is_available()
+    gpus, has_mps = gpu_count(), torch.backends.mps.is_available()
     device = device or ("cuda" if gpus else "mps" if has_mps else "cpu")
     kind, _, index = device.partition(":")
     if (kind == "cuda" and int(index or 0) >= gpus) or (kind == "mps" and not has_mps):
@@ -73,7 +79,43 @@ def detect(device: str | None = None) -> Hardware:
     threads, bf16 = torch.get_num_threads(), cpu_has_bf16()
     flops = _GFLOPS_PER_CORE * 1e9 * threads**0.85  # small models use many cores less well
     name = f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
-    return Hardware(device, name, psutil.virtual_memory().total, bf16, bf16, flops, 2 * flops)
+    return Hardware(device, name, psutil.virtual_memory().total, bf16, bf16, flops, 2 * flops, link=_CPU_LINK)
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0  # a driver may be too old
+
+
+def core_count() -> int:
+    """Those that this process may run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def detect_several(device: str | None, count: int, per_node: int) -> Hardware:
+    """One device for each process. Processes on a CPU share its cores and memory."""
+    if count == 1:
+        return detect(device)
+    if device == "mps" or ":" in (device or ""):
+        way_out = "Use `device=cpu`, or `device=cuda` with CUDA_VISIBLE_DEVICES to choose GPUs."
+        raise Refusal(f"`{device}` is one device, and there are {count} processes. {way_out}", "device")
+    one = replace(detect(device or ("cuda" if gpu_count() else "cpu")), count=count, per_node=per_node)
+    if one.kind == "cpu":
+        alone = (core_count() / torch.get_num_threads()) ** 0.85 if per_node > 1 else 1.0
+        return replace(one, memory=one.memory // per_node, alone=max(1.0, alone))
+    if per_node > gpu_count():
+        problem = f"this node has {gpu_count()} GPUs for {per_node} processes."
+        raise Refusal(f"{problem} Start one for each GPU, or use `device=cpu`.", "device")
+    return one
+
+
+def named_gpus(name: str, count: int) -> Hardware:
+    """For a plan. They need not be here."""
+    known = {re.sub(r"\W", "", key).lower(): key for key in GPUS}
+    if not (found := known.get(re.sub(r"[\W_]|nvidia|amd", "", name.lower()))):
+        raise Refusal(f"lehr has no figures for a device `{name}`. {suggest(name, known)}")
+    gpu = _described("cuda", found, GPUS[found][1] << 30, bf16=True)
+    return replace(gpu, count=count, per_node=min(count, GPUS_PER_NODE))
 
 
 def cpu_has_bf16() -> bool:
@@ -86,10 +128,14 @@ def cpu_has_bf16() -> bool:
 def _gpu(device: str) -> Hardware:
     properties = torch.cuda.get_device_properties(device)
     bf16 = torch.version.hip is not None or properties.major >= 8
-    peaks = (peak for name, peak in _GPU_PEAKS.items() if re.search(rf"{name}\b", properties.name))
-    known = next((peak * 1e12 for peak in peaks), None)
-    flops = _GPU_UTILISATION * (known or _USUAL_GPU_PEAK * 1e12)
-    return Hardware(device, properties.name, properties.total_memory, bf16, bf16, flops / 5, flops, known)
+    return _described(device, properties.name, properties.total_memory, bf16)
+
+
+def _described(device: str, name: str, memory: int, bf16: bool) -> Hardware:
+    sheet = next((sheet for key, sheet in GPUS.items() if re.search(rf"{key}\b", name)), None)
+    peak, link = (sheet[0] * 1e12, sheet[2] * 1e9) if sheet else (None, _USUAL_LINK)
+    flops = _GPU_UTILISATION * (peak or _USUAL_GPU_PEAK * 1e12)
+    return Hardware(device, name, memory, bf16, bf16, flops / 5, flops, peak, link=link)
 
 
 def keep_freed_memory() -> None:
@@ -104,7 +150,9 @@ def keep_freed_memory() -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an error of its own."""
     said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
-    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said))
+    if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps its errors
 
 
 @contextmanager
@@ -116,7 +164,7 @@ def explaining_memory() -> Iterator[None]:
             raise
         raise Failure(
             "The device ran out of memory. Run the same command with a lower `micro_batch`, which changes "
-            "the speed and not the result. If one row is too much, the model or `seq_len` is too large."
+            "the speed and not the result. If one row is too much, try `recompute=full`, or more devices."
         ) from None
 
 

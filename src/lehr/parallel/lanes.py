@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import torch
 from torch import Tensor
 
-from lehr.config import ModelSpec
+from lehr.config import ModelSpec, Run
 from lehr.data.batches import Batch
 from lehr.parallel.scorer import Scorer
 
@@ -23,6 +23,11 @@ def lane_count(spec: ModelSpec, device_type: str) -> int:
     threads = torch.get_num_threads()
     can_split = device_type == "cpu" and threads % LANES == 0 and torch.backends.openmp.is_available()
     return LANES if can_split and spec.parameter_count <= MAX_PARAMETERS else 1
+
+
+def lanes_of(run: Run, spec: ModelSpec, device_type: str) -> int:
+    """Several processes share out the cores already, and a run that recomputes has no memory to spare."""
+    return 1 if run.mesh.size > 1 or run.recompute in ("selective", "full") else lane_count(spec, device_type)
 
 
 class Lanes:

@@ -19,9 +19,15 @@ SPARSE_SHARE = 0.75  # with fewer targets than this, the head sees only their po
 
 
 class Scorer:
-    def __init__(self, model: Transformer, precision: str, micro_batch: int | TokenCount) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        precision: str,
+        micro_batch: int | TokenCount,
+        device: torch.device | None = None,
+    ) -> None:
         self.model, self.micro_batch = model, micro_batch
-        self.device = model.head_weight.device
+        self.device = device or model.head_weight.device
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.chunk_loss: ChunkLoss = chunk_loss_in_place if self.device.type == "cpu" else chunk_loss
         self.is_compiled = False
@@ -36,7 +42,7 @@ class Scorer:
         for block in self.model.blocks:
             block.compile(dynamic=False, fullgraph=True)
         if self.device.type != "cpu":
-            self.chunk_loss = torch.compile(chunk_loss, dynamic=False, fullgraph=True)
+            self.chunk_loss = torch.compile(self.chunk_loss, dynamic=False, fullgraph=True)
         self.is_compiled = True
 
     @contextmanager

@@ -26,6 +26,14 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
+def compiler_fault(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(8, device=device))
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
 def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: torch.dtype) -> bool:
     """Whether Triton's does, at this mixer's sizes."""
     random, channels = _Random(device), mixer.expand * width

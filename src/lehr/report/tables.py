@@ -31,8 +31,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequ
 def print_plan(plan: dict[str, Any]) -> None:
     """`plan` is a job's summary."""
     tokenizer, guess = plan["tokenizer"], plan["estimates"]
-    passes = plan["micro_batch"] if isinstance(plan["micro_batch"], str) else f"{plan['micro_batch']} rows"
-    compiled = "compiled" if plan["compile"] else "not compiled"
     costs = (size(guess["memory_bytes"]), size(guess["disk_bytes"]), duration(guess["seconds"]))
     facts = {
         "Model": model_line(plan["model"], plan["parameters"], plan["layers"]),
@@ -41,9 +39,12 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Chat": plan["chat"] and ", ".join(f"{key} {value}" for key, value in plan["chat"].items()),
         "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}",
         "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
-        "Device": f"{plan['device']}, {plan['precision']}, {compiled}, {passes} a pass",
+        "Device": device_line(plan),
+        "Layout": layout_line(plan),
         "Kernels": ", ".join(f"{name} {choice}" for name, choice in plan["kernels"].items()),
-        "Estimates": "{} of memory, {} of disk, {}".format(*costs),
+        "Estimates": "{} of memory{}, {} of disk, {}".format(
+            costs[0], " a device" * (plan["devices"] > 1), *costs[1:]
+        ),
         "Chosen": plan["chosen"] and f"by lehr, as they were left open: {', '.join(plan['chosen'])}",
         "Output": plan["output"],
         "Export": (reason := plan["not_in_transformers"]) and f"in lehr's own format: {reason}",
@@ -53,6 +54,50 @@ def print_plan(plan: dict[str, Any]) -> None:
         ("phase", "steps", "tokens", "batch", "rate", "mix"), map(_phase_row, plan["phases"]), left=(0, 4, 5)
     )
     print_sources(plan)
+
+
+def device_line(plan: dict[str, Any]) -> str:
+    passes = plan["micro_batch"] if isinstance(plan["micro_batch"], str) else f"{plan['micro_batch']} rows"
+    facts = [f"{plan['devices']:,} x " * (plan["devices"] > 1) + plan["device"], plan["precision"]]
+    facts += ["compiled" if plan["compile"] else "not compiled", f"{passes} a pass"]
+    return ", ".join(facts + [f"{plan['recompute']} recomputation"] * (plan["recompute"] != "none"))
+
+
+def layout_line(plan: dict[str, Any]) -> str:
+    stages = plan.get("stage_layers", [])
+    return plan.get("layout", "") + f", stages of {' + '.join(map(str, stages))} layers" * (len(stages) > 1)
+
+
+def print_layouts(plan: dict[str, Any]) -> None:
+    """What several devices would hold and send, in this layout and in the best."""
+    if not (guess := plan.get("layout_estimates")):
+        return
+    memory, sent = guess["memory_bytes"], guess["sent_bytes_per_step"]
+    held = [(part, size(value)) for part, value in memory.items() if value]
+    held.append((f"in all, of {size(guess['device_memory_bytes'])}", size(sum(memory.values()))))
+    print_table(("estimated memory of a device", ""), held)
+    moved = [(cause, size(value)) for cause, value in sent.items() if value]
+    print_table(("estimated traffic of a device", "a step"), [*moved, ("in all", size(sum(sent.values())))])
+    rows = (
+        [
+            s["layout"],
+            s["recompute"],
+            s["micro_batch"],
+            size(s["memory_bytes"]),
+            size(s["sent_bytes_per_step"]),
+            f"{s['seconds_per_step']:.3g} s",
+        ]
+        for s in plan["suggestions"]
+    )
+    if plan["suggestions"]:
+        print_table(
+            ("suggested parallel, best first", "recompute", "micro_batch", "memory", "traffic", "step"),
+            rows,
+            left=(0, 1),
+        )
+    else:
+        print("No layout of these devices has enough memory.")
+    print("All of these are estimates from sizes and data sheets, not measurements.")
 
 
 def _trained_line(plan: dict[str, Any]) -> str:

@@ -55,7 +55,15 @@ def _create(
     run = replace(run, output=str(folder.path), tokenizer=TokenizerSetting(str(folder.tokenizer)))
     # Speed settings are left open, since the branch may run on another machine.
     asked = replace(
-        run, device=None, precision=None, compile=None, micro_batch=None, time_limit=None, kernels=Kernels()
+        run,
+        device=None,
+        parallel=None,
+        recompute=None,
+        precision=None,
+        compile=None,
+        micro_batch=None,
+        time_limit=None,
+        kernels=Kernels(),
     )
     shutil.rmtree(folder.path, ignore_errors=True)  # it is empty
     with explaining_write(folder.path), writing_folder(folder.path) as path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lehr.config import Plan, Run
 from lehr.config.run import Chat, Source
-from lehr.data.batches import Batches
+from lehr.data.batches import ALL_ROWS, Batches, Share
 from lehr.data.cache import Cache
 from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
@@ -172,8 +172,8 @@ class Corpus:
             for name, data in self.training.items()
         }
 
-    def batches(self, run: Run, plan: Plan) -> Batches:
-        return Batches(plan, self.streams(run), run.isolate_documents, run.seed)
+    def batches(self, run: Run, plan: Plan, share: Share = ALL_ROWS) -> Batches:
+        return Batches(plan, self.streams(run), run.isolate_documents, run.seed, share)
 
     def held_out(self, run: Run) -> list[HeldOut]:
         if not run.eval.enabled:

@@ -1,4 +1,4 @@
-"""Precision, compilation and micro-batch for one device. They change the speed, and losses by rounding."""
+"""Precision, compilation, layout and micro-batch. They change the speed, and losses by rounding."""
 
 import logging
 import math
@@ -9,12 +9,12 @@ from pathlib import Path
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Plan, Run
-from lehr.config.values import TokenCount, rows_per_pass
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
 from lehr.parallel.hardware import Hardware
-from lehr.resolve import estimates
+from lehr.resolve import estimates, layouts
 from lehr.resolve.carry import chosen
+from lehr.resolve.layouts import FAST_PASS_TOKENS, MEMORY_SHARE  # noqa: F401
 from lehr.resolve.recipe import filled
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,6 @@ log = logging.getLogger(__name__)
 # Compiling takes up to a minute, and pays in a run longer than this. In fp32 a CPU spends its time in matrix
 # products, which compiling does not speed up.
 COMPILE_FROM_SECONDS = {("cpu", "bf16"): 600.0, ("cuda", "bf16"): 120.0, ("cuda", "fp32"): 600.0}
-# Tokens in a pass beyond which nothing gets faster; on a CPU, more would only leave the cache.
-FAST_PASS_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
-MEMORY_SHARE = 0.8
 
 
 def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:
@@ -32,7 +29,17 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
         same_lengths = {phase.seq_len for phase in run.phases} <= {
             phase.seq_len for phase in record.run.phases
         }
-        keys = ["precision", "compile", *(["micro_batch"] if same_lengths else [])]
+        is_same_layout = layouts.keeps(run, hardware.count, record)
+        run = (
+            replace(run, parallel=record.run.mesh.written_into(run.parallel))
+            if is_same_layout and hardware.count > 1
+            else run
+        )
+        keys = [
+            "precision",
+            "compile",
+            *(["micro_batch", "recompute"] if same_lengths and is_same_layout else []),
+        ]
         run = filled(run, **chosen(record.asked, record.run, *keys))
         if all(
             getattr(run, key) == getattr(record.run, key) for key in ("precision", "compile", "deterministic")
@@ -48,27 +55,12 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
     seconds = estimates.seconds(spec, plan, hardware, precision)
     pays = seconds > COMPILE_FROM_SECONDS.get((hardware.kind, precision), math.inf)
     run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
-    return replace(run, micro_batch=run.micro_batch or _micro_batch(run, spec, plan, hardware))
+    return layouts.fill(run, spec, plan, hardware)
 
 
 def _unrecorded(run: Run) -> str | None:
     """A run with no kernel on record has used the portable one, and keeps it if it must repeat exactly."""
     return "portable" if run.deterministic else None
-
-
-def _micro_batch(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int | TokenCount:
-    longest = max(plan.phases, key=lambda phase: phase.seq_len)
-    seq_len, rows = longest.seq_len, longest.rows_per_step
-    lanes = estimates.lanes(run, spec, hardware)
-    most = max(1, min(rows, rows_per_pass(TokenCount(FAST_PASS_TOKENS[hardware.kind]), seq_len)) // lanes)
-    while (
-        most > 1
-        and estimates.memory_bytes(run, spec, hardware, seq_len, most) > MEMORY_SHARE * hardware.memory
-    ):
-        most -= 1
-    # Equal passes need one compiled graph.
-    size = next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
-    return size if all(phase.seq_len == seq_len for phase in plan.phases) else TokenCount(size * seq_len)
 
 
 def shortcomings(
@@ -80,8 +72,10 @@ def shortcomings(
         found.append(Refusal(f"{hardware.name} cannot compute in bf16. Use `precision=auto`.", "precision"))
     memory = estimates.peak_memory_bytes(run, spec, plan, hardware)
     if memory > 1.25 * hardware.memory:  # the estimate's margin of error
-        problem = f"the run needs about {memory / 1e9:,.1f} GB of memory"
-        way_out = "Lower `micro_batch` or `seq_len`, or choose a smaller model."
+        problem = f"the run needs about {memory / 1e9:,.1f} GB of memory" + " on each device" * (
+            hardware.count > 1
+        )
+        way_out = "Lower `micro_batch` or `seq_len`, use more devices, or choose a smaller model."
         has = f"{hardware.name} has {hardware.memory / 1e9:,.1f}"
         found.append(Refusal(f"{problem}, and {has}. {way_out}", "model"))
     held = sum(file.stat().st_size for file in folder.path.glob("**/*.safetensors"))

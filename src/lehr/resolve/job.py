@@ -13,6 +13,18 @@ from lehr.resolve.saved import SavedModel
 
 
 @dataclass(frozen=True)
+class Devices:
+    """What a run is resolved for."""
+
+    count: int | None = None  # by default as many as its `parallel` names
+    per_node: int | None = None
+    name: str | None = None  # of a kind of GPU, in place of this machine's devices
+
+
+ONE_DEVICE = Devices(1)
+
+
+@dataclass(frozen=True)
 class Past:
     record: Record
     step: int  # up to which the run is fixed, because something was saved there

@@ -14,12 +14,12 @@ from lehr.config.schema import locate
 from lehr.config.trainable import trainable
 from lehr.config.treatment import treatments_in
 from lehr.errors import Refusal
-from lehr.parallel.hardware import Hardware, detect
-from lehr.resolve import edits, execution, fine_tuning, sizing
+from lehr.parallel.hardware import Hardware, detect, detect_several, named_gpus
+from lehr.resolve import edits, execution, fine_tuning, layouts, sizing
 from lehr.resolve.architecture import continuing, in_model, warn_of_architecture, with_architecture
 from lehr.resolve.carry import carry_choices
 from lehr.resolve.corpus import Corpus
-from lehr.resolve.job import Job, Past
+from lehr.resolve.job import ONE_DEVICE, Devices, Job, Past
 from lehr.resolve.kernels import choose_kernels
 from lehr.resolve.recipe import fill_recipe, warn_of_idle_settings
 from lehr.resolve.saved import SavedModel
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Purpose = Literal["train", "read", "plan"]
 
 
-def resolve(run: Run, purpose: Purpose) -> Job:
+def resolve(run: Run, purpose: Purpose, devices: Devices = ONE_DEVICE) -> Job:
     assert run.output
     folder = RunFolder(Path(run.output))
     try:
@@ -40,13 +40,13 @@ def resolve(run: Run, purpose: Purpose) -> Job:
             folder.check_ours()
         run = with_architecture(run)
         try:
-            return _Resolver(run, folder, Past.of(folder), purpose).job()
+            return _Resolver(run, folder, Past.of(folder), purpose, devices).job()
         except edits.PastChanged as refusal:
             if purpose == "train":
                 raise
             reason = locate(refusal, run.document)
             log.warning(f"This is shown as a new run. `lehr train` would refuse it: {reason}")
-            return _Resolver(run, folder, None, purpose).job()
+            return _Resolver(run, folder, None, purpose, devices).job()
     except Refusal as refusal:
         if refusal.key:
             refusal.args, refusal.key = locate(refusal, run.document).args, None
@@ -54,7 +54,14 @@ def resolve(run: Run, purpose: Purpose) -> Job:
 
 
 class _Resolver:
-    def __init__(self, asked: Run, folder: RunFolder, past: Past | None, purpose: Purpose) -> None:
+    def __init__(
+        self,
+        asked: Run,
+        folder: RunFolder,
+        past: Past | None,
+        purpose: Purpose,
+        devices: Devices = ONE_DEVICE,
+    ) -> None:
         self.asked, self.folder, self.past, self.purpose = asked, folder, past, purpose
         self.run = self.earlier = asked
         if past:
@@ -68,7 +75,7 @@ class _Resolver:
                 folder.check_ours()
             except Refusal as lack:
                 self._lacks(lack)
-        self.hardware = self._hardware()
+        self.hardware = self._hardware(devices)
         self.corpus = Corpus(self.run, may_estimate=purpose == "plan")
 
     def job(self) -> Job:
@@ -76,6 +83,10 @@ class _Resolver:
         if past:
             edits.check_data(self.run, corpus.fingerprints, past.record, past.step)
         model = self._model()
+        self.run = replace(
+            self.run, parallel=layouts.wanted(self.run, self.hardware.count, past.record if past else None)
+        )
+        layouts.check(self.run.parallel, model.spec(), self.hardware.count)  # before any text is prepared
         self._open_text(model)
         model = self._fit_for_tuning(model)
         spec = model.spec(corpus.vocab_size)
@@ -128,18 +139,21 @@ class _Resolver:
             raise lack
         self.warnings.append(str(locate(lack, self.asked.document)))
 
-    def _hardware(self) -> Hardware:
+    def _hardware(self, devices: Devices) -> Hardware:
+        count = devices.count or self.run.mesh.size
+        if devices.name:
+            return named_gpus(devices.name, count)
         try:
-            return detect(self.run.device)
+            return detect_several(self.run.device, count, devices.per_node or count)
         except Refusal as lack:
             self._lacks(lack)
-            return detect()
+            return replace(detect(), count=count, per_node=count)
 
     def _model(self) -> Model:
         """With its sizes: the user's, those of pretrained weights, or what suits the data and the device."""
         model = self.run.model or Model()
         if not model.has_size:
-            flops = sizing.SECONDS[self.hardware.kind] * self.hardware.flops()
+            flops = sizing.SECONDS[self.hardware.kind] * self.hardware.flops() * self.hardware.alone
             tokens = sum(data.estimated_tokens for data in self.corpus.training.values())
             preset = sizing.choose_preset(tokens, flops)
             is_deeper = len(model.pattern or ()) > PRESETS[preset]["layers"]

@@ -1,7 +1,7 @@
 """A trained model wherever it lies: a run, a checkpoint, a Hugging Face or hermes folder, or a hub id."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from lehr.checkpoint.checkpoint import CHECKSUMS, DESCRIPTION, WEIGHTS, Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.config import ModelSpec, Run
+from lehr.config.blocks import Parameters
 from lehr.config.presets import find_preset
 from lehr.config.run import Export
-from lehr.config.trainable import adapted
+from lehr.config.trainable import all_parameters
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import read_json, read_text
@@ -121,13 +122,19 @@ class SavedModel:
             return read_weights(self.hermes_weights, self.spec)
         return hf_weights.read_weights(folder, self.spec)
 
-    def load_into(self, model: "Transformer") -> None:
+    def fitted(self, parameters: Parameters) -> Iterator[tuple[str, "Tensor"]]:
         """Rows for new tokens start as the mean of the others, so they hardly change a prediction."""
-        weights = model.state_dict()
+        import torch
+
         for name, tensor in self.tensors():
-            weights[name][: len(tensor)] = tensor
-            if len(weights[name]) > len(tensor):
-                weights[name][len(tensor) :] = tensor.float().mean(0)
+            if added := parameters[name].shape[0] - len(tensor):
+                tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(added, *tensor.shape[1:])])
+            yield name, tensor
+
+    def load_into(self, model: "Transformer") -> None:
+        weights = model.state_dict()
+        for name, tensor in self.fitted(model.spec.parameters()):
+            weights[name].copy_(tensor)
 
     def load(self, device: str) -> "Transformer":
         import torch
@@ -152,7 +159,11 @@ class SavedModel:
                 raise Refusal("hermes reads one file in fp32. Leave out --dtype and --shard-bytes.")
             to_config(self.spec, self.context_length)  # refuses before the weights are read
         tokenizer = self.tokenizer()
-        model = self.spec, dict(self.tensors()), tokenizer, self.context_length, self.packing
+        if (self.folder / DESCRIPTION).exists():  # it may be larger than memory
+            weights, dtype = _checkpoint_weights(Checkpoint(self.folder), self.spec), dtype or "fp32"
+        else:
+            weights = dict(self.tensors())
+        model = self.spec, weights, tokenizer, self.context_length, self.packing
         if format == "hermes":
             hermes.export(path, *model)
             return
@@ -167,18 +178,17 @@ class SavedModel:
 
 
 def checkpoint_tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, "Tensor"]]:
-    from lehr.interop.tensors import reading
-    from lehr.model.layers import merged
+    return iter(_checkpoint_weights(checkpoint, spec).items())
 
-    lora = checkpoint.describe()[1].run.lora
-    layers = adapted(lora, spec)
-    with reading(checkpoint.path / WEIGHTS) as file:
-        for name in spec.parameters():
-            tensor, layer = file.get_tensor(name), name.removesuffix(".weight")
-            if lora and layer in layers:
-                lora_a, lora_b = (file.get_tensor(f"{layer}.lora_{part}") for part in "ab")
-                tensor = merged(tensor, lora_a, lora_b, lora.scale)
-            yield name, tensor
+
+def _checkpoint_weights(checkpoint: Checkpoint, spec: ModelSpec) -> Mapping[str, "Tensor"]:
+    import torch
+
+    from lehr.model.lora import MergedWeights
+
+    run, stored = checkpoint.describe()[1].run, checkpoint.tensors(WEIGHTS)
+    parameters = all_parameters(run, spec)
+    return MergedWeights(spec, run.lora, lambda name: stored.read(name, torch.empty(parameters[name].shape)))
 
 
 def locate_tokenizer(reference: str) -> Path:

@@ -68,7 +68,7 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
     elif not phases[0].has_budget and is_pretrained and fine_tuning.samples_of(phases[0], sources):
         phases[0] = replace(phases[0], epochs=1)
     lengths = [phase.seq_len or 1 for phase in phases if not phase.tokens_per_step]
-    batch = run.tokens_per_step or (_tokens_per_step(total, math.lcm(*lengths)) if lengths else None)
+    batch = run.tokens_per_step or (usual_batch(total, math.lcm(*lengths)) if lengths else None)
     if not phases[0].has_budget:
         steps = open_budget // (phases[0].tokens_per_step or batch or 1)
         phases[0] = replace(phases[0], steps=max(steps, MIN_STEPS if epochs > 1 else 1))
@@ -123,6 +123,6 @@ def _epoch_tokens(phase: Phase, sizes: Mapping[str, int]) -> int:
     return int(sum(weights.values()) * min(sizes[name] / weight for name, weight in weights.items()))
 
 
-def _tokens_per_step(total: float, multiple: int) -> int:
+def usual_batch(total: float, multiple: int) -> int:
     """A batch that grows with the root of the budget: 4,096 tokens for 3M, 131,072 for 3B."""
     return multiple * 2 ** max(0, round(math.log2(2.4 * math.sqrt(max(1, total)) / multiple)))

@@ -1,18 +1,23 @@
 """A job as plain values: what `lehr plan --json` prints, and what the tables for people are made from."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
+from lehr.config.sharding import Sharding
 from lehr.config.trainable import all_parameters, trainable
 from lehr.config.treatment import Treatment, treatments_in
 from lehr.data.samples import SampleSplit
 from lehr.errors import Refusal
 from lehr.interop.hf_config import mismatch
-from lehr.resolve import estimates
+from lehr.parallel.hardware import Hardware
+from lehr.resolve import estimates, layouts
 from lehr.resolve.job import Job
 from lehr.resolve.sources import SourceData
+
+SUGGESTIONS = 5
 
 
 def summarise(job: Job) -> dict[str, Any]:
@@ -53,7 +58,7 @@ def summarise(job: Job) -> dict[str, Any]:
             for name, data in job.corpus.training.items()
         },
         "eval_sources": {name: describe_source(data) for name, data in job.corpus.evaluation.items()},
-        "device": hardware.name,
+        **describe_layout(run, spec, plan, hardware),
         "precision": run.precision,
         "compile": run.compile,
         "kernels": to_plain(run.kernels),
@@ -61,9 +66,50 @@ def summarise(job: Job) -> dict[str, Any]:
         "estimates": {
             "memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware),
             "disk_bytes": estimates.disk_bytes(run, spec, plan, hardware),
-            "seconds": round(estimates.seconds(spec, plan, hardware, run.precision, job.step)),
+            "seconds": round(
+                layouts.slowdown(run, spec, plan, hardware)
+                * estimates.seconds(spec, plan, hardware, run.precision, job.step)
+            ),
         },
         "warnings": job.warnings,
+    }
+
+
+def describe_layout(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> dict[str, Any]:
+    """`layout_estimates` are for one device, and for a step of the phase with the longest rows."""
+    described = {"device": hardware.name, "devices": hardware.count, "recompute": run.recompute or "none"}
+    if hardware.count == 1:
+        return described
+    chosen, memory = (
+        layouts.option_of(run, spec, plan, hardware),
+        estimates.peak_memory(run, spec, plan, hardware),
+    )
+    options = layouts.options(
+        replace(run, parallel=None, micro_batch=None, recompute=None), spec, plan, hardware
+    )
+    return described | {
+        "parallel": to_plain(run.parallel),
+        "layout": str(run.mesh),
+        "stage_layers": [len(layers) for layers in Sharding.of(run, spec).stages],
+        "layout_estimates": {
+            "memory_bytes": memory._asdict(),
+            "device_memory_bytes": hardware.memory,
+            "sent_bytes_per_step": chosen.sent,
+            "seconds_per_step": chosen.seconds,
+        },
+        "suggestions": [
+            {
+                "layout": str(option.mesh),
+                "parallel": to_plain(option.mesh.written_into(None)),
+                "recompute": option.recompute or "none",
+                "micro_batch": option.rows,
+                "memory_bytes": option.memory,
+                "sent_bytes_per_step": sum(option.sent.values()),
+                "seconds_per_step": option.seconds,
+            }
+            for option in options[:SUGGESTIONS]
+            if option.fits
+        ],
     }
 
 

@@ -20,7 +20,7 @@ class Outcome:
 
 
 class Callback:
-    """Override what you need."""
+    """Override what you need. On several devices, every process calls its own; see `trainer.team.rank`."""
 
     def on_setup(self, trainer: "Trainer") -> None:
         """The model is built and restored, and no step has been made."""

@@ -17,19 +17,21 @@ class Display(Callback):
     def on_setup(self, trainer: "Trainer") -> None:
         job = trainer.job
         self._progress = Progress(job.plan)
-        if not job.finished:
+        if not job.finished and trainer.team.is_first:
             tables.print_plan(summarise(job))
             if job.step:
                 print(f"Resuming after step {job.step:,} of {job.plan.steps:,}.", flush=True)
 
     def on_step(self, trainer: "Trainer", metrics: metrics.Metrics) -> None:
         with suppress(OSError):  # a closed pipe or terminal must not end a run before it has saved
-            self._progress.show(metrics)
+            if trainer.team.is_first:
+                self._progress.show(metrics)
 
     def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
         with suppress(OSError):
             self._progress.close()
-            self._sum_up(trainer, outcome)
+            if trainer.team.is_first:
+                self._sum_up(trainer, outcome)
 
     def _sum_up(self, trainer: "Trainer", outcome: Outcome) -> None:
         folder = trainer.job.folder

@@ -1,9 +1,11 @@
 """The models that a run leaves behind, and the check that the last one is what was trained."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from lehr.errors import Failure, Refusal
 from lehr.generation import Sampling, generate
@@ -11,23 +13,22 @@ from lehr.interop import hf_weights
 from lehr.interop.hf_config import mismatch
 from lehr.interop.model_card import model_card
 from lehr.model import Transformer
-from lehr.model.lora import merged_weights
 from lehr.resolve.job import Job
 from lehr.resolve.saved import SavedModel, packing_of
 
 log = logging.getLogger(__name__)
 
 
-def export(job: Job, model: Transformer, step: int, path: Path) -> None:
+def export(job: Job, weights: Mapping[str, Tensor], step: int, path: Path) -> None:
     context_length = job.record.context_length(step)
     card = model_card(job.run, job.spec, step, in_transformers=not mismatch(job.spec))
-    content = job.spec, merged_weights(model), job.tokenizer, context_length, packing_of(job.run)
+    content = job.spec, weights, job.tokenizer, context_length, packing_of(job.run)
     hf_weights.export(path, *content, **vars(job.run.export), card=card)
 
 
-def check_export(job: Job, model: Transformer, path: Path) -> None:
-    """Reads the folder back as a stranger's model."""
-    weights, dtype = merged_weights(model), hf_weights.DTYPES[job.run.export.dtype]
+def check_export(job: Job, weights: Mapping[str, Tensor], model: Transformer | None, path: Path) -> None:
+    """Reads the folder back as a stranger's model. `model` is for a sample, where one device can run it."""
+    dtype = hf_weights.DTYPES[job.run.export.dtype]
     try:
         saved = SavedModel.open(str(path))
         tokenizer, tensors = saved.tokenizer(), hf_weights.read_weights(path, saved.spec)
@@ -42,7 +43,7 @@ def check_export(job: Job, model: Transformer, path: Path) -> None:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
-    if job.run.has_samples:
+    if job.run.has_samples or not model:
         log.info(f"The export reads back whole, with a context of {saved.context_length:,}.")
         return
     sample = "".join(generate(model, tokenizer, "", Sampling(max_tokens=16, temperature=0)))

@@ -3,12 +3,15 @@
 import logging
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from lehr.checkpoint.folder import State
+from lehr.checkpoint.record import Record
 from lehr.config import run_to_mapping
-from lehr.errors import Refusal
+from lehr.errors import Failure, Refusal
 from lehr.evaluation import finite
 from lehr.files import writing_folder
 from lehr.parallel.engine import StepResult
@@ -22,6 +25,7 @@ from lehr.text import shell_word
 log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 10
+SHARED_FOLDER_SECONDS = 40  # a network file system may take this long to show a new file
 
 
 class Journal:
@@ -35,6 +39,7 @@ class Journal:
         self._peak_memory: dict[str, int] = self._status.get("peak_memory", {}) if job.step else {}
         self._status_at = 0.0
         self.is_open = False
+        self._record = job.record
         if job.run.report.wandb:
             WeightsAndBiases.check_installed()
 
@@ -104,12 +109,24 @@ class Journal:
             with suppress(OSError):  # no reason to end a run
                 self.write_status("running", line["step"])
 
+    def amend(self, **actual: Any) -> Record:
+        """What the engine had to give up is recorded, or a resume would round differently."""
+        if any(getattr(self._record.run, key) != value for key, value in actual.items()):
+            self._record = replace(self._record, run=replace(self._job.run, **actual))
+            self._write_record()
+        return self._record
+
+    def _write_record(self) -> None:
+        self._folder.write_record(self._record)
+
     def write_status(self, state: State, step: int) -> None:
         job, phase = self._job, self._job.plan.phase(step).name
         if self.is_open or state != "running":
             peak = peak_memory(torch.device(job.hardware.device))
             self._peak_memory[phase] = max(peak, self._peak_memory.get(phase, 0))
-        self._folder.write_status(state, step, steps=job.plan.steps, peak_memory=self._peak_memory)
+        self._folder.write_status(
+            state, step, world_size=job.hardware.count, steps=job.plan.steps, peak_memory=self._peak_memory
+        )
         self._status, self._status_at = self._folder.status(), time.monotonic()
 
     def _report_trouble(self, line: Metrics, result: StepResult) -> None:
@@ -120,3 +137,27 @@ class Journal:
         command = f"lehr batch {shell_word(self._folder.path)} --step {step}"
         effect = "" if result.accepted else ", so the update was skipped"
         log.warning(f"Step {step}: {trouble}{effect}. See its text with: {command}")
+
+
+class Follower(Journal):
+    """Of every process but the first. It measures the same lines, and writes nothing."""
+
+    def open(self, step: int) -> None:
+        """After the first process has opened the folder."""
+        deadline = time.monotonic() + SHARED_FOLDER_SECONDS
+        while self._folder.status().get("state") != "running":
+            if time.monotonic() > deadline:
+                raise Failure(
+                    f"Not all nodes see the same {self._folder.path}. Put `output` on a shared disk."
+                )
+            time.sleep(0.2)
+        self.is_open = True
+
+    def write(self, line: Metrics, again: bool = False) -> None:
+        pass
+
+    def write_status(self, state: State, step: int) -> None:
+        pass
+
+    def _write_record(self) -> None:
+        pass

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from types import FrameType
 
 from lehr.config.values import Duration
+from lehr.parallel.team import Team
 
+_TIME_LIMIT = 1000  # in place of a signal's number
 MIN_PREPARATION_SECONDS = 15.0  # enough to get to a commit, so that every launch gains something
 WRITE_BYTES_PER_SECOND = 100e6  # a slow disk, for the time that the last save needs
 
@@ -28,9 +30,12 @@ def interrupting(limit: Duration | None, started: float) -> Iterator[None]:
 
 
 class StopRequests:
-    def __init__(self, limit: Duration | None, started: float, checkpoint_bytes: int) -> None:
+    def __init__(
+        self, limit: Duration | None, started: float, checkpoint_bytes: int, team: Team | None = None
+    ) -> None:
         """`started` is on the clock of `time.time`."""
-        self.reason: str | None = None
+        self.reason: str | None = None  # on which the team has agreed
+        self._team, self._heard = team or Team(), 0
         self._heard_at = self._asked_at = time.time()
         self._interval = 0.0
         self._deadline = None
@@ -40,8 +45,8 @@ class StopRequests:
             self._deadline = started + limit.seconds - min(saving, limit.seconds / 2)
 
     def hear(self, number: int, frame: FrameType | None) -> None:
-        if self.reason is None:
-            self.reason, self._heard_at = signal.Signals(number).name, time.time()
+        if not self._heard:
+            self._heard, self._heard_at = number, time.time()
         elif number == signal.SIGINT and time.time() - self._heard_at > 1:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
 
@@ -49,9 +54,10 @@ class StopRequests:
         """Asked between pieces of work, of which the next is taken to be as long as the recent ones."""
         now = time.time()
         self._interval, self._asked_at = max(now - self._asked_at, self._interval / 2), now
-        if self.reason is None and self._deadline and now + self._interval > self._deadline:
-            self.reason = "time_limit"
+        is_late = self._deadline and now + self._interval > self._deadline
+        if self.reason is None and (number := self._team.most(self._heard or _TIME_LIMIT * bool(is_late))):
+            self.reason = "time_limit" if number == _TIME_LIMIT else signal.Signals(number).name
         return self.reason is not None
 
     def begin(self) -> None:
-        self.reason, self._asked_at = None, time.time()
+        self.reason, self._heard, self._asked_at = None, 0, time.time()

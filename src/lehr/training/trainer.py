@@ -4,12 +4,13 @@ Its only state besides the tensors is `step`. A checkpoint is taken after all el
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
+from torch import Tensor
+
 from lehr.checkpoint.folder import State
 from lehr.checkpoint.saver import Saver
 from lehr.config import Run
@@ -17,18 +18,20 @@ from lehr.config.values import Duration
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
-from lehr.model import Transformer, initialise
-from lehr.model.initialise import initialise_adapters
-from lehr.parallel.engine import Engine, QueuedStep
+from lehr.model import Transformer
+from lehr.model.lora import MergedWeights
+from lehr.parallel.engine import QueuedStep
 from lehr.parallel.hardware import explaining_memory
+from lehr.parallel.team import join_team
 from lehr.report.metrics import Metrics
 from lehr.resolve import estimates
-from lehr.resolve.resolver import resolve
 from lehr.resolve.saved import SavedModel
+from lehr.resolve.together import resolve_in_team
 from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.exports import check_export, export
-from lehr.training.journal import Journal
+from lehr.training.journal import Follower, Journal
+from lehr.training.start import start_engine
 from lehr.training.stopping import StopRequests, interrupting
 
 
@@ -38,25 +41,30 @@ class Trainer:
     def __init__(
         self, run: Run, callbacks: Sequence[Callback] | None = None, started: float | None = None
     ) -> None:
-        started = started or time.time()
+        started, self.team = started or time.time(), join_team()
+        self.team.watch(run.parallel)
         with interrupting(run.time_limit, started):
-            self.job = job = resolve(run, "train")
+            self.job = job = resolve_in_team(run, self.team)
         self.run, self.plan, self.step = job.run, job.plan, job.step
         self._callbacks, self._record, self._finished = callbacks or (), job.record, job.finished
-        if not job.finished:
-            self._journal = Journal(job)
-            self._stop = StopRequests(run.time_limit, started, estimates.state_bytes(job.run, job.spec))
-            self._batches = job.corpus.batches(job.run, job.plan)
-            self._evaluator = Evaluator(job)
-            self._saver = Saver(job.folder, job.tokenizer, job.run.checkpoint.keep)
-            self._saved_step, self._saved_at = job.step, time.monotonic()
-            self._unread: tuple[int, QueuedStep | str] | None = None
-            self.engine = Engine(job.run, job.spec, may_shrink=run.micro_batch is None)
-            self._restore()
-        self._tell("on_setup")
+        with self.team.reporting():
+            if not job.finished:
+                self._journal = Journal(job) if self.team.is_first else Follower(job)
+                self.engine = start_engine(job, self.team, may_shrink=run.micro_batch is None)
+                self._stop = StopRequests(
+                    run.time_limit, started, estimates.written_bytes(job.run, job.spec), self.team
+                )
+                self._batches = job.corpus.batches(job.run, job.plan, self.engine.share)
+                self._evaluator = Evaluator(job)
+                boxes = None if job.run.mesh.is_whole else self.engine.boxes
+                self._saver = Saver(job.folder, job.tokenizer, job.run.checkpoint.keep, self.team, boxes)
+                self._saved_step, self._saved_at = job.step, time.monotonic()
+                self._unread: tuple[int, QueuedStep | str] | None = None
+            self._tell("on_setup")
 
     @property
     def model(self) -> Transformer:
+        """While it trains on several devices, it has only this one's part of the weights."""
         if self.job.finished:
             return SavedModel.open(str(self.job.folder.path)).load(self.job.hardware.device)
         return self.engine.model
@@ -101,8 +109,9 @@ class Trainer:
         if step == phase.steps_before + 1:
             self.engine.optimizer.begin_phase(phase.reset_optimizer)
         batch = self._batches[step]
-        skipped = "skip_steps" if self.plan.skips(step) else None if batch.supervised else "no targets"
-        queued = skipped or self.engine.step(batch, self.plan.rate(step))
+        supervised = self.team.total(batch.supervised) // self.run.mesh.count("pipeline", "context", "tensor")
+        skipped = "skip_steps" if self.plan.skips(step) else None if supervised else "no targets"
+        queued = skipped or self.engine.step(batch, self.plan.rate(step), supervised)
         self._log_unread()  # the step before, while the device works on this one
         self.step, self._unread = step, (step, queued)
 
@@ -128,15 +137,12 @@ class Trainer:
     def _log(self, line: Metrics, again: bool = False) -> None:
         self._latest = line
         self._journal.write(line, again)
-        # What the engine had to give up is recorded, or a resume would round differently.
-        actual: dict[str, Any] = {
-            "compile": self.engine.compiles,
-            "micro_batch": self.engine.scorer.micro_batch,
-            "kernels": self.model.kernels,
-        }
-        if any(getattr(self._record.run, key) != value for key, value in actual.items()):
-            self._record = replace(self._record, run=replace(self.run, **actual))
-            self.job.folder.write_record(self._record)
+        compiles, micro_batch, kernels = (
+            self.engine.compiles,
+            self.engine.scorer.micro_batch,
+            self.model.kernels,
+        )
+        self._record = self._journal.amend(compile=compiles, micro_batch=micro_batch, kernels=kernels)
         if not again:
             self._tell("on_step", line)
         if is_evaluated(line):
@@ -156,20 +162,29 @@ class Trainer:
             return {"eval_pending": True}  # the next launch makes up for it
 
     def _end_phase(self) -> None:
-        export(self.job, self.model, self.step, self.job.folder.phases / self.plan.phase(self.step).name)
+        self._export(self.job.folder.phases / self.plan.phase(self.step).name)
         self._journal.write_status("running", self.step)
+
+    def _export(self, path: Path, check: bool = False) -> None:
+        def write(fetch: Callable[[str], Tensor]) -> None:
+            weights = MergedWeights(self.job.spec, self.run.lora, fetch)
+            export(self.job, weights, self.step, path)
+            if check:
+                with self.engine.scorer.uncompiled():
+                    check_export(self.job, weights, self.model if self.team.size == 1 else None, path)
+
+        self.engine.with_whole_weights(write)
 
     def _save_is_due(self) -> bool:
         every = self.run.checkpoint.every
         if isinstance(every, Duration):
-            return time.monotonic() - self._saved_at >= every.seconds
+            return bool(self.team.most(int(time.monotonic() - self._saved_at >= every.seconds)))
         return self.step % every == 0
 
     def _save(self, wait: bool) -> None:
         self._collect_save(wait=True)
         if self.step > self._saved_step:
-            state = self.model.state_dict(), self.engine.optimizer.state()
-            self._saver.save(self.step, self._record, *state, copy=not wait)
+            self._saver.save(self.step, self._record, *self.engine.to_save(), copy=not wait)
             self._saved_step, self._saved_at = self.step, time.monotonic()
             self._collect_save(wait)
 
@@ -177,28 +192,19 @@ class Trainer:
         if checkpoint := self._saver.finished(wait):
             self._tell("on_save", checkpoint.path)
 
-    def _restore(self) -> None:
-        if self.step:
-            checkpoint = self.job.folder.checkpoint(self.step)
-            checkpoint.describe()  # refuses a newer format
-            checkpoint.load(WEIGHTS, self.model.state_dict())
-            checkpoint.load(OPTIMIZER, self.engine.optimizer.state())
-        elif self.job.base:
-            self.job.base.load_into(self.model)
-            initialise_adapters(self.model, self.run.seed)
-        else:
-            initialise(self.model, self.run.seed)
-
     def _open(self) -> None:
         """Takes the folder, and does what a stop or an edit left undone at this step."""
-        self._latest = line = self._journal.open(self.step) or {}
+        self.team.watch(self.run.parallel, self._abort)
+        self._latest = line = self.team.lead(lambda: self._journal.open(self.step)) or {}
+        if not self.team.is_first:
+            self._journal.open(self.step)
         is_due = line.get("eval_pending") or (self.step == self.plan.steps and not is_evaluated(line))
         if is_due and line.get("step") == self.step and self._evaluator.has_work:
             self._log(
                 {key: line[key] for key in line if key != "eval_pending"} | self._evaluate(), again=True
             )
         phase = self.plan.phase(self.step)
-        if self.step == phase.last_step and not (self.job.folder.phases / phase.name).exists():
+        if self.step == phase.last_step and not self.team.lead((self.job.folder.phases / phase.name).exists):
             self._end_phase()
         self.engine.restart_clock()
 
@@ -207,13 +213,20 @@ class Trainer:
         self._save(wait=True)
         if self.step < self.plan.steps or (self._stop.reason and self._latest.get("eval_pending")):
             return self._end("stopped", self._stop.reason)
-        export(self.job, self.model, self.step, self.job.folder.final)
-        with self.engine.scorer.uncompiled():
-            check_export(self.job, self.model, self.job.folder.final)
+        self._export(self.job.folder.final, check=True)
         self._finished = True
         return self._end("finished")
 
     def _end(self, state: State, reason: str | None = None) -> Outcome:
+        outcome = self._leave(state, reason)
+        self.team.rest()
+        return outcome
+
+    def _abort(self, was_stopped: bool) -> None:
+        with suppress(OSError):
+            self._leave("stopped" if was_stopped else "failed")
+
+    def _leave(self, state: State, reason: str | None = None) -> Outcome:
         if not self.job.finished and self._journal.is_open:
             self._journal.close(state, self.step)
         outcome = Outcome(state, self.step, self.job.folder.path, reason)
@@ -223,15 +236,14 @@ class Trainer:
     @contextmanager
     def _working(self) -> Iterator[None]:
         try:
-            with explaining_write(self.job.folder.path), explaining_memory():
+            with self.team.reporting(), explaining_write(self.job.folder.path), explaining_memory():
                 if not self._journal.is_open:
                     self._open()
                 yield
         except BaseException as error:
             with suppress(Failure):  # the first error is the one to show
-                self._saver.finished(wait=True)
-            with suppress(OSError):
-                self._end("failed" if isinstance(error, Exception) else "stopped")
+                self._saver.finished(wait=self.team.size == 1)  # the others may never write their parts
+            self._abort(was_stopped=not isinstance(error, Exception))
             raise
 
     def _tell(self, event: str, *details: Any) -> None:

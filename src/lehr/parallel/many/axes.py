@@ -1,0 +1,97 @@
+"""Process groups along the mesh's axes, and the differentiable exchanges that the layers make in them."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives  # gives the operators below their gradients
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from lehr.config.mesh import AXES, Mesh
+from lehr.config.sharding import SHARDING
+
+# torch renames the functions around these between versions. A compiler can trace them.
+collectives = torch.ops._c10d_functional
+
+
+@dataclass(frozen=True)
+class Axis:
+    """This device's place in a group. Tensors are [rows, positions, ...]."""
+
+    index: int = 0
+    size: int = 1
+    group: str = ""
+
+    def own(self, x: Tensor, dim: int = 1) -> Tensor:
+        length = x.shape[dim] // self.size
+        return x.narrow(dim, self.index * length, length)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every device's positions."""
+        if self.size == 1:
+            return x
+        parts = collectives.all_gather_into_tensor(x.contiguous(), self.size, self.group)
+        return collectives.wait_tensor(parts).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """The sum over devices, at this one's positions."""
+        if self.size == 1:
+            return x
+        parts = x.unflatten(1, (self.size, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+        return collectives.wait_tensor(collectives.reduce_scatter_tensor(parts, "sum", self.size, self.group))
+
+    def sum(self, x: Tensor) -> Tensor:
+        return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", self.group))
+
+    def exchange(self, x: Tensor, split: int, join: int) -> Tensor:
+        """Deals out the dimension `split`, and gets all of the dimension `join` for it."""
+        if self.size == 1:
+            return x
+        parts, one_each = x.unflatten(split, (self.size, -1)).movedim(split, 0).contiguous(), [1] * self.size
+        received = collectives.all_to_all_single(parts, one_each, one_each, self.group)
+        return collectives.wait_tensor(received).movedim(0, join).flatten(join, join + 1)
+
+
+class Groups:
+    """Every process must ask for the same groups in the same order, the first time."""
+
+    def __init__(self, mesh: Mesh, device: torch.device, timeout: timedelta) -> None:
+        self.mesh, self.rank, self._device, self._timeout = mesh, dist.get_rank(), device, timeout
+        self._made: dict[tuple[str, ...], dist.ProcessGroup] = {}
+
+    def __call__(self, *axes: str) -> dist.ProcessGroup:
+        key = tuple(axis for axis in AXES if axis in axes and self.mesh.count(axis) > 1)
+        if key not in self._made:
+            backend = "nccl" if self._device.type == "cuda" and dist.get_backend() != "fake" else None
+            groups = self.mesh.groups(*key)
+            self._made[key] = dist.new_subgroups_by_enumeration(groups, self._timeout, backend)[0]
+        return self._made[key]
+
+    def axis(self, *axes: str) -> Axis:
+        size = self.mesh.count(*axes)
+        return Axis(self.mesh.index(self.rank, *axes), size, self(*axes).group_name) if size > 1 else Axis()
+
+    def for_sharding(self) -> DeviceMesh:
+        """Replicas by shards. The devices of the context axis shard the weights too."""
+        if self.mesh.replicate == 1:
+            return DeviceMesh.from_group(self(*SHARDING), self._device.type, mesh_dim_names=("shard",))
+        ranks = next(group for group in self.mesh.groups("replicate", *SHARDING) if self.rank in group)
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            grid = torch.tensor(ranks).view(self.mesh.replicate, -1)
+            groups = [self("replicate"), self(*SHARDING)]
+            return DeviceMesh.from_group(
+                groups, self._device.type, grid, mesh_dim_names=("replicate", "shard")
+            )
+
+
+def sum_in_place(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    """Over the group, in one message."""
+    if tensors and group.size() > 1:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat, group=group)
+        sums = flat.split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_(
+            tensors, [part.view_as(tensor) for part, tensor in zip(sums, tensors, strict=True)]
+        )

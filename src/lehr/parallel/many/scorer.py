@@ -1,0 +1,173 @@
+"""A batch's passes through this device's stages: forward and backward in training, or forward alone."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import pipelining
+from torch.distributed.fsdp import FSDPModule
+
+from lehr.config import Run
+from lehr.config.mesh import AXES
+from lehr.config.sharding import SHARDING, cut
+from lehr.config.values import IGNORED, rows_per_pass
+from lehr.data.batches import Batch, Share
+from lehr.kernels.head_loss import chunk_rows, head_loss
+from lehr.model import Transformer
+from lehr.parallel.many.axes import Groups
+from lehr.parallel.many.splitting import Split, VocabularyLoss
+from lehr.parallel.many.stage import Head, Rows, Stage, Work
+from lehr.parallel.scorer import SPARSE_SHARE, Scorer
+
+SCHEDULES = {
+    "1f1b": pipelining.Schedule1F1B,
+    "afab": pipelining.ScheduleGPipe,
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+}
+
+
+class MeshScorer(Scorer):
+    """`evaluate` and `row_losses` take a whole batch, and give every device the result."""
+
+    def __init__(
+        self,
+        run: Run,
+        model: Transformer,
+        stages: list[Stage],
+        split: Split,
+        groups: Groups,
+        device: torch.device,
+    ) -> None:
+        assert run.precision and run.micro_batch
+        super().__init__(model, run.precision, run.micro_batch, device)
+        self.mesh, self._stages, self._split = groups.mesh, stages, split
+        self._everyone, self._line = groups(*AXES), groups("pipeline")
+        data = "replicate", "shard"
+        self.share = Share(self.mesh.index(groups.rank, *data), self.mesh.count(*data))
+        tensor, vocabulary = split.tensor, model.spec.vocab_size
+        self._chunk_rows = chunk_rows(-(-vocabulary // tensor.size), device.type)  # the same on all devices
+        if tensor.size > 1:
+            self.chunk_loss = VocabularyLoss(tensor, cut(vocabulary, tensor.index, tensor.size).start)
+        self._pipeline: tuple[tuple[int, ...], Any] = (), None  # its buffers fit one shape
+
+    def rows_per_pass(self, seq_len: int) -> int:
+        """Of all devices together."""
+        return super().rows_per_pass(seq_len) * self.share.count
+
+    def accumulate(self, own: Batch, supervised: int) -> Tensor:
+        """Adds up gradients of the step's mean loss, and returns that. `own` has this device's rows."""
+        rows, seq_len = own.input_ids.shape
+        count, size = self.mesh.passes(rows, rows_per_pass(self.micro_batch, seq_len))
+        placed = self._rows(own.padded(count * size) if self.mesh.pipeline > 1 else own)
+        passes = [placed.part(slice(n * size, (n + 1) * size)) for n in range(count)]
+        train = self._train_in_pipeline if self.mesh.pipeline > 1 else self._train_in_turn
+        return self._summed(
+            train(Work(passes, lambda *inputs: self._loss(*inputs) / supervised, self._precision)), ()
+        )
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self._summed(self._forward(batch, self._loss), ())
+
+    def row_losses(self, batch: Batch) -> Tensor:
+        def by_row(hidden: Tensor, labels: Tensor, *weights: Any) -> Tensor:
+            rows = zip(hidden, labels, labels != IGNORED, strict=True)
+            return torch.stack([self._loss(x[counted], y[counted], *weights) for x, y, counted in rows])
+
+        losses, (own, _) = (
+            torch.zeros(len(batch.labels), device=self.device),
+            self.share.of(len(batch.labels)),
+        )
+        for found in self._forward(batch, by_row):
+            losses[own] = found[: len(losses[own])]
+        return self._summed([losses], losses.shape)
+
+    def _train_in_turn(self, work: Work) -> list[Tensor]:
+        (stage,), losses = self._stages, []
+        for number in range(len(work.passes)):
+            if isinstance(stage, FSDPModule):
+                is_last = number == len(work.passes) - 1
+                # Replicas meet once a step. Shards cannot wait, or each would hold whole gradients.
+                settles = is_last or self.mesh.count(*SHARDING) > 1
+                stage.set_requires_gradient_sync(settles)
+                stage.set_requires_all_reduce(is_last)
+                stage.set_reshard_after_backward(settles)
+                stage.set_is_last_backward(settles)
+            loss = stage(None, number, work)
+            loss.backward()
+            losses.append(loss.detach())
+        return losses
+
+    def _train_in_pipeline(self, work: Work) -> list[Tensor]:
+        shape = len(work.passes), *work.passes[0].ids.shape
+        if self._pipeline[0] != shape:
+            self._pipeline = shape, self._schedule(*shape)
+        # torch cuts each tensor that it is given into passes, and hands anything else on as it is.
+        numbers, losses = torch.arange(shape[0]), list[Tensor]()
+        inputs = (numbers,) if self._stages[0].is_first else ()
+        self._pipeline[1].step(
+            *inputs, number=numbers, work=work, target=numbers, losses=losses, return_outputs=False
+        )
+        return [loss.detach() for loss in losses]
+
+    def _schedule(self, count: int, rows: int, seq_len: int) -> Any:
+        """With the shapes stated, torch needs no trial pass to find them."""
+        hidden = self._hidden(rows, seq_len, "meta").requires_grad_()
+        number, loss = torch.arange(1), torch.empty((), device="meta", requires_grad=True)
+        stages = [
+            pipelining.PipelineStage(
+                stage,
+                stage.index,
+                self.mesh.stages,
+                self.device,
+                number if stage.is_first else hidden,
+                loss if stage.is_last else hidden,
+                group=self._line,
+            )
+            for stage in self._stages
+        ]
+        given = stages if self.mesh.schedule == "interleaved" else stages[0]
+        return SCHEDULES[self.mesh.schedule](given, count, lambda loss, _: loss, scale_grads=False)
+
+    def _forward(self, batch: Batch, head: Head) -> list[Tensor]:
+        """The last stage's result, if it is here. torch's schedules need one shape for all passes."""
+        own, size = self.share.of(len(batch.input_ids))
+        rows = self._rows(batch.rows(own).padded(size))
+        work, devices, results = Work([rows], head, self._precision), self.mesh.pipeline, []
+        with torch.no_grad(), self.uncompiled():
+            for stage in self._stages:
+                x = self._hidden(size, rows.ids.shape[1], self.device)
+                if not stage.is_first:
+                    dist.recv(x, group=self._line, group_src=(stage.index - 1) % devices)
+                x = stage(x, 0, work)
+                if stage.is_last:
+                    results.append(x)
+                else:
+                    dist.send(x, group=self._line, group_dst=(stage.index + 1) % devices)
+                for module in stage.modules():
+                    if isinstance(module, FSDPModule):
+                        module.reshard()  # no backward pass will
+        return results
+
+    def _loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (
+            self.device.type == "cpu"
+            and 0 < (counted := labels != IGNORED).sum() < SPARSE_SHARE * labels.numel()
+        ):
+            hidden, labels = hidden[counted], labels[counted]
+        return head_loss(hidden, weight, labels, self.dtype, self.chunk_loss, bias, self._chunk_rows)
+
+    def _summed(self, losses: Iterable[Tensor], shape: tuple[int, ...]) -> Tensor:
+        total = sum(losses, torch.zeros(shape, device=self.device))
+        dist.all_reduce(total, group=self._everyone)
+        return total
+
+    def _rows(self, batch: Batch) -> Rows:
+        return Rows(*(None if array is None else self._placed(array) for array in vars(batch).values()))  # type: ignore[arg-type]
+
+    def _hidden(self, rows: int, seq_len: int, device: torch.device | str) -> Tensor:
+        """What goes from stage to stage."""
+        return torch.empty(
+            rows, -(-seq_len // self._split.both.size), self.model.spec.hidden_size, device=device
+        )

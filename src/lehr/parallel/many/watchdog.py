@@ -1,0 +1,129 @@
+"""Ends this process when another has failed or fallen silent, whatever its main thread is waiting in.
+
+The first error is kept in the launch's store. Its process shows it; the others end with its exit status and,
+but for the first of each other node, in silence. Each process watches the heartbeat of the next.
+"""
+
+import json
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from lehr.errors import STOPPED, Failure, explained
+from lehr.parallel.trials import first_line
+from lehr.text import printable
+
+BEAT_SECONDS = 0.5
+GRACE_SECONDS = 15  # for the failed process to end by itself
+_LOST = re.compile(r"gloo[/\\]|\bNCCL\b|Connection (closed|reset) by peer|Timed out waiting")
+
+
+def is_lost_contact(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, Failure):
+        return False
+    said = isinstance(error, RuntimeError) and bool(_LOST.search(str(error)))
+    return said or isinstance(error, dist.DistError) or is_lost_contact(error.__cause__)
+
+
+def lost_contact(cause: BaseException | str) -> Failure:
+    while isinstance(cause, BaseException) and cause.__cause__:
+        cause = cause.__cause__
+    detail = re.sub(r"^\[.*?\] *", "", first_line(cause)) if isinstance(cause, Exception) else cause
+    return Failure(
+        f"Lost contact with another process ({detail}). Run the same command again to carry on from the last "
+        "checkpoint. If it was only slow, raise `parallel.timeout` and `parallel.heartbeat`."
+    )
+
+
+class Watchdog:
+    def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int) -> None:
+        self._store, self._rank, self._next, self._node = store, rank, (rank + 1) % size, rank - local_rank
+        self._limit: float | None = None  # of silence, in seconds; None while it rests
+        self._on_abort: Callable[[bool], None] | None = None
+        self._silence = 0.0
+        self._own: dict[str, Any] | None = None  # the error that this process is showing
+        self._ending = threading.Lock()
+        for work in (self._listen, self._count):
+            threading.Thread(target=work, name="lehr-watchdog", daemon=True).start()
+
+    def watch(self, limit: float, on_abort: Callable[[bool], None] | None) -> None:
+        self._silence, self._limit, self._on_abort = 0.0, limit, on_abort
+
+    def rest(self) -> None:
+        self._limit = None
+
+    def report(self, error: BaseException) -> None:
+        """Returns only if this is the first error, and in the main thread, which goes on to show it."""
+        if self._own is None:
+            verdict = self._post(error)
+            if verdict["rank"] != self._rank or threading.current_thread() is not threading.main_thread():
+                self._end(verdict, is_own=verdict["rank"] == self._rank)
+            self._silence, self._own = 0.0, verdict
+
+    def _verdict(self, error: BaseException) -> dict[str, Any]:
+        status, message = explained(error)
+        return {"rank": self._rank, "node": self._node, "status": status, "message": message}
+
+    def _post(self, error: BaseException) -> dict[str, Any]:
+        """Returns the first that was posted."""
+        own = self._verdict(error)
+        with suppress(dist.DistError):
+            return json.loads(self._store.compare_set("lehr/failure", "", json.dumps(own)))
+        return own
+
+    def _listen(self) -> None:
+        heard = None
+        while self._own is None:
+            try:
+                self._store.add(f"lehr/beat/{self._rank}", 1)
+                if heard != (heard := self._store.add(f"lehr/beat/{self._next}", 0)):
+                    self._silence = 0.0
+                if self._limit and self._store.check(["lehr/failure"]):
+                    verdict = json.loads(self._store.get("lehr/failure"))
+                    if verdict["rank"] != self._rank:
+                        self._end(verdict)
+            except dist.DistError as error:
+                if self._limit:
+                    self._end(self._verdict(lost_contact(error)), is_own=self._rank == self._node)
+                return
+            time.sleep(BEAT_SECONDS)
+
+    def _count(self) -> None:
+        """In a thread of its own, as a cut link leaves `_listen` waiting. A suspended job counts nothing."""
+        while True:
+            time.sleep(BEAT_SECONDS)
+            self._silence += BEAT_SECONDS
+            if self._own:
+                if self._silence > GRACE_SECONDS:
+                    self._end(self._own)
+            elif self._limit and self._silence > self._limit:
+                error = lost_contact(f"nothing was heard of process {self._next} for {self._limit:g} s")
+                posted: list[dict[str, Any]] = []
+                posting = threading.Thread(
+                    target=lambda e=error, p=posted: p.append(self._post(e)), daemon=True
+                )
+                posting.start()
+                posting.join(2)
+                verdict = posted[0] if posted else self._verdict(error)
+                self._end(verdict, is_own=verdict["rank"] == self._rank)
+
+    def _end(self, verdict: dict[str, Any], is_own: bool = False) -> NoReturn:
+        """No exception reaches a thread that waits for a collective, so the process ends from here."""
+        self._ending.acquire()
+        try:
+            if self._on_abort:
+                self._on_abort(verdict["status"] == STOPPED)
+            if is_own or self._rank == self._node != verdict["node"]:
+                origin = "" if is_own else f"process {verdict['rank']}: "
+                print(f"lehr: {origin}{printable(verdict['message'])}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            time.sleep(1)  # a launcher that sees this process end would cut off the one with the message
+        finally:
+            os._exit(verdict["status"])

@@ -1,0 +1,255 @@
+"""What one device holds and sends under a layout, by arithmetic on the model's sizes."""
+
+from collections import Counter, defaultdict
+from dataclasses import astuple, dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from lehr.config import ModelSpec, Run
+from lehr.config.blocks import BlockSpec, MambaSpec
+from lehr.config.mesh import Mesh
+from lehr.config.run import Recompute
+from lehr.config.sharding import SHARDING, TABLE, Sharding, balanced_stages
+from lehr.config.trainable import all_parameters
+from lehr.config.treatment import treatments_in
+from lehr.config.values import Duration
+from lehr.kernels.head_loss import chunk_rows
+from lehr.optim.optimizer import MAX_STACK_ELEMENTS
+from lehr.parallel.hardware import Hardware
+from lehr.parallel.lanes import lanes_of
+
+BYTES_PER_WEIGHT = {"muon": 8, "adamw": 12}  # with its optimizer state
+PROCESS_BYTES = 330e6  # Python with torch and the other libraries
+COMPILER_BYTES = 180e6
+HEAP_SLACK = 1.15  # freed blocks that the allocator keeps
+
+
+class Memory(NamedTuple):
+    state: int  # weights and optimizer state
+    gradients: int
+    gathered: int  # weights from other shards, their gradients, and a pipeline's buffers
+    activations: int  # or Muon's working memory, if that is more
+    overhead: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+@dataclass
+class _Weights:
+    """Of one layer or end of the model, on one device of the tensor axis."""
+
+    elements: float = 0
+    trained: float = 0
+    muon: float = 0
+    state: float = 0  # in bytes
+
+
+class Footprint:
+    def __init__(self, run: Run, spec: ModelSpec, hardware: Hardware) -> None:
+        self._run, self._spec, self._hardware = run, spec, hardware
+        self._item, self._blocks = 2 if run.precision == "bf16" else 4, spec.blocks
+        self._parameters, self._treatments = all_parameters(run, spec), treatments_in(run, spec)
+        self._longest = max(phase.seq_len or 1 for phase in run.phases)
+        shapes = Counter(part for part in self._parameters.values() if part.role == "hidden")
+        self._largest = max(part.size for part in shapes)
+        self._stack = min(MAX_STACK_ELEMENTS, max(part.size * n for part, n in shapes.items()))
+        self._by_layer, self._by_device = cache(self._weights_by_layer), cache(self._weights_by_device)
+
+    def lanes(self, mesh: Mesh, recompute: Recompute | None) -> int:
+        """Passes that are under way at once."""
+        if self._run.compile or mesh.size > 1:
+            return 1
+        return lanes_of(
+            replace(self._run, parallel=None, recompute=recompute), self._spec, self._hardware.kind
+        )
+
+    def layers_by_device(self, mesh: Mesh) -> list[list[int]]:
+        """Along the pipeline."""
+        stages = balanced_stages(self._spec, self._longest, mesh.stages)
+        return [
+            [n for stage in stages[index :: mesh.pipeline] for n in stage] for index in range(mesh.pipeline)
+        ]
+
+    def memory(
+        self, mesh: Mesh, recompute: Recompute | None, seq_len: int, rows: int, passes: int = 1
+    ) -> Memory:
+        """Of the fullest device, with `rows` in each of a step's `passes`."""
+        run, spec, item, kind = self._run, self._spec, self._item, self._hardware.kind
+        width, shards, at_once = spec.hidden_size, mesh.count(*SHARDING), self.lanes(mesh, recompute)
+        tokens, vocabulary = rows * seq_len / mesh.count("context", "tensor"), spec.vocab_size // mesh.tensor
+        cycle = spec.cycle
+        kept = [self._kept(block, mesh, recompute, seq_len) for block in cycle]
+        redone = max(self._kept(block, mesh, None, seq_len) for block in cycle) * (
+            recompute in ("selective", "full")
+        )
+        scanning = max(
+            (40 * block.mixer.expand * width for block in cycle if isinstance(block.mixer, MambaSpec)),
+            default=0,
+        )
+        logits = min(tokens * mesh.tensor, chunk_rows(vocabulary, kind)) * vocabulary
+        head = logits * (
+            item if kind == "cpu" and mesh.tensor == 1 else 2 * item if run.compile else item + 17
+        )
+        head += 8 * vocabulary * width
+
+        found = []
+        for index, (layers, blocks, ends) in enumerate(
+            self._by_device(mesh.tensor, mesh.pipeline, mesh.stages_per_device)
+        ):
+            state, trained = (blocks.state + ends.state) / shards, (blocks.trained + ends.trained) / shards
+            gathered = 0.0
+            if shards * mesh.replicate > 1:
+                gathered = 4 * (ends.elements + ends.trained)
+                if shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
+                    gathered += (3 * item * blocks.elements + (item + 8) * blocks.trained) / len(layers)
+                else:
+                    gathered += item * blocks.elements + 4 * blocks.trained
+            elif item == 2:
+                gathered = 2 * (blocks.elements + ends.elements)  # autocast's copies
+            if mesh.pipeline > 1:
+                gathered += 8 * passes * tokens * width * mesh.stages_per_device
+            waiting = {
+                "afab": passes,
+                "1f1b": mesh.pipeline - index,
+                "interleaved": mesh.pipeline * (1 + 1 / mesh.stages_per_device),
+            }
+            saved = min(passes, waiting[mesh.schedule]) * sum(kept[layer % len(cycle)] for layer in layers)
+            work = tokens * (saved + redone + 24 * width + scanning) + head * (index == mesh.pipeline - 1)
+            muon = 16.0 * self._stack * bool(blocks.muon)
+            if mesh.size > 1:
+                owned = min(self._stack, blocks.muon * mesh.tensor / mesh.stride("pipeline"))
+                muon = (8 + 2 * item) * blocks.muon / shards + 20 * max(owned, self._largest) * bool(muon)
+            parts = state, 4 * trained * at_once, gathered, max(at_once * work, muon)
+            overhead = 0.0
+            if kind == "cpu":
+                overhead = PROCESS_BYTES + COMPILER_BYTES * bool(run.compile or mesh.size > 1)
+                overhead += (HEAP_SLACK - 1) * sum(parts) + state * saves_midway(run)
+            found.append(Memory(*map(int, (*parts, overhead))))
+        return max(found, key=sum)
+
+    def sent(
+        self, mesh: Mesh, recompute: Recompute | None, seq_len: int, rows: int, passes: int
+    ) -> dict[str, int]:
+        """Bytes in a step, by axis, from the device of the pipeline that has the most weights."""
+        devices, width, item = (
+            self._by_device(mesh.tensor, mesh.pipeline, mesh.stages_per_device),
+            self._spec.hidden_size,
+            self._item,
+        )
+        layers, blocks, ends = max(devices, key=lambda device: device[1].elements + device[2].elements)
+        shards, trained = mesh.count(*SHARDING), blocks.trained + ends.trained
+        tokens, directions = passes * rows * seq_len / mesh.context, 3 if recompute == "full" else 2
+
+        def away(devices: int) -> float:
+            return 1 - 1 / devices
+
+        times, gathers = (passes, 2) if mesh.pipeline == 1 else (1, 1)
+        sharding = times * (gathers * item * blocks.elements + 4 * ends.elements + 4 * trained)
+        around, across = (
+            0.0,
+            0.0,
+        )  # values of a token that go around the tensor axis, and across the context axis
+        for block in (self._blocks[layer] for layer in layers):
+            around += 2 * width * bool(block.ffn)
+            if isinstance(mixer := block.mixer, MambaSpec):
+                across += 2 * mixer.expand * width / mesh.tensor * away(mesh.context * mesh.tensor)
+            else:
+                keys = max(mixer.kv_heads, mesh.context * mesh.tensor)
+                around += 2 * width
+                across += 2 * (mixer.heads + keys) * mixer.head_dim / mesh.tensor * away(mesh.context)
+        sent = {
+            "replicate": 2 * away(mesh.replicate) * (4 * trained + item * blocks.muon) / shards,
+            "shard": away(shards) * sharding,
+            "tensor": directions * item * tokens * around * away(mesh.tensor),
+            "context": directions * item * tokens * across,
+            "pipeline": 8 * tokens * width / mesh.tensor * mesh.stages_per_device * (mesh.pipeline > 1),
+            "muon": (4 + item) * blocks.muon / shards / mesh.replicate * away(shards * mesh.tensor),
+        }
+        return {cause: int(size) for cause, size in sent.items()}
+
+    def _weights_by_layer(self, tensor: int) -> dict[int, _Weights]:
+        """The first stage's own are layer -1, and the last one's follow the last layer."""
+        sharding, last = (
+            Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest),
+            self._spec.layers,
+        )
+        layers: dict[int, _Weights] = defaultdict(_Weights)
+        for name, parameter in self._parameters.items():
+            is_input = name in (TABLE, "position_table.weight")
+            weights = layers[
+                int(name.split(".")[1]) if name.startswith("blocks.") else -1 if is_input else last
+            ]
+            size, treatment = (
+                parameter.size / (1 if sharding.tensor_dim(name) is None else tensor),
+                self._treatments.get(name),
+            )
+            weights.elements += size
+            weights.state += size * (BYTES_PER_WEIGHT[treatment.name] if treatment else 4)
+            weights.trained += size * bool(treatment)
+            weights.muon += size * bool(treatment and treatment.name == "muon")
+        return layers
+
+    def _weights_by_device(
+        self, tensor: int, pipeline: int, each: int
+    ) -> list[tuple[list[int], _Weights, _Weights]]:
+        """Along the pipeline: its layers, their weights, and those of the model's ends."""
+
+        def added(layers: list[int]) -> _Weights:
+            return _Weights(
+                *map(sum, zip(*(astuple(self._by_layer(tensor)[n]) for n in layers), strict=True))
+            )
+
+        found = []
+        for index, layers in enumerate(self.layers_by_device(Mesh(pipeline, stages_per_device=each))):
+            is_last = index == pipeline - 1
+            ends = [-1] * (index == 0 or (is_last and self._spec.tie_embeddings)) + [
+                self._spec.layers
+            ] * is_last
+            found.append((layers, added(layers), added(ends)))
+        return found
+
+    def _kept(self, block: BlockSpec, mesh: Mesh, recompute: Recompute | None, seq_len: int) -> float:
+        """What one layer keeps of each of this device's tokens for the backward pass."""
+        mixer, ffn, item, width = block.mixer, block.ffn, self._item, self._spec.hidden_size
+        if recompute == "full":
+            return 4 * width
+        if recompute == "selective":
+            products = sum(
+                part.shape[0] for part in block.parameters(width).values() if part.role == "hidden"
+            )
+            mixed = mixer.expand * width if isinstance(mixer, MambaSpec) else mixer.heads * mixer.head_dim
+            return 4 * width + item * (
+                products + mixed * (1 if mesh.context == 1 else 4) + 2 * width * (mesh.tensor - 1)
+            )
+        gathered = (
+            item * width * (mesh.tensor - 1) * (1 + bool(ffn))
+        )  # the inputs of all the axis's positions
+        return gathered + _saved_bytes(self._run, block, width, seq_len, self._hardware)
+
+
+def _saved_bytes(run: Run, block: BlockSpec, width: int, seq_len: int, hardware: Hardware) -> int:
+    """What one layer keeps of each token for the backward pass."""
+    mixer, ffn, item = block.mixer, block.ffn, 2 if run.precision == "bf16" else 4
+    copies = 2.5 if item == 2 and not run.compile else 1  # autocast makes one for each product
+    saved = (4 + copies * item + 2 * bool(block.dropout)) * width * (2 if ffn else 1)
+    if ffn:
+        saved += (item * (2 + 2 * ffn.gated - bool(run.compile)) + bool(ffn.dropout)) * ffn.size
+    if isinstance(mixer, MambaSpec):
+        states = 4 * mixer.state_size / (64 if hardware.kind == "cuda" else 16)
+        return int(saved + mixer.expand * width * (states + (4 + 6 * item if run.compile else 20 + 5 * item)))
+    queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
+    is_masked = run.isolates or (mixer.window or seq_len) < seq_len or not mixer.causal
+    is_fused = hardware.kind == "cuda" and (run.compile if is_masked else item == 2)
+    keys = keys if hardware.kind == "cpu" or is_fused else queries
+    saved += 2 * item * (queries + keys) + 8 * (queries + keys) * mixer.qk_norm
+    scores = (2 + 2 * item) * mixer.heads if mixer.dropout else item * (is_masked and not is_fused)
+    return int(saved + scores * seq_len)
+
+
+def saves_midway(run: Run) -> bool:
+    """Such a save holds a copy of the state while training goes on."""
+    every = run.checkpoint.every
+    is_due = len(run.phases) > 1 or isinstance(every, Duration) or every < (run.phases[0].steps or 0)
+    return is_due and run.checkpoint.background

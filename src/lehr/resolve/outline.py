@@ -1,0 +1,38 @@
+"""A plan of memory and layout for a model alone, before there is any text."""
+
+from dataclasses import replace
+from typing import Any
+
+from lehr.config import Plan, Run
+from lehr.config.schema import to_plain
+from lehr.parallel.hardware import detect_several, named_gpus
+from lehr.resolve import estimates, layouts, sizing
+from lehr.resolve.architecture import with_architecture
+from lehr.resolve.execution import fill_execution
+from lehr.resolve.recipe import fill_recipe
+from lehr.resolve.saved import SavedModel
+from lehr.resolve.summary import describe_layout
+
+
+def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
+    """Of the first phase. Row length, batch and budget are the usual ones for the model, unless given."""
+    model, count, phase = with_architecture(run).model, devices or run.mesh.size, run.phases[0]
+    assert model
+    spec = SavedModel.open(model.pretrained).spec if model.pretrained else model.spec()
+    hardware = named_gpus(name, count) if name else detect_several(run.device, count, count)
+    layouts.check(run.parallel, spec, count)
+    seq_len = phase.seq_len or sizing.usual_seq_len(spec)
+    tokens = phase.tokens or sizing.TOKENS_PER_PARAMETER * spec.parameter_count
+    batch = phase.tokens_per_step or run.tokens_per_step or sizing.usual_batch(tokens, seq_len)
+    steps, mix = phase.steps or max(1, tokens // batch), dict.fromkeys(run.sources, 1.0)
+    run = replace(run, phases=(replace(phase, seq_len=seq_len, steps=steps, mix=mix),), tokens_per_step=batch)
+    plan = Plan(run := fill_recipe(run, spec))
+    run = fill_execution(run, spec, plan, hardware, None)
+    return describe_layout(run, spec, plan, hardware) | {
+        "parameters": spec.parameter_count,
+        "steps": steps,
+        "seq_len": seq_len,
+        "tokens_per_step": batch,
+        **{key: to_plain(getattr(run, key)) for key in ("precision", "compile", "micro_batch")},
+        "estimates": {"memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware)},
+    }

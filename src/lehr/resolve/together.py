@@ -1,0 +1,46 @@
+"""One job for all processes. The first resolves the run and prepares the data; the others follow it."""
+
+from dataclasses import replace
+
+from lehr.config import Run
+from lehr.errors import Refusal
+from lehr.parallel.team import Team
+from lehr.resolve.corpus import Corpus
+from lehr.resolve.job import Devices, Job
+from lehr.resolve.resolver import resolve
+
+
+def resolve_in_team(run: Run, team: Team) -> Job:
+    corpora: list[Corpus] = []
+
+    def decide() -> Job:
+        job = resolve(run, "train", Devices(team.size, team.local_size))
+        corpora.append(job.corpus)
+        return replace(job, corpus=None)  # type: ignore[arg-type]  # its open files cannot be sent
+
+    job = team.lead(decide)
+    with team.reporting():
+        # A node may have a cache of its own. Its first process fills it, and the others find it full.
+        for is_turn in (team.local_rank == 0, True):
+            if is_turn and not corpora:
+                corpora.append(_same_corpus(job, team.rank))
+            team.collect("the text is stored")
+    return replace(job, corpus=corpora[0])
+
+
+def _same_corpus(job: Job, rank: int) -> Corpus:
+    run, record, kept = job.run, job.record, job.folder.tokenizer
+    corpus = Corpus(run, may_estimate=False)
+    corpus.open(run, kept if job.step and kept.exists() else None)
+    corpus.store_for(run, job.plan)
+    assert corpus.tokenizer
+    differing = [
+        f"sources.{name}" for name, found in corpus.fingerprints.items() if found != record.data[name]
+    ]
+    if (corpus.tokenizer.fingerprint, corpus.template_fingerprint) != (record.tokenizer, record.template):
+        differing.append("tokenizer")
+    if differing:
+        raise Refusal(
+            f"process {rank} finds other files than the first. Give all nodes the same.", differing[0]
+        )
+    return corpus
