@@ -29,7 +29,7 @@ PHASES = [
     {"name": "short", "steps": 6, "seq_len": 17, "tokens_per_step": 7 * 17},
     {"name": "long", "steps": 4, "seq_len": 23, "tokens_per_step": 5 * 23},
 ]
-USUAL = {"phases": PHASES, "tokens_per_step": None, "micro_batch": 2, "lr": {"peak": 2e-3, "warmup": 2}}
+USUAL = {"phases": PHASES, "tokens_per_step": None, "micro_batch": 3, "lr": {"peak": 2e-3, "warmup": 2}}
 USUAL |= {"eval": {"tokens": 7 * 17, "holdout": "5%", "every": 5}, "report": {"tensorboard": False}}
 ADAMW = {"name": "adamw", "clip": 0.5, "eps": 1e-6}
 WORK = {

@@ -24,7 +24,11 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     x = matrices.mT if tall else matrices
     x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=EPS)).to(dtype)
     # Fewer products from an aspect of 1.5 on, but it squares the condition number, which bf16 cannot take.
-    x = _iterate_on_gram(x) if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1] else _iterate(x)
+    if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        # In one go, the Gram matrix's rounding would grow until layouts differ in the fourth digit.
+        x = _iterate_on_gram(_iterate_on_gram(x, STEPS // 2), STEPS - STEPS // 2)
+    else:
+        x = _iterate(x)
     return x.mT if tall else x
 
 
@@ -35,14 +39,14 @@ def _iterate(x: Tensor) -> Tensor:
     return x
 
 
-def _iterate_on_gram(x: Tensor) -> Tensor:
+def _iterate_on_gram(x: Tensor, steps: int) -> Tensor:
     """Each step multiplies x by a polynomial in its Gram matrix, so the small factors are joined first."""
     gram, product = x @ x.mT, None
-    for step in range(STEPS):
+    for step in range(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
         factor.diagonal(dim1=1, dim2=2).add_(A)
         product = factor if product is None else factor @ product
-        if step < STEPS - 1:
+        if step < steps - 1:
             gram = factor @ gram @ factor
     assert product is not None
     return product @ x

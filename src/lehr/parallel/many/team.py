@@ -3,10 +3,11 @@
 import copy
 import logging
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from lehr.config.mesh import HEARTBEAT, TIMEOUT, Parallel
 from lehr.errors import Failure, Refusal
+from lehr.parallel.hardware import gpu_count
 from lehr.parallel.many.watchdog import Watchdog, is_lost_contact, lost_contact
 from lehr.parallel.team import Team
 from lehr.parallel.trials import first_line
@@ -32,6 +34,10 @@ def joined() -> "ProcessTeam":
     """In the process group that the caller's program has made, or else in a new one."""
     if missing := [name for name in VARIABLES if name not in os.environ and not dist.is_initialized()]:
         raise Refusal(f"WORLD_SIZE is set, but {missing[0]} is not. Start lehr with torchrun or `--nproc`.")
+    if sys.platform == "linux" and not gpu_count() and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Else gloo's threads, on waking, push the one aside whose lock they then spin on: 2 ms a message.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         if not dist.is_initialized():
             timeout = timedelta(seconds=TIMEOUT.seconds)
