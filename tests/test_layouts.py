@@ -49,6 +49,7 @@ WORK = {
 
 SINGLE_AXES = ["replicate=2", "shard=3", "tensor=2", "tensor=3", "context=2", "context=4", "pipeline=2"]
 SINGLE_AXES += ["pipeline=3 schedule=afab", "pipeline=2 schedule=interleaved"]
+SINGLE_AXES += ["pipeline=2 schedule=interleaved stages_per_device=1"]
 FOUR_AXES = "shard=2 tensor=2 pipeline=2 context=2"
 COMBINATIONS = [
     "replicate=2 shard=3",

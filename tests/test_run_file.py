@@ -61,7 +61,6 @@ def test_a_count_parses_exactly_or_is_refused():
             "run.yaml:3: phases.0.lr.peek: unknown key. Did you mean `peak`?",
         ),
         ("seq_len: 64", "It belongs at `phases.0.seq_len`"),
-        ("parallel: {tensor: 2}", "run.yaml:2: parallel.tensor: lehr trains on one device"),
         ("batch_size: 8", "It belongs at `tokens_per_step`"),
         ("checkpoint: {every: 1.5m}", "or a time"),
         ("\nseed: many", "run.yaml:3: seed: expected a whole number"),

@@ -6,7 +6,8 @@ from pathlib import Path
 from support import TINY, sentences, write_jsonl
 
 from lehr.config import Run
-from lehr.config.run import Chat, Lora, Parallel
+from lehr.config.mesh import AXES
+from lehr.config.run import Chat, Lora
 from lehr.config.schema import _dotted_keys
 
 BLOCK_CHANGES = [
@@ -98,7 +99,10 @@ CHANGES = [
 ]
 # Their effect is not on the metrics of a healthy run on local files; the named file shows it.
 ELSEWHERE = {
-    "test_run_file.py": ["output", "tokenizer.path", *(f"parallel.{axis}" for axis in vars(Parallel()))],
+    "test_run_file.py": ["output", "tokenizer.path"],
+    "test_layouts.py": [f"parallel.{key}" for key in (*AXES, "schedule", "stages_per_device")],
+    "test_teamwork.py": ["parallel.timeout", "parallel.heartbeat"],
+    "test_mesh.py": ["recompute"],
     "test_export.py": ["model.base"],
     "test_hub.py": [f"sources.NAME.{key}" for key in ("hub", "config", "split", "revision")],
     "test_readers.py": ["sources.NAME.bad_records"],

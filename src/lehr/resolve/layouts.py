@@ -4,6 +4,7 @@ What is left open is chosen by estimates, never by timings, so the same devices 
 """
 
 import logging
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
@@ -27,7 +28,9 @@ PASSES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
 RECOMPUTING = {None: 1.0, "none": 1.0, "selective": 1.05, "full": 1.33}  # how much longer a pass takes
 NETWORK = 50e9  # bytes a second from each GPU to other nodes
 LINK_SHARE = 0.6  # of a link's speed that collectives reach
-SPLIT_COST = 1.04  # of each axis that cuts the model's work into smaller pieces
+HOP_SECONDS = 10e-6  # for each device that a collective passes through
+SPLIT_COST = 1.03  # of each halving of the pieces that a layer's work is cut into
+MARGINS = {"shard": 0.02, "tensor": 0.02, "context": 0.04, "pipeline": 0.06}
 EXAMPLES = 4
 
 
@@ -42,6 +45,11 @@ class Option:
     fits: bool
     sent: dict[str, int]
     seconds: float
+
+    def order(self) -> tuple[bool, float]:
+        """The estimates are rough, so a layout has to earn each further axis."""
+        margin = 1 + sum(share for axis, share in MARGINS.items() if self.mesh.count(axis) > 1)
+        return not self.fits, self.seconds * margin if self.fits else self.memory
 
 
 def wanted(run: Run, devices: int, record: Record | None) -> Parallel | None:
@@ -103,9 +111,7 @@ def options(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[O
             m for m in meshes(hardware.count) if m.tensor <= hardware.per_node and not misfit(m, spec)
         ]
     judge = _Judge(run, spec, plan, hardware)
-    return sorted(
-        map(judge.best, candidates), key=lambda it: (not it.fits, it.seconds if it.fits else it.memory)
-    )
+    return sorted(map(judge.best, candidates), key=Option.order)
 
 
 def option_of(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Option:
@@ -163,9 +169,7 @@ class _Judge:
         self, mesh: Mesh, recompute: Recompute | None, rows: int, passes: int, sent: dict[str, int]
     ) -> float:
         seconds = self.ideal_seconds * rows * mesh.count("replicate", "shard") / self._phase.rows_per_step
-        seconds *= RECOMPUTING[recompute] * SPLIT_COST ** sum(
-            mesh.count(a) > 1 for a in ("pipeline", "context", "tensor")
-        )
+        seconds *= RECOMPUTING[recompute] * SPLIT_COST ** math.log2(mesh.count("context", "tensor"))
         layers = [len(own) for own in self._footprint.layers_by_device(mesh)]
         shares = [(1 - self._head_share) * count / sum(layers) for count in layers]
         seconds *= mesh.pipeline * max(*shares, shares[-1] + self._head_share)
@@ -176,6 +180,10 @@ class _Judge:
 
         # Weights and gradients travel while a pass is at work, but a pipeline's wait for its ends.
         beside = sending("replicate") + sending("shard", "shard", "context")
+        hops = 3 * (mesh.count("shard", "context") - 1) * (passes if mesh.pipeline == 1 else 1) + 2 * (
+            mesh.replicate - 1
+        )
+        beside += HOP_SECONDS * hops * max(layers)
         between = sending("tensor") + sending("context") + sending("pipeline")
         hidden = 0.8 * min(beside, seconds / 2) if mesh.pipeline == 1 else 0.0
         return (seconds + between) * bubble + beside - hidden + sending("muon", "shard", "context", "tensor")

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from lehr.config import Plan, Run
+from lehr.config import ModelSpec, Plan, Run
 from lehr.config.schema import to_plain
-from lehr.parallel.hardware import detect_several, named_gpus
+from lehr.parallel.hardware import Hardware, detect_several, named_gpus
 from lehr.resolve import estimates, layouts, sizing
 from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution
@@ -14,7 +14,7 @@ from lehr.resolve.saved import SavedModel
 from lehr.resolve.summary import describe_layout
 
 
-def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
+def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, ModelSpec, Plan, Hardware]:
     """Of the first phase. Row length, batch and budget are the usual ones for the model, unless given."""
     model, count, phase = with_architecture(run).model, devices or run.mesh.size, run.phases[0]
     assert model
@@ -27,12 +27,16 @@ def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
     steps, mix = phase.steps or max(1, tokens // batch), dict.fromkeys(run.sources, 1.0)
     run = replace(run, phases=(replace(phase, seq_len=seq_len, steps=steps, mix=mix),), tokens_per_step=batch)
     plan = Plan(run := fill_recipe(run, spec))
-    run = fill_execution(run, spec, plan, hardware, None)
+    return fill_execution(run, spec, plan, hardware, None), spec, plan, hardware
+
+
+def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
+    run, spec, plan, hardware = outlined(run, devices, name)
     return describe_layout(run, spec, plan, hardware) | {
         "parameters": spec.parameter_count,
-        "steps": steps,
-        "seq_len": seq_len,
-        "tokens_per_step": batch,
+        "steps": plan.steps,
+        "seq_len": plan.phases[0].seq_len,
+        "tokens_per_step": run.tokens_per_step,
         **{key: to_plain(getattr(run, key)) for key in ("precision", "compile", "micro_batch")},
         "estimates": {"memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware)},
     }

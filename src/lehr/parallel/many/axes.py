@@ -78,12 +78,8 @@ class Groups:
         if self.mesh.replicate == 1:
             return DeviceMesh.from_group(self(*SHARDING), self._device.type, mesh_dim_names=("shard",))
         ranks = next(group for group in self.mesh.groups("replicate", *SHARDING) if self.rank in group)
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            grid = torch.tensor(ranks).view(self.mesh.replicate, -1)
-            groups = [self("replicate"), self(*SHARDING)]
-            return DeviceMesh.from_group(
-                groups, self._device.type, grid, mesh_dim_names=("replicate", "shard")
-            )
+        grid, groups = torch.tensor(ranks).view(self.mesh.replicate, -1), [self("replicate"), self(*SHARDING)]
+        return DeviceMesh.from_group(groups, self._device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def sum_in_place(tensors: list[Tensor], group: dist.ProcessGroup) -> None:

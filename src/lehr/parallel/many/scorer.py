@@ -63,17 +63,19 @@ class MeshScorer(Scorer):
         placed = self._rows(own.padded(count * size) if self.mesh.pipeline > 1 else own)
         passes = [placed.part(slice(n * size, (n + 1) * size)) for n in range(count)]
         train = self._train_in_pipeline if self.mesh.pipeline > 1 else self._train_in_turn
+        head = self._head(own)
         return self._summed(
-            train(Work(passes, lambda *inputs: self._loss(*inputs) / supervised, self._precision)), ()
+            train(Work(passes, lambda *inputs: head(*inputs) / supervised, self._precision)), ()
         )
 
     def evaluate(self, batch: Batch) -> Tensor:
-        return self._summed(self._forward(batch, self._loss), ())
+        return self._summed(self._forward(batch, self._head(batch)), ())
 
     def row_losses(self, batch: Batch) -> Tensor:
         def by_row(hidden: Tensor, labels: Tensor, *weights: Any) -> Tensor:
-            rows = zip(hidden, labels, labels != IGNORED, strict=True)
-            return torch.stack([self._loss(x[counted], y[counted], *weights) for x, y, counted in rows])
+            return torch.stack(
+                [self._sparse_loss(*row, *weights) for row in zip(hidden, labels, strict=True)]
+            )
 
         losses, (own, _) = (
             torch.zeros(len(batch.labels), device=self.device),
@@ -150,13 +152,16 @@ class MeshScorer(Scorer):
                         module.reshard()  # no backward pass will
         return results
 
+    def _head(self, batch: Batch) -> Head:
+        """A GPU's compiled loss needs one shape."""
+        is_sparse = self.device.type == "cpu" and batch.supervised < SPARSE_SHARE * batch.labels.size
+        return self._sparse_loss if is_sparse else self._loss
+
     def _loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if (
-            self.device.type == "cpu"
-            and 0 < (counted := labels != IGNORED).sum() < SPARSE_SHARE * labels.numel()
-        ):
-            hidden, labels = hidden[counted], labels[counted]
         return head_loss(hidden, weight, labels, self.dtype, self.chunk_loss, bias, self._chunk_rows)
+
+    def _sparse_loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._loss(hidden[labels != IGNORED], labels[labels != IGNORED], weight, bias)
 
     def _summed(self, losses: Iterable[Tensor], shape: tuple[int, ...]) -> Tensor:
         total = sum(losses, torch.zeros(shape, device=self.device))

@@ -1,0 +1,160 @@
+"""What more devices bring, as far as a CPU can show it.
+
+    python benchmarks/many_devices.py speed [RUN]   two one-thread ranks beside one, in alternating rounds
+    python benchmarks/many_devices.py memory        what a rank holds with 4-way sharding, beside one process
+    python benchmarks/many_devices.py trace         one rank of the 8B model on 512 devices, with fake tensors
+
+RUN is a run file. Without one, the 5M model trains on made-up text.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import time
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from harness import launch, read_metrics, scratch, spread, synthetic_run
+
+import lehr
+from lehr.optim import Optimizer
+from lehr.parallel.hardware import peak_memory
+
+WARM_STEPS = 2
+BENCH_5M = {"model": "5m", "tokens_per_step": 4096, "phases": [{"steps": 300, "seq_len": 256}]}
+TRACED = [
+    "{shard: 512}",
+    "{replicate: 8, shard: 8, tensor: 4, context: 2}",
+    "{shard: 64, tensor: 8}",
+]
+
+
+def speed(run: Path, folder: Path, rounds: int, steps: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+    def tokens_per_second(*arguments: object) -> float:
+        shutil.rmtree(output := folder / "out", ignore_errors=True)
+        launch("lehr", "train", run, "device=cpu", f"output={output}", "--stop-after", steps, *arguments)
+        return statistics.median(line["tokens_per_second"] for line in read_metrics(output)[WARM_STEPS:])
+
+    ways = {
+        "one rank": (),
+        "two, lehr's layout": ("--nproc", 2),
+        "two, sharded": ("--nproc", 2, "parallel.shard=2"),
+    }
+    speeds = [[tokens_per_second(*arguments) for arguments in ways.values()] for _ in range(rounds)]
+    for index, name in enumerate(ways):
+        ratios = [each[index] / each[0] for each in speeds]
+        print(f"{name}: {spread([each[index] for each in speeds], ',.0f')} tokens/s, ratio {spread(ratios)}")
+
+
+def memory(folder: Path) -> None:
+    settings = {"model": "100m", "tokens_per_step": 512, "phases": [{"steps": 2, "seq_len": 128}]}
+    run = synthetic_run(
+        folder, 32_000, **settings, device="cpu", micro_batch=1, checkpoint={"background": False}
+    )
+    for optimizer in ("muon", "adamw"):
+        found = []
+        for count in (1, 4):
+            output = folder / f"{optimizer}-{count}"
+            words = "rank", run, f"optimizer={optimizer}", f"parallel.shard={count}", f"output={output}"
+            launch("torch.distributed.run", "--standalone", f"--nproc-per-node={count}", __file__, *words)
+            ranks = [json.loads(path.read_text()) for path in output.glob("rank-*.json")]
+            found.append({key: max(rank[key] for rank in ranks) for key in ranks[0]})
+        for key in found[0]:
+            one, sharded = (each[key] for each in found)
+            print(f"{optimizer}, {key}: {sharded / 1e6:,.0f} of {one / 1e6:,.0f} MB, {sharded / one:.1%}")
+
+
+def rank(path: Path, overrides: list[str]) -> None:
+    """One process of `memory`. It counts whole storages, at the moment when all gradients are there."""
+    held, step = {}, Optimizer.step
+
+    def counting(self: Optimizer, *arguments: object) -> object:
+        tensors = [*trainer.engine.weights().values(), *self.state().values()]
+        storages = [t.untyped_storage() for t in (*tensors, *(w.grad for w in self.parameters.values()))]
+        held["weights, gradients and optimizer state"] = sum(
+            {s.data_ptr(): s.nbytes() for s in storages}.values()
+        )
+        return step(self, *arguments)
+
+    Optimizer.step = counting
+    trainer = lehr.Trainer(lehr.load_run(path, *overrides))
+    output = trainer.train().output
+    held["peak of the process, with saving and export"] = peak_memory(torch.device("cpu"))
+    (output / f"rank-{trainer.team.rank}.json").write_text(json.dumps(held))
+
+
+def trace(layout: str, rank: int = 511) -> None:
+    import numpy as np
+    from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from lehr.data.batches import Batch
+    from lehr.kernels.head_loss import chunk_loss
+    from lehr.parallel.many.axes import Groups
+    from lehr.parallel.many.engine import MeshEngine
+    from lehr.parallel.team import Team
+    from lehr.resolve.outline import outlined
+
+    asked = lehr.load_run(
+        None, f"parallel={layout}", "tokens_per_step=2097152", "compile=false", data=".", model="8b"
+    )
+    run, spec, plan, _ = outlined(asked, 512, "h100")
+    (phase,), started = plan.phases, time.perf_counter()
+    ids = np.zeros((run.mesh.own_rows(phase.rows_per_step), phase.seq_len), np.int64)
+    dist.init_process_group(
+        "fake", timeout=timedelta(seconds=60), store=FakeStore(), rank=rank, world_size=512
+    )
+    Groups.for_sharding = unset_fake_temporarily()(Groups.for_sharding)  # a mesh reads its ranks
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        with mock.patch("weakref.getweakrefs", lambda _: []):  # the mode's own would stop `to_empty`
+            engine = MeshEngine(replace(run, device="cpu"), spec, Team())
+        engine.scorer.chunk_loss = engine.scorer.chunk_loss if run.mesh.tensor > 1 else chunk_loss  # a GPU's
+        built = time.perf_counter()
+        with FlopCounterMode(display=False) as flops:
+            engine.step(Batch(ids, ids, None), 1e-3, phase.tokens_per_step)
+    held = sum(weight.numel() for weight in engine.weights().values())
+    print(
+        f"{layout}: {held:,} of {spec.parameter_count:,} weights, built in {built - started:.1f} s; "
+        f"{flops.get_total_flops() / 1e12:.0f} TFLOP traced in {time.perf_counter() - built:.1f} s; "
+        f"{peak_memory(torch.device('cpu')) / 1e6:,.0f} MB of real memory"
+    )
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["speed", "memory", "trace", "rank"])
+    parser.add_argument("run", nargs="?", type=Path)
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
+    arguments = parser.parse_args()
+    with scratch() as name:
+        folder = Path(name)
+        if arguments.what == "speed":
+            speed(
+                arguments.run or synthetic_run(folder, 8192, **BENCH_5M),
+                folder,
+                arguments.rounds,
+                arguments.steps,
+            )
+        elif arguments.what == "memory":
+            memory(folder)
+        elif arguments.what == "rank":
+            rank(arguments.run, arguments.overrides)
+        else:
+            for layout in TRACED:
+                trace(layout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""Several processes, started for real: `--nproc`, torchrun on one node and on two, and SLURM's script."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from ranks import needs_ranks
+from support import REPOSITORY, wait_for
+
+import lehr
+from lehr.cli.launch import usual_processes
+from lehr.parallel import hardware
+
+pytestmark = needs_ranks
+TORCHRUN = sys.executable, "-m", "torch.distributed.run"
+LONG = {"phases": [{"steps": 150, "seq_len": 32}], "checkpoint": {"every": 10}}
+
+
+def start(*command):
+    return subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process, seconds=300):
+    try:
+        return process.communicate(timeout=seconds)[0], process.returncode
+    finally:
+        process.kill()
+
+
+def worker(launcher, rank):
+    children = psutil.Process(launcher.pid).children()
+    return next(child for child in children if child.environ().get("RANK") == str(rank))
+
+
+def test_nproc_passes_on_a_signal_and_the_result(space):
+    launcher = space.start("train", "run.yaml", "--nproc", 2, "phases.0.steps=100000", "--json")
+    wait_for(space.steps_logged, launcher)
+    launcher.send_signal(signal.SIGTERM)
+    out, err = launcher.communicate(timeout=60)
+    assert launcher.returncode == 75, err
+    assert json.loads(out)["step"] == space.steps_logged()
+    assert space.status().items() >= {"state": "stopped", "world_size": 2}.items()
+
+
+@pytest.mark.slow
+def test_nproc_names_a_killed_process_and_leaves_none_behind_when_it_is_killed_itself(space):
+    space.write(phases=[{"steps": 100_000, "seq_len": 32}])
+    launcher = space.start("train", "run.yaml", "--nproc", 2)
+    wait_for(space.steps_logged, launcher)
+    worker(launcher, 1).kill()
+    assert (
+        "Process 1 was killed by SIGKILL" in launcher.communicate(timeout=60)[1] and launcher.returncode == 1
+    )
+
+    launcher = space.start("train", "run.yaml", "--nproc", 2, "output=second")
+    wait_for(lambda: space.steps_logged("second"), launcher)
+    workers = [worker(launcher, rank) for rank in (0, 1)]
+    launcher.kill()
+    launcher.communicate(timeout=30)  # the pipes close with the last process
+    assert all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in workers)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("seed=1", 8),
+        ("parallel.tensor=2", 8),
+        ("parallel={replicate: 1, shard: 2}", 2),
+        ("device=cuda:1", None),
+    ],
+)
+def test_every_gpu_is_used_unless_the_run_says_otherwise(space, monkeypatch, setting, expected):
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 8)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    assert usual_processes(lehr.load_run("run.yaml", "device=auto", setting)) == expected
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_killed_worker_costs_the_steps_since_the_last_checkpoint(space):
+    space.write(**LONG, parallel={"shard": 2})
+    space.process("train", "run.yaml", "--nproc", 2, "output=unbroken")
+    launcher = start(
+        *TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=2", "-m", "lehr", "train", "run.yaml"
+    )
+    for step, rank in ((25, 1), (65, 0)):
+        wait_for(lambda step=step: space.steps_logged() > step, launcher)
+        worker(launcher, rank).kill()
+    output, status = finish(launcher)
+    assert status == 0, output
+    resumed = [int(line.split()[3]) for line in output.splitlines() if line.startswith("Resuming")]
+    assert len(resumed) == 2 and resumed[0] >= 20 and resumed[1] >= 60
+    space.assert_same_run("out", "unbroken")
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces with a cable between them."""
+    names = [f"lehr-{os.getpid()}-{n}" for n in (0, 1)]
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True, capture_output=True)
+
+    if (
+        not shutil.which("ip")
+        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
+    ):
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    try:
+        ip("netns", "add", names[1])
+        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
+        for n, name in enumerate(names):
+            ip("-n", name, "address", "add", f"10.77.0.{n + 1}/24", "dev", "cable")
+            for link in ("lo", "cable"):
+                ip("-n", name, "link", "set", link, "up")
+        yield SimpleNamespace(
+            names=names, cable=lambda state: ip("-n", names[1], "link", "set", "cable", state)
+        )
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.mark.slow
+def test_two_hosts_carry_on_after_their_link_was_cut(space, hosts):
+    space.write(**LONG, parallel={"replicate": 2, "tensor": 2, "heartbeat": "10s"})
+
+    def launch(output):
+        return [
+            start(
+                *("ip", "netns", "exec", name, "env", "GLOO_SOCKET_IFNAME=cable", f"LEHR_CACHE=cache-{node}"),
+                *(
+                    *TORCHRUN,
+                    "--nnodes=2",
+                    f"--node-rank={node}",
+                    "--nproc-per-node=2",
+                    "--master-addr=10.77.0.1",
+                ),
+                *("-m", "lehr", "train", "run.yaml", f"output={output}"),
+            )
+            for node, name in enumerate(hosts.names)
+        ]
+
+    launchers = launch("out")
+    wait_for(lambda: space.steps_logged() > 35, launchers[0])
+    hosts.cable("down")
+    for output, status in (finish(launcher, 60) for launcher in launchers):
+        assert status and "Lost contact" in output, output
+    assert space.status()["state"] == "failed"
+
+    hosts.cable("up")
+    for folder in ("out", "unbroken"):
+        results = list(map(finish, launch(folder)))
+        assert [status for _, status in results] == [0, 0], results
+        assert ("Resuming after step" in results[0][0]) == (folder == "out")
+    space.assert_same_run("out", "unbroken")
+    space.train("output=one", "parallel=", "--stop-after", 10)
+    assert space.column("loss")[:10] == pytest.approx(space.column("loss", "one"), rel=1e-4)
+
+
+STAND_INS = {
+    "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> requeued; fi',
+    "srun": 'for n in 0 1; do SLURM_PROCID=$n SLURM_LOCALID=$n "$@" & done; wait $!; n=$?; wait; exit $n',
+    "lehr": f'exec "{sys.executable}" -m lehr "$@"',
+}
+
+
+@pytest.mark.slow
+def test_the_slurm_script_requeues_only_a_stopped_run(space, monkeypatch):
+    Path("bin").mkdir()
+    for name, script in STAND_INS.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{space.path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    for name, value in {"JOB_ID": os.getpid(), "JOB_NODELIST": "here", "NTASKS": 2}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    space.write(**LONG)
+    script = "bash", REPOSITORY / "recipes/slurm.sh", "run.yaml", "out"
+
+    job = start(*script)
+    wait_for(space.steps_logged, job)
+    tasks = psutil.Process(job.pid).children(recursive=True)
+    next(task for task in tasks if task.environ().get("RANK") == "1").send_signal(signal.SIGUSR1)
+    assert finish(job)[1] == 75 and Path("requeued").read_text() == f"requeue {os.getpid()}\n"
+    Path("requeued").unlink()
+    assert finish(start(*script, "seed=1"))[1] == 2 and not Path("requeued").exists()
+    assert finish(start(*script))[1] == 0 and not Path("requeued").exists()
+    assert space.status().items() >= {"state": "finished", "world_size": 2}.items()
