@@ -84,3 +84,20 @@ def test_orthogonalisation_of_low_rank_gradients(rank):
     assert_close(
         orthogonalise(matrix[None], torch.float32)[0], plain_orthogonalise(matrix), rtol=0, atol=1e-3
     )
+
+
+def test_passes_that_wait_together_share_one_gradient_of_the_head():
+    hidden, labels, pending = torch.randn(3, 5, 8), torch.randint(11, (3, 5)), []
+
+    def waiting(hidden, weight):
+        total = sum(
+            head.head_loss(x, weight, y, torch.float32, pending=pending)
+            for x, y in zip(hidden, labels, strict=True)
+        )
+        assert len(pending) == 1
+        return total
+
+    assert_twins(
+        waiting, lambda x, weight: head.plain_head_loss(x, weight, labels), [hidden, torch.randn(11, 8)]
+    )
+    assert not pending

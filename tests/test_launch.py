@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,6 +46,10 @@ def worker(launcher, rank):
 def test_nproc_passes_on_a_signal_and_the_result(space):
     launcher = space.start("train", "run.yaml", "--nproc", 2, "phases.0.steps=100000", "--json")
     wait_for(space.steps_logged, launcher)
+    launcher.send_signal(signal.SIGTSTP)
+    wait_for(lambda: all(worker(launcher, rank).status() == psutil.STATUS_STOPPED for rank in (0, 1)))
+    wait_for(lambda: psutil.Process(launcher.pid).status() == psutil.STATUS_STOPPED)
+    launcher.send_signal(signal.SIGCONT)
     launcher.send_signal(signal.SIGTERM)
     out, err = launcher.communicate(timeout=60)
     assert launcher.returncode == 75, err
@@ -57,17 +62,28 @@ def test_nproc_names_a_killed_process_and_leaves_none_behind_when_it_is_killed_i
     space.write(phases=[{"steps": 100_000, "seq_len": 32}])
     launcher = space.start("train", "run.yaml", "--nproc", 2)
     wait_for(space.steps_logged, launcher)
-    worker(launcher, 1).kill()
-    assert (
-        "Process 1 was killed by SIGKILL" in launcher.communicate(timeout=60)[1] and launcher.returncode == 1
-    )
+    worker(launcher, 0).kill()
+    assert "Process 0 was killed by SIGKILL" in launcher.communicate(timeout=60)[1]
+    assert (launcher.returncode, space.status()["state"]) == (1, "failed")
 
     launcher = space.start("train", "run.yaml", "--nproc", 2, "output=second")
     wait_for(lambda: space.steps_logged("second"), launcher)
     workers = [worker(launcher, rank) for rank in (0, 1)]
     launcher.kill()
-    launcher.communicate(timeout=30)  # the pipes close with the last process
-    assert all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in workers)
+    err = launcher.communicate(timeout=30)[1]  # the pipes close with the last process
+    assert err.count("Lost contact") == 1 and "ValueError" not in err
+    wait_for(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in workers))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pause", [0.1, 1.0, 2.5])
+def test_a_signal_while_the_processes_start_is_a_stop(space, pause):
+    launcher = space.start("train", "run.yaml", "--nproc", 2, "phases.0.steps=100000")
+    wait_for(lambda: len(psutil.Process(launcher.pid).children()) == 2, launcher)
+    time.sleep(pause)
+    launcher.terminate()
+    out, err = launcher.communicate(timeout=60)
+    assert launcher.returncode == 75 and (out + err).lower().count("run the same command") == 1, err
 
 
 @pytest.mark.parametrize(

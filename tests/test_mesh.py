@@ -8,10 +8,12 @@ import pytest
 import torch
 from support import HYBRID, TINY, largest_tensor, random_model
 
+from lehr.config.blocks import AttentionSpec
 from lehr.config.mesh import AXES, Mesh, meshes
 from lehr.config.model import Model
 from lehr.config.sharding import Sharding, balanced_stages, misfit
 from lehr.data.batches import Share
+from lehr.parallel import trials
 from lehr.parallel.many.optimizer import Matrix, deal
 
 
@@ -104,7 +106,7 @@ def test_a_layout_that_does_not_divide_is_refused_with_some_that_do(space, layou
 
 
 def test_a_layout_for_several_is_never_trained_on_one(space):
-    assert "Use --nproc 2, or leave `parallel` out" in space.refusal("parallel.tensor=2")
+    assert "Use --nproc 2, or no `parallel` key" in space.refusal("parallel.tensor=2")
     assert space.json("plan", "run.yaml", "parallel.tensor=2")["devices"] == 2
 
 
@@ -189,3 +191,12 @@ def test_recomputation_keeps_less(space):
         return sum(event.self_cpu_memory_usage for event in profile.key_averages())
 
     assert held("none") > 1.2 * held("selective") > 3 * held("full")
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_trial_of_flex_attention_passes_on_a_gpu_and_costs_a_notice_elsewhere(caplog):
+    """A CPU has no backward pass for it."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert trials.flex_works(AttentionSpec(4, 2, 16), device, torch.float32) == (device == "cuda")
+    assert ("FlexAttention does not work" in caplog.text) == (device == "cpu")

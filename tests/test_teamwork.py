@@ -24,6 +24,7 @@ from lehr.parallel import hardware
 from lehr.parallel.many import optimizer
 from lehr.parallel.many.engine import MeshEngine
 from lehr.parallel.many.scorer import MeshScorer
+from lehr.training.journal import Follower
 
 pytestmark = needs_ranks
 ENDLESS = "phases.0.steps=100000"
@@ -321,3 +322,52 @@ def test_without_a_compiler_all_ranks_do_without(space, monkeypatch):
     result = space.process("train", "run.yaml", "--nproc", 2, "compile=true")
     assert result.err.count("torch.compile does not work") == 1
     assert not lehr.load_run("out").compile
+
+
+def train_own_run(output, rank):
+    try:
+        lehr.Trainer(lehr.load_run("run.yaml", f"output={output.format(rank)}", f"seed={rank}")).train()
+    except lehr.Refusal as refusal:
+        ranks.note(rank, key=refusal.key)
+
+
+def test_ranks_with_runs_of_their_own_train_alone_and_never_each_others(space):
+    Launch(2, plant=partial(train_own_run, "own-{}")).finish()
+    space.train("seed=1")
+    space.assert_same_run("own-1", "out")
+    Launch(2, plant=partial(train_own_run, "shared")).finish()
+    assert ranks.notes() == [{"key": "seed"}] * 2 and not Path("shared").exists()
+
+
+def note_saves(rank):
+    before(RunFolder, "prune", lambda *_: time.sleep(0.2))
+    before(Follower, "open", lambda *_: time.sleep(0.5))
+    saves = []
+    watch = lehr.Callback()
+    watch.on_save = lambda trainer, path: saves.append([trainer.step, path.name, path.exists()])
+    trainer = lehr.Trainer(lehr.load_run("run.yaml", "checkpoint.every=3"), [watch])
+    trainer.train(stop_after=7)
+    trainer.train(stop_after=7)  # with nothing to do, the first rank is done at once
+    ranks.note(rank, saves=saves)
+
+
+def test_ranks_of_unequal_speed_hear_of_a_save_at_the_same_step(space):
+    Launch(2, plant=note_saves).finish()
+    first, second = ranks.notes()
+    assert first == second and [save[1:] for save in first["saves"]] == [
+        [f"step-{n}", True] for n in (3, 6, 7)
+    ]
+
+
+def test_a_run_folders_own_layout_binds_no_other_launch(space):
+    ranks.train("tensor=2", "--stop-after", 2)
+
+    def layout(devices, *overrides):
+        return space.json("plan", "out", "--devices", devices, *overrides).get("layout")
+
+    assert layout(2) == "{tensor: 2}"
+    assert layout(3, "parallel.shard=3") == "{shard: 3}" and layout(2, "parallel.context=2") == "{context: 2}"
+    space.lehr("batch", "run.yaml", "parallel.tensor=3")
+    space.lehr("train", "out", "parallel.timeout=20min")
+    assert "already finished" in space.train("parallel.pipeline=2").out
+    assert "takes a multiple of 2" in space.refusal("parallel.pipeline=2", "phases.0.steps=9")

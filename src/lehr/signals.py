@@ -9,14 +9,23 @@ from types import FrameType
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
 
 
-@contextmanager
-def handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Only the main thread can listen; in any other this does nothing."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in _NAMES if in_main_thread and hasattr(signal, name)]
-    if in_main_thread and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+def stop_signals() -> list[int]:
+    """Only the main thread can listen; in any other there are none."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)  # a lost terminal, unless under nohup
-    earlier = {number: signal.signal(number, handler) for number in numbers}
+    return numbers
+
+
+@contextmanager
+def handling_signals(
+    handler: Callable[[int, FrameType | None], None], numbers: list[int] | None = None
+) -> Iterator[None]:
+    earlier = {
+        number: signal.signal(number, handler) for number in (stop_signals() if numbers is None else numbers)
+    }
     try:
         yield
     finally:

@@ -24,7 +24,8 @@ class Saver:
         boxes: Mapping[str, Box] | None = None,
     ) -> None:
         """With `boxes`, each process of the team saves a part."""
-        self._team, self._boxes = (team or Team()).apart(), boxes
+        self._callers, self._boxes = team or Team(), boxes
+        self._team = self._callers.apart()
         self._folder, self._tokenizer, self._keep = folder, tokenizer, keep
         self._pool = ThreadPoolExecutor(1, "lehr-saver")
         self._writing: Future[Checkpoint] | None = None
@@ -46,7 +47,7 @@ class Saver:
 
     def finished(self, wait: bool) -> Checkpoint | None:
         """The checkpoint that has become whole since the last call, if any. Raises what its save raised."""
-        if self._writing is None or not (wait or self._writing.done()):
+        if self._writing is None or (not wait and self._callers.most(not self._writing.done())):
             return None
         writing, self._writing = self._writing, None
         return writing.result()

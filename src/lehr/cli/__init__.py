@@ -9,12 +9,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout, suppress
+from types import FrameType
 
 from lehr.cli.arguments import parse
 from lehr.cli.launch import Launched
 from lehr.errors import FAILED, REFUSED, STOPPED, Failure, Refusal, explained
 from lehr.parallel.team import Team, join_team
-from lehr.signals import handling_signals
+from lehr.signals import handling_signals, stop_signals
 from lehr.text import printable
 
 __all__ = ["FAILED", "REFUSED", "STOPPED", "main"]
@@ -44,8 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(notices)
     try:
-        with handling_signals(signal.default_int_handler):
-            return _run(arguments)
+        return _run(arguments)
     except Launched as launch:
         return launch.status
     except (Refusal, Failure, KeyboardInterrupt) as error:
@@ -66,12 +66,30 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: Namespace) -> int:
     from lehr.cli import commands
 
-    team = join_team() if arguments.command in ("train", "anneal") else Team()
-    team.watch()
-    with team.reporting():
+    heard, numbers = list[int](), stop_signals()
+    team = _join(heard) if arguments.command in ("train", "anneal") else Team()
+    with handling_signals(signal.default_int_handler, numbers), team.reporting():
+        if heard:
+            raise KeyboardInterrupt
         with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
             result = getattr(commands, arguments.command)(arguments)
         if arguments.json and team.is_first:
             print(json.dumps(result), flush=True)
         team.rest()  # a launcher ends all processes when one leaves with another status than 0
     return STOPPED if result.get("interrupted_by") else 0
+
+
+def _join(heard: list[int]) -> Team:
+    """A first signal waits until the others can be told of it."""
+
+    def hear(number: int, frame: FrameType | None) -> None:
+        heard.append(number)
+        if len(heard) > 1:
+            raise KeyboardInterrupt
+
+    with handling_signals(hear):
+        team = join_team()
+        team.watch()
+    for number in stop_signals() if team.size > 1 else ():
+        signal.signal(number, signal.SIG_IGN)  # after the command, one would only spoil the exit status
+    return team

@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--data", action="extend", nargs="+", default=[], metavar="PATH", help="a file, folder or glob")
         add(
             "--model",
-            help=f"a preset (1m to 8b, hermes/NAME), a .mal file, or weights to start from: {MODEL_HELP}",
+            help=f"a preset (1m to 70b, hermes/NAME), a .mal file, or weights to start from: {MODEL_HELP}",
         )
         add("--tokenizer", help="a tokenizer.json, a Hugging Face folder or hub id, or `bytes`")
         add("--output", metavar="FOLDER", help="the run folder (default: runs/NAME)")

@@ -97,6 +97,8 @@ def _plan_layout(arguments: Namespace) -> Result:
     """For a model alone, with no text."""
     if not arguments.model and not any(word.startswith("model") for word in arguments.overrides):
         raise Refusal("Name a run file, or a model with --model, like `--model 8b`.")
+    if arguments.rates or arguments.parameters:
+        raise Refusal("--rates and --parameters need a run file or --data.")
     run = load_run(None, *arguments.overrides, data=".", model=arguments.model)
     from lehr.report.tables import device_line, layout_line, print_layouts, print_table
     from lehr.resolve.outline import outline
@@ -279,5 +281,5 @@ def _check_one_process(arguments: Namespace) -> None:
 def _train(run: Run, stop_after: int | None = None) -> Result:
     from lehr.training import Display, Trainer
 
-    outcome = Trainer(run, [Display()], started=launch_time()).train(stop_after)
+    outcome = Trainer(run, [Display()], started=launch_time(), team=join_team()).train(stop_after)
     return asdict(outcome) | {"output": str(outcome.output)}

@@ -5,11 +5,14 @@ import os
 import signal
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from lehr.config import Run
-from lehr.errors import FAILED, Failure, Refusal
+from lehr.errors import Failure, Refusal
 from lehr.parallel.team import launched_processes, require_distributed
 from lehr.signals import handling_signals
 
@@ -54,52 +57,89 @@ def start_processes(run: Run, asked: int | None, words: list[str]) -> None:
             raise Refusal("A launcher has started the processes already. Leave out --nproc.")
     elif (count := asked or usual_processes(run) or 1) > 1:
         require_distributed()
-        raise Launched(_run_in_processes(count, words))
+        raise Launched(_run_in_processes(count, words, Path(run.output or "")))
 
 
-def _run_in_processes(count: int, words: list[str]) -> int:
+def _run_in_processes(count: int, words: list[str], output: Path) -> int:
+    passed_on: set[int] = set()
     logging.disable(logging.ERROR)  # of the launcher's own doings
     try:
-        from torch.distributed import TCPStore
-        from torch.distributed.elastic import multiprocessing as elastic
-
-        from lehr.parallel.hardware import core_count
-
-        store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        shared = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(store.port),
-            "WORLD_SIZE": str(count),
-            "LOCAL_WORLD_SIZE": str(count),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // count))),
-            "TORCHELASTIC_RUN_ID": "lehr",
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
-        with tempfile.TemporaryDirectory() as logs:
-            processes = elastic.start_processes(
-                "lehr",
-                sys.executable,
-                dict.fromkeys(range(count), ("-P", "-m", "lehr", *words)),
-                {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)},
-                elastic.DefaultLogsSpecs(logs),
-            )
-
-            def pass_on(number: int, frame: FrameType | None) -> None:
-                if os.name == "posix":  # a Windows console tells all its processes
-                    with suppress(ProcessLookupError):
-                        os.kill(processes.pids()[0], number)
-
-            with handling_signals(pass_on):
-                result = processes.wait(period=0.05)
+        with _started(count, words) as processes, _passing_signals(processes.pids(), passed_on):
+            result = processes.wait(period=0.05)
     finally:
         logging.disable(logging.NOTSET)
-    assert result
     statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
+    if -statuses.get(0, 0) in passed_on:  # it came before Python could listen
+        raise KeyboardInterrupt
+    told = [status for status in statuses.values() if status > 0]
     for rank, status in statuses.items():
-        if status < 0 and status != -signal.SIGTERM:  # with which the launcher ends the rest
-            hint = ", which often means that memory ran out" * (-status == 9)
+        if status < 0 and not (told and status == -signal.SIGTERM):  # with which the launcher ends the rest
+            _mark_failed(output)
+            hint = ", which often means that memory ran out" * (status == -signal.SIGKILL)
             raise Failure(
                 f"Process {rank} was killed by {signal.Signals(-status).name}{hint}. "
                 "Run the same command again to carry on from the last checkpoint."
             )
-    return next((status for status in statuses.values() if status > 0), FAILED if statuses else 0)
+    return told[0] if told else 0
+
+
+@contextmanager
+def _started(count: int, words: list[str]) -> Iterator[Any]:
+    """The store is this process's, so the others notice at once when it is killed."""
+    from torch.distributed import TCPStore
+    from torch.distributed.elastic import multiprocessing as elastic
+
+    from lehr.parallel.hardware import core_count
+
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // count))),
+        "TORCHELASTIC_RUN_ID": "lehr",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    arguments = dict.fromkeys(range(count), ("-P", "-m", "lehr", *words))
+    environments = {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)}
+    numbers = (getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"))
+    handlers = {number: signal.getsignal(number) for number in numbers if number}
+    with tempfile.TemporaryDirectory() as logs:
+        processes = elastic.start_processes(
+            "lehr", sys.executable, arguments, environments, elastic.DefaultLogsSpecs(logs)
+        )
+        for number, handler in handlers.items():  # torch's would kill a save after 30 s
+            signal.signal(number, handler)
+        yield processes
+
+
+@contextmanager
+def _passing_signals(pids: dict[int, int], passed_on: set[int]) -> Iterator[None]:
+    """The processes are in sessions of their own, which the terminal's keys do not reach."""
+
+    def send(number: int, *ranks: int) -> None:
+        for rank in ranks if os.name == "posix" else ():  # a Windows console tells all its processes
+            with suppress(ProcessLookupError):
+                os.kill(pids[rank], number)
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        passed_on.add(number)
+        send(number, 0)
+
+    def suspend(number: int, frame: FrameType | None) -> None:
+        send(signal.SIGSTOP, *pids)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        send(signal.SIGCONT, *pids)
+
+    with handling_signals(stop), handling_signals(suspend, [signal.SIGTSTP] if os.name == "posix" else []):
+        yield
+
+
+def _mark_failed(output: Path) -> None:
+    """Where the process that keeps status.json is the one that died."""
+    from lehr.checkpoint.folder import RunFolder
+
+    if (status := (folder := RunFolder(output)).status()).get("state") == "running":
+        with suppress(Refusal, OSError), folder.locked():
+            folder.write_status("failed", **{key: status[key] for key in status if key != "state"})

@@ -33,6 +33,8 @@ class Parallel:
     def __post_init__(self) -> None:
         if self.stages_per_device and self.schedule != "interleaved":
             raise Refusal("has no effect without `schedule: interleaved`. Remove it.", "stages_per_device")
+        if Mesh.of(self).size > MAX_DEVICES:
+            raise Refusal(f"its axes make more devices than the limit of {MAX_DEVICES:,}. Lower them.")
         for key in ("timeout", "heartbeat"):
             if (limit := getattr(self, key)) and not 2 <= limit.seconds <= 7 * 86400:
                 raise Refusal("expected a time from 2s to 7d.", key)

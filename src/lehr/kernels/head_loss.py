@@ -56,15 +56,20 @@ def head_loss(
     loss_of: ChunkLoss = chunk_loss,
     bias: Tensor | None = None,
     rows_per_chunk: int | None = None,
+    pending: list[Tensor] | None = None,
 ) -> Tensor:
-    """The summed loss of all positions whose label is not IGNORED, with products in `dtype`."""
+    """The summed loss of all positions whose label is not IGNORED, with products in `dtype`.
+
+    Passes whose losses are scaled alike may share a list `pending`. While they wait for their backward
+    passes, they then add up one gradient of the weight, which the first of those hands on.
+    """
     if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
         hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
         weight = torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     rows = min(len(hidden), rows_per_chunk or chunk_rows(len(weight), hidden.device.type))
-    return _HeadLoss.apply(hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows))
+    return _HeadLoss.apply(hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows), pending)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -78,6 +83,7 @@ class _HeadLoss(torch.autograd.Function):
         loss_of: ChunkLoss,
         wants_gradient: bool,
         rows: int,
+        pending: list[Tensor] | None,
     ) -> Tensor:
         supervised, targets = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
         # An ignored row is zeroed here and in the result, which is cheaper than in its logits.
@@ -86,7 +92,9 @@ class _HeadLoss(torch.autograd.Function):
         losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
         if wants_gradient:
             input_gradient = torch.empty_like(inputs)
-        weight_gradient = torch.zeros_like(weight) if wants_gradient and ctx.needs_input_grad[1] else None
+        ctx.pending, weight_gradient = pending, None
+        if wants_gradient and ctx.needs_input_grad[1]:
+            weight_gradient = pending.pop() if pending else torch.zeros_like(weight)
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
             x = inputs[chunk]
@@ -102,15 +110,19 @@ class _HeadLoss(torch.autograd.Function):
                     weight_gradient.addmm_(gradient.T, x)
                 else:
                     weight_gradient += gradient.T @ x
+        if pending is not None and weight_gradient is not None:
+            pending.append(weight_gradient)
         if wants_gradient:
-            ctx.save_for_backward(input_gradient.to(hidden.dtype).mul_(supervised), weight_gradient)
+            own = weight_gradient if pending is None else None
+            ctx.save_for_backward(input_gradient.to(hidden.dtype).mul_(supervised), own)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        input_gradient, weight_gradient = ctx.saved_tensors
+        input_gradient, own = ctx.saved_tensors
+        weight_gradient = ctx.pending.pop() if ctx.pending else own
         return (
             input_gradient * scale,
             None if weight_gradient is None else weight_gradient * scale,
-            *[None] * 5,
+            *[None] * 6,
         )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lehr.config.blocks import AttentionSpec, MambaSpec
 from lehr.kernels.attention import attention
+from lehr.kernels.masks import BLOCK, block_mask, dense_mask
 from lehr.kernels.scan import selective_scan
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,21 @@ def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: 
     fast, portable = (partial(selective_scan, starts=starts, path=path) for path in ("triton", "portable"))
     if fault := _fault(fast, portable, [u, delta, A, B, C], dtype):
         log.warning(f"The Triton scan does not work here, so Mamba layers are slower ({fault})")
+    return not fault
+
+
+def flex_works(mixer: AttentionSpec, device: str, dtype: torch.dtype) -> bool:
+    """Whether it compiles and agrees, with a window, at this mixer's head size."""
+    random, length, window = _Random(device), 2 * BLOCK + 16, BLOCK
+    inputs = [
+        random(dtype, 1, length, n, mixer.head_dim).transpose(1, 2)
+        for n in (mixer.heads, mixer.kv_heads, mixer.kv_heads)
+    ]
+    earliest = (torch.arange(length, device=device) - window + 1).clamp(min=0)[None]
+    compiled = torch.compile(attention, dynamic=False, fullgraph=True)
+    portable = partial(attention, mask=dense_mask(length, length, earliest.device, window=window))
+    if fault := _fault(partial(compiled, mask=block_mask(earliest)), portable, inputs, dtype):
+        log.warning(f"FlexAttention does not work here, so masks are slower ({fault})")
     return not fault
 
 

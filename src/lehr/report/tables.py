@@ -57,7 +57,11 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def device_line(plan: dict[str, Any]) -> str:
-    passes = plan["micro_batch"] if isinstance(plan["micro_batch"], str) else f"{plan['micro_batch']} rows"
+    passes = (
+        plan["micro_batch"]
+        if isinstance(plan["micro_batch"], str)
+        else f"{plan['micro_batch']} row" + "s" * (plan["micro_batch"] > 1)
+    )
     facts = [f"{plan['devices']:,} x " * (plan["devices"] > 1) + plan["device"], plan["precision"]]
     facts += ["compiled" if plan["compile"] else "not compiled", f"{passes} a pass"]
     return ", ".join(facts + [f"{plan['recompute']} recomputation"] * (plan["recompute"] != "none"))
@@ -95,8 +99,9 @@ def print_layouts(plan: dict[str, Any]) -> None:
             rows,
             left=(0, 1),
         )
+        print("Of layouts that are about as fast, the simpler comes first.")
     else:
-        print("No layout of these devices has enough memory.")
+        print("No layout of these devices has enough memory. To plan for others, add `--device-type h100`.")
     print("All of these are estimates from sizes and data sheets, not measurements.")
 
 

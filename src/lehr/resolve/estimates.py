@@ -5,7 +5,15 @@ from lehr.config.trainable import all_parameters
 from lehr.config.treatment import treatments_in
 from lehr.config.values import Duration, rows_per_pass
 from lehr.parallel.hardware import Hardware
-from lehr.resolve.footprint import BYTES_PER_WEIGHT, Footprint, Memory
+from lehr.resolve.footprint import (  # noqa: F401
+    BYTES_PER_WEIGHT,
+    COMPILER_BYTES,
+    HEAP_SLACK,
+    PROCESS_BYTES,
+    Footprint,
+    Memory,
+    saves_midway,
+)
 
 SCAN_SLOWNESS = 20
 
@@ -22,6 +30,10 @@ def state_bytes(run: Run, spec: ModelSpec) -> int:
 def written_bytes(run: Run, spec: ModelSpec) -> int:
     """Of a checkpoint, by one node. A node is taken to have 8 devices, and one disk's speed."""
     return state_bytes(run, spec) // (1 if run.mesh.is_whole else -(-run.mesh.size // 8))
+
+
+def lanes(run: Run, spec: ModelSpec, hardware: Hardware) -> int:
+    return Footprint(run, spec, hardware).lanes(run.mesh, run.recompute)
 
 
 def memory_bytes(run: Run, spec: ModelSpec, hardware: Hardware, seq_len: int, rows: int) -> int:

@@ -24,11 +24,11 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         m for m in fusable if not run.isolate_documents and (m.window or min(lengths)) >= min(lengths)
     ]
     chosen: dict[str, Any] = {}
+    dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
     if on_gpu:
         torch.cuda.set_device(torch.device(hardware.device).index or 0)  # where Triton launches
 
     if spec.mambas:
-        dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
         setting = spec.hidden_size, run.isolates, hardware.device, dtype
         is_wanted = asked.scan == "triton" or (on_gpu and not asked.scan)
         works = is_wanted and all(trials.scan_works(mixer, *setting) for mixer in dict.fromkeys(spec.mambas))
@@ -39,7 +39,10 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         candidates = [asked.attention] if asked.attention else usual
         chosen["attention"] = trials.fastest_attention(candidates, unmasked, max(lengths), hardware.device)
     if masked and on_gpu and run.compile and all(mixer.head_dim >= SMALLEST_FLEX_HEAD for mixer in masked):
-        chosen["masked_attention"] = asked.masked_attention or "flex"
+        works = asked.masked_attention != "portable"
+        if works and hardware.count > 1:  # one device finds out in its first step, and tries that again
+            works = all(trials.flex_works(mixer, hardware.device, dtype) for mixer in masked)
+        chosen["masked_attention"] = "flex" if works else "portable"
 
     for key, value in vars(asked).items():
         if key not in chosen and value not in (None, "portable"):

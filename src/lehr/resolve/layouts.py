@@ -54,14 +54,18 @@ class Option:
 
 def wanted(run: Run, devices: int, record: Record | None) -> Parallel | None:
     """A run folder's own run.yaml names the layout of its last launch, which binds no later one."""
-    path, parallel = run.document.path, run.parallel
-    is_folders = (
-        record and path and path.with_name("record.json").exists() and parallel == record.run.parallel
-    )
-    if not (parallel and is_folders) or parallel.over(devices):
+    document, parallel = run.document, run.parallel
+    is_folders = document.path and document.path.with_name("record.json").exists()
+    if not (is_folders and parallel and record and record.run.parallel) or parallel.over(devices):
         return parallel
-    limits = Parallel(timeout=parallel.timeout, heartbeat=parallel.heartbeat)
-    return limits if limits.is_left_open else None
+    own: dict = {
+        key: value
+        for key, value in vars(parallel).items()
+        if key in ("timeout", "heartbeat")
+        or value != getattr(record.run.parallel, key)
+        or document.origin(("parallel", key)).label == "command line"
+    }
+    return Parallel(**own) if any(own.values()) else None
 
 
 def keeps(run: Run, devices: int, record: Record) -> bool:
@@ -78,12 +82,10 @@ def check(parallel: Parallel | None, spec: ModelSpec, devices: int) -> None:
     if parallel is None or parallel.is_left_open:
         return
     if not (mesh := parallel.over(devices)):
-        needed = Mesh.of(parallel).size
-        multiple = "" if parallel.shard and parallel.replicate else "a multiple of "
-        problem = f"{Mesh.of(parallel)} takes {multiple}{needed} devices, and this launch has {devices}."
-        raise Refusal(
-            f"{problem} Use --nproc {needed}, or {_working(spec, devices, Mesh.of(parallel))}", "parallel"
-        )
+        asked, multiple = Mesh.of(parallel), "" if parallel.shard and parallel.replicate else "a multiple of "
+        problem = f"{asked} takes {multiple}{asked.size} devices, and this launch has {devices}."
+        other_count = "" if misfit(asked, spec) else f"--nproc {asked.size}, or "
+        raise Refusal(f"{problem} Use {other_count}{_working(spec, devices, asked)}", "parallel")
     if fault := misfit(mesh, spec):
         raise Refusal(f"{fault[1]}. Use {_working(spec, devices, mesh)}", f"parallel.{fault[0]}")
     if parallel.schedule and mesh.pipeline == 1:
@@ -204,7 +206,7 @@ def _is_open(parallel: Parallel | None) -> bool:
 def _working(spec: ModelSpec, devices: int, asked: Mesh) -> str:
     """The layouts that are most like the asked one, and plain sharding, which always works."""
     if devices == 1:
-        return "leave `parallel` out."
+        return "no `parallel` key."
 
     def distance(mesh: Mesh) -> tuple[int, int]:
         used = sum((mesh.count(axis) > 1) != (asked.count(axis) > 1) for axis in AXES)

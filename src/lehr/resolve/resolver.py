@@ -83,10 +83,7 @@ class _Resolver:
         if past:
             edits.check_data(self.run, corpus.fingerprints, past.record, past.step)
         model = self._model()
-        self.run = replace(
-            self.run, parallel=layouts.wanted(self.run, self.hardware.count, past.record if past else None)
-        )
-        layouts.check(self.run.parallel, model.spec(), self.hardware.count)  # before any text is prepared
+        misfit = self._check_layout(model)
         self._open_text(model)
         model = self._fit_for_tuning(model)
         spec = model.spec(corpus.vocab_size)
@@ -100,6 +97,8 @@ class _Resolver:
         if model.pretrained and not step and not self.base:
             self._open_base(model)
         if not finished:
+            if misfit and self.purpose != "read":
+                raise misfit
             for lack in execution.shortcomings(run, spec, plan, self.hardware, self.folder):
                 self._lacks(lack)
             warn_of_idle_settings(run, plan)
@@ -144,10 +143,24 @@ class _Resolver:
         if devices.name:
             return named_gpus(devices.name, count)
         try:
-            return detect_several(self.run.device, count, devices.per_node or count)
+            device, per_node = self.run.device, devices.per_node or count
+            return detect(device) if count == 1 else detect_several(device, count, per_node)
         except Refusal as lack:
             self._lacks(lack)
             return replace(detect(), count=count, per_node=count)
+
+    def _check_layout(self, model: Model) -> Refusal | None:
+        """Before any text is prepared. Where there may be nothing to train, the refusal is put off."""
+        past, count = self.past, self.hardware.count
+        self.run = replace(self.run, parallel=layouts.wanted(self.run, count, past.record if past else None))
+        try:
+            layouts.check(self.run.parallel, model.spec(), count)
+        except Refusal as misfit:
+            if self.purpose != "read" and not (past and past.finished):
+                raise
+            self.run = replace(self.run, parallel=None)
+            return misfit
+        return None
 
     def _model(self) -> Model:
         """With its sizes: the user's, those of pretrained weights, or what suits the data and the device."""

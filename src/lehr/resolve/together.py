@@ -1,8 +1,9 @@
 """One job for all processes. The first resolves the run and prepares the data; the others follow it."""
 
+import logging
 from dataclasses import replace
 
-from lehr.config import Run
+from lehr.config import Run, run_to_mapping
 from lehr.errors import Refusal
 from lehr.parallel.team import Team
 from lehr.resolve.corpus import Corpus
@@ -12,6 +13,12 @@ from lehr.resolve.resolver import resolve
 
 def resolve_in_team(run: Run, team: Team) -> Job:
     corpora: list[Corpus] = []
+    if not team.is_first:
+        logging.getLogger("lehr").setLevel(logging.ERROR)  # the first gives every notice
+    asked = team.collect(run_to_mapping(replace(run, cache=None))) if team.size > 1 else []
+    for rank, settings in enumerate(asked):
+        for key in (key for key in settings | asked[0] if settings.get(key) != asked[0].get(key)):
+            raise Refusal(f"process {rank} has another than the first. Start all with the same command.", key)
 
     def decide() -> Job:
         job = resolve(run, "train", Devices(team.size, team.local_size))
@@ -23,13 +30,13 @@ def resolve_in_team(run: Run, team: Team) -> Job:
         # A node may have a cache of its own. Its first process fills it, and the others find it full.
         for is_turn in (team.local_rank == 0, True):
             if is_turn and not corpora:
-                corpora.append(_same_corpus(job, team.rank))
+                corpora.append(_same_corpus(job, run.cache, team.rank))
             team.collect("the text is stored")
     return replace(job, corpus=corpora[0])
 
 
-def _same_corpus(job: Job, rank: int) -> Corpus:
-    run, record, kept = job.run, job.record, job.folder.tokenizer
+def _same_corpus(job: Job, cache: str | None, rank: int) -> Corpus:
+    run, record, kept = replace(job.run, cache=cache), job.record, job.folder.tokenizer
     corpus = Corpus(run, may_estimate=False)
     corpus.open(run, kept if job.step and kept.exists() else None)
     corpus.store_for(run, job.plan)

@@ -13,22 +13,28 @@ from lehr.interop import hf_weights
 from lehr.interop.hf_config import mismatch
 from lehr.interop.model_card import model_card
 from lehr.model import Transformer
+from lehr.model.lora import merged_weights
 from lehr.resolve.job import Job
 from lehr.resolve.saved import SavedModel, packing_of
 
 log = logging.getLogger(__name__)
 
 
-def export(job: Job, weights: Mapping[str, Tensor], step: int, path: Path) -> None:
+def export(
+    job: Job, model: Transformer, step: int, path: Path, weights: Mapping[str, Tensor] | None = None
+) -> None:
+    """`weights` are the whole ones, where the model has only this device's parts."""
     context_length = job.record.context_length(step)
     card = model_card(job.run, job.spec, step, in_transformers=not mismatch(job.spec))
-    content = job.spec, weights, job.tokenizer, context_length, packing_of(job.run)
+    content = job.spec, weights or merged_weights(model), job.tokenizer, context_length, packing_of(job.run)
     hf_weights.export(path, *content, **vars(job.run.export), card=card)
 
 
-def check_export(job: Job, weights: Mapping[str, Tensor], model: Transformer | None, path: Path) -> None:
-    """Reads the folder back as a stranger's model. `model` is for a sample, where one device can run it."""
-    dtype = hf_weights.DTYPES[job.run.export.dtype]
+def check_export(
+    job: Job, model: Transformer, path: Path, weights: Mapping[str, Tensor] | None = None
+) -> None:
+    """Reads the folder back as a stranger's model."""
+    weights, dtype = weights or merged_weights(model), hf_weights.DTYPES[job.run.export.dtype]
     try:
         saved = SavedModel.open(str(path))
         tokenizer, tensors = saved.tokenizer(), hf_weights.read_weights(path, saved.spec)
@@ -43,7 +49,7 @@ def check_export(job: Job, weights: Mapping[str, Tensor], model: Transformer | N
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
-    if job.run.has_samples or not model:
+    if job.run.has_samples or job.hardware.count > 1:
         log.info(f"The export reads back whole, with a context of {saved.context_length:,}.")
         return
     sample = "".join(generate(model, tokenizer, "", Sampling(max_tokens=16, temperature=0)))

@@ -22,7 +22,7 @@ from lehr.model import Transformer
 from lehr.model.lora import MergedWeights
 from lehr.parallel.engine import QueuedStep
 from lehr.parallel.hardware import explaining_memory
-from lehr.parallel.team import join_team
+from lehr.parallel.team import Team, join_team
 from lehr.report.metrics import Metrics
 from lehr.resolve import estimates
 from lehr.resolve.saved import SavedModel
@@ -36,12 +36,21 @@ from lehr.training.stopping import StopRequests, interrupting
 
 
 class Trainer:
-    """`started` is when the clock of `time_limit` began, as `time.time` gives it; by default now."""
+    """`started` is when the clock of `time_limit` began, as `time.time` gives it; by default now.
+
+    Under a launcher, processes that name the same `output` train together. `team=Team()` trains alone.
+    """
 
     def __init__(
-        self, run: Run, callbacks: Sequence[Callback] | None = None, started: float | None = None
+        self,
+        run: Run,
+        callbacks: Sequence[Callback] | None = None,
+        started: float | None = None,
+        team: Team | None = None,
     ) -> None:
-        started, self.team = started or time.time(), join_team()
+        started, self.team = started or time.time(), team or join_team()
+        if not team and len(set(self.team.collect(run.output))) == self.team.size:
+            self.team = Team()
         self.team.watch(run.parallel)
         with interrupting(run.time_limit, started):
             self.job = job = resolve_in_team(run, self.team)
@@ -168,10 +177,10 @@ class Trainer:
     def _export(self, path: Path, check: bool = False) -> None:
         def write(fetch: Callable[[str], Tensor]) -> None:
             weights = MergedWeights(self.job.spec, self.run.lora, fetch)
-            export(self.job, weights, self.step, path)
+            export(self.job, self.model, self.step, path, weights)
             if check:
                 with self.engine.scorer.uncompiled():
-                    check_export(self.job, weights, self.model if self.team.size == 1 else None, path)
+                    check_export(self.job, self.model, path, weights)
 
         self.engine.with_whole_weights(write)
 
@@ -198,6 +207,7 @@ class Trainer:
         self._latest = line = self.team.lead(lambda: self._journal.open(self.step)) or {}
         if not self.team.is_first:
             self._journal.open(self.step)
+        self.team.collect("all see the folder open")
         is_due = line.get("eval_pending") or (self.step == self.plan.steps and not is_evaluated(line))
         if is_due and line.get("step") == self.step and self._evaluator.has_work:
             self._log(
@@ -223,8 +233,11 @@ class Trainer:
         return outcome
 
     def _abort(self, was_stopped: bool) -> None:
-        with suppress(OSError):
-            self._leave("stopped" if was_stopped else "failed")
+        """From the watchdog's thread. The process is about to end, while the loop may still be at work."""
+        state: State = "stopped" if was_stopped else "failed"
+        if self._journal.is_open:
+            self._journal.write_status(state, self.step)
+            self._tell("on_end", Outcome(state, self.step, self.job.folder.path))
 
     def _leave(self, state: State, reason: str | None = None) -> Outcome:
         if not self.job.finished and self._journal.is_open:
@@ -241,9 +254,11 @@ class Trainer:
                     self._open()
                 yield
         except BaseException as error:
-            with suppress(Failure):  # the first error is the one to show
-                self._saver.finished(wait=self.team.size == 1)  # the others may never write their parts
-            self._abort(was_stopped=not isinstance(error, Exception))
+            if self.team.size == 1:  # else the others may never write their parts
+                with suppress(Failure):  # the first error is the one to show
+                    self._saver.finished(wait=True)
+            with suppress(OSError):
+                self._leave("failed" if isinstance(error, Exception) else "stopped")
             raise
 
     def _tell(self, event: str, *details: Any) -> None:

@@ -50,6 +50,7 @@ class MeshScorer(Scorer):
         self._chunk_rows = chunk_rows(-(-vocabulary // tensor.size), device.type)  # the same on all devices
         if tensor.size > 1:
             self.chunk_loss = VocabularyLoss(tensor, cut(vocabulary, tensor.index, tensor.size).start)
+        self._pending: list[Tensor] = []  # or each waiting pass would hold a gradient of the whole head
         self._pipeline: tuple[tuple[int, ...], Any] = (), None  # its buffers fit one shape
 
     def rows_per_pass(self, seq_len: int) -> int:
@@ -96,7 +97,7 @@ class MeshScorer(Scorer):
                 stage.set_requires_all_reduce(is_last)
                 stage.set_reshard_after_backward(settles)
                 stage.set_is_last_backward(settles)
-            loss = stage(None, number, work)
+            loss = stage(None, work)
             loss.backward()
             losses.append(loss.detach())
         return losses
@@ -105,25 +106,23 @@ class MeshScorer(Scorer):
         shape = len(work.passes), *work.passes[0].ids.shape
         if self._pipeline[0] != shape:
             self._pipeline = shape, self._schedule(*shape)
-        # torch cuts each tensor that it is given into passes, and hands anything else on as it is.
-        numbers, losses = torch.arange(shape[0]), list[Tensor]()
-        inputs = (numbers,) if self._stages[0].is_first else ()
-        self._pipeline[1].step(
-            *inputs, number=numbers, work=work, target=numbers, losses=losses, return_outputs=False
-        )
+        # torch wants an input and a target that it can cut into passes. The stages take theirs from `work`.
+        unused, losses = torch.zeros(shape[0], device=self.device), list[Tensor]()
+        inputs = (unused,) if self._stages[0].is_first else ()
+        self._pipeline[1].step(*inputs, work=work, target=unused, losses=losses, return_outputs=False)
         return [loss.detach() for loss in losses]
 
     def _schedule(self, count: int, rows: int, seq_len: int) -> Any:
         """With the shapes stated, torch needs no trial pass to find them."""
         hidden = self._hidden(rows, seq_len, "meta").requires_grad_()
-        number, loss = torch.arange(1), torch.empty((), device="meta", requires_grad=True)
+        unused, loss = torch.empty(1, device="meta"), torch.empty((), device="meta", requires_grad=True)
         stages = [
             pipelining.PipelineStage(
                 stage,
                 stage.index,
                 self.mesh.stages,
                 self.device,
-                number if stage.is_first else hidden,
+                unused if stage.is_first else hidden,
                 loss if stage.is_last else hidden,
                 group=self._line,
             )
@@ -142,7 +141,7 @@ class MeshScorer(Scorer):
                 x = self._hidden(size, rows.ids.shape[1], self.device)
                 if not stage.is_first:
                     dist.recv(x, group=self._line, group_src=(stage.index - 1) % devices)
-                x = stage(x, 0, work)
+                x = stage(x, work)
                 if stage.is_last:
                     results.append(x)
                 else:
@@ -158,7 +157,9 @@ class MeshScorer(Scorer):
         return self._sparse_loss if is_sparse else self._loss
 
     def _loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return head_loss(hidden, weight, labels, self.dtype, self.chunk_loss, bias, self._chunk_rows)
+        return head_loss(
+            hidden, weight, labels, self.dtype, self.chunk_loss, bias, self._chunk_rows, self._pending
+        )
 
     def _sparse_loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._loss(hidden[labels != IGNORED], labels[labels != IGNORED], weight, bias)

@@ -1,8 +1,8 @@
 """The layers that one device runs in a row. Without a pipeline, the one stage is the whole model."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -27,11 +27,14 @@ class Rows(NamedTuple):
         return Rows(*(None if tensor is None else tensor[rows] for tensor in self))  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
 class Work:
-    passes: list[Rows]
-    head: Head
-    precision: Callable[[], AbstractContextManager]
+    """The passes of a step, which every stage takes in this order."""
+
+    def __init__(
+        self, passes: list[Rows], head: Head, precision: Callable[[], AbstractContextManager]
+    ) -> None:
+        self.passes, self.head, self.precision = passes, head, precision
+        self.left_for: dict[int, Iterator[Rows]] = defaultdict(lambda: iter(passes))
 
 
 class Stage(nn.Module):
@@ -47,9 +50,9 @@ class Stage(nn.Module):
         if self.is_last:
             self.norm, self.head, self.head_bias = model.norm, model.head, model.head_bias
 
-    def forward(self, x: Tensor, number: Tensor | int, work: Work) -> Tensor:
+    def forward(self, x: Tensor, work: Work) -> Tensor:
         """The first stage makes x itself. The last ends in the loss, while FSDP has the head at hand."""
-        split, rows = self._split, work.passes[int(number)]
+        split, rows = self._split, next(work.left_for[self.index])
         with work.precision():
             layouts = self._layouts(rows.ids, rows.starts, rows.keys)
             if self.is_first:

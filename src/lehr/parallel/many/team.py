@@ -1,8 +1,8 @@
 """A team of several processes. Hosts talk over gloo, so that no word between them waits for a GPU."""
 
 import copy
-import logging
 import os
+import socket
 import sys
 import time
 import uuid
@@ -71,15 +71,13 @@ def _of_this_launch(store: dist.Store, rank: int, size: int) -> dist.Store:
 class ProcessTeam(Team):
     def __init__(self, store: dist.Store) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self._patient = self._prompt = dist.new_group(backend="gloo", timeout=ENDLESS)
+        self._timeout: float | None = None
+        hosts = self.collect(socket.gethostname())
+        self.local_rank = int(os.environ.get("LOCAL_RANK", hosts[: self.rank].count(hosts[self.rank])))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1 + max(self.collect(self.local_rank))))
         own = store.clone()  # type: ignore[attr-defined]  # a connection serves one thread at a time
         self._watchdog = Watchdog(own, self.rank, self.size, self.local_rank)
-        self._timeout: float | None = None
-        local_ranks = self.collect(self.local_rank)
-        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", max(local_ranks) + 1))
-        if self.rank:
-            logging.getLogger("lehr").setLevel(logging.ERROR)
 
     def lead(self, work: Callable[[], T]) -> T:
         with self.reporting():

@@ -36,6 +36,10 @@ def lost_contact(cause: BaseException | str) -> Failure:
     while isinstance(cause, BaseException) and cause.__cause__:
         cause = cause.__cause__
     detail = re.sub(r"^\[.*?\] *", "", first_line(cause)) if isinstance(cause, Exception) else cause
+    if said := re.search(r"(?s)NCCL.*Last error:\s*(\S.*)", str(cause)):
+        return Failure(
+            f"NCCL failed: {said[1]:.300} NCCL_DEBUG=INFO tells more; check NCCL_SOCKET_IFNAME too."
+        )
     return Failure(
         f"Lost contact with another process ({detail}). Run the same command again to carry on from the last "
         "checkpoint. If it was only slow, raise `parallel.timeout` and `parallel.heartbeat`."
@@ -61,6 +65,8 @@ class Watchdog:
 
     def report(self, error: BaseException) -> None:
         """Returns only if this is the first error, and in the main thread, which goes on to show it."""
+        with self._ending:  # an error that the ending itself brings about is none
+            pass
         if self._own is None:
             verdict = self._post(error)
             if verdict["rank"] != self._rank or threading.current_thread() is not threading.main_thread():
@@ -119,11 +125,14 @@ class Watchdog:
         self._ending.acquire()
         try:
             if self._on_abort:
-                self._on_abort(verdict["status"] == STOPPED)
+                with suppress(OSError):
+                    self._on_abort(verdict["status"] == STOPPED)
             if is_own or self._rank == self._node != verdict["node"]:
                 origin = "" if is_own else f"process {verdict['rank']}: "
                 print(f"lehr: {origin}{printable(verdict['message'])}", file=sys.stderr, flush=True)
             sys.stdout.flush()
-            time.sleep(1)  # a launcher that sees this process end would cut off the one with the message
+            time.sleep(
+                not is_own
+            )  # a launcher that sees this process end would cut off the one with the message
         finally:
             os._exit(verdict["status"])
