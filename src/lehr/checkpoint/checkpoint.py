@@ -105,7 +105,8 @@ class Checkpoint:
             for name, tensors in {WEIGHTS: weights, OPTIMIZER: optimizer}.items():
                 if boxes or team.is_first:
                     path = folder / (_part(name, team.rank) if boxes else name)
-                    save_tensors(tensors, path, {"format": "pt"} | origins(tensors, boxes or {}))
+                    metadata = [{"format": "pt"} | origins(tensors, boxes)] if boxes else []
+                    save_tensors(tensors, path, *metadata)
                     sync_file(path)
                     checksums[path.name] = _checksum(path)
             checksums = dict(ChainMap(*team.collect(checksums)))

@@ -72,6 +72,7 @@ def export(
     outline = {
         key: torch.empty(names.shape(key), dtype=type_of(parts[0]), device="meta")
         for key, parts in names.parts.items()
+        if parts[0] in weights
     }
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(type_of("embedding.weight")).removeprefix("torch."))
     with explaining_write(path):

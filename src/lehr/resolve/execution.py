@@ -70,8 +70,9 @@ def shortcomings(
     found = []
     if run.precision == "bf16" and not hardware.has_bf16:
         found.append(Refusal(f"{hardware.name} cannot compute in bf16. Use `precision=auto`.", "precision"))
-    memory = estimates.peak_memory_bytes(run, spec, plan, hardware)
-    if memory > 1.25 * hardware.memory:  # the estimate's margin of error
+    memory = (parts := estimates.peak_memory(run, spec, plan, hardware)).total
+    # State and gradients are counted. The rest is estimated, and has a margin of error.
+    if max(parts.state + parts.gradients, memory / 1.25) > hardware.memory:
         problem = f"the run needs about {memory / 1e9:,.1f} GB of memory" + " on each device" * (
             hardware.count > 1
         )
