@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import tensorboardX  # noqa: F401, imported once for all children
+import torch.fx.experimental.symbolic_shapes  # noqa: F401, likewise
 
 import lehr.training.journal
 from lehr.cli import main

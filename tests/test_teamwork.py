@@ -248,7 +248,7 @@ def fail_in(place, culprit, rank):
         ((MeshEngine, "step"), 1, "shard=3"),
         pytest.param((MeshScorer, "_loss"), 1, "pipeline=2", marks=pytest.mark.slow),
         pytest.param((MeshEngine, "step"), 0, "tensor=2", marks=pytest.mark.slow),
-        pytest.param((checkpoint, "save_tensors"), 1, "shard=2", marks=pytest.mark.slow),
+        pytest.param((checkpoint.Checkpoint, "write"), 1, "shard=2", marks=pytest.mark.slow),
     ],
 )
 def test_an_error_on_one_rank_ends_all_and_is_the_one_shown(space, place, culprit, layout):

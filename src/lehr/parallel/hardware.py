@@ -138,12 +138,12 @@ def _described(device: str, name: str, memory: int, bf16: bool) -> Hardware:
     return Hardware(device, name, memory, bf16, bf16, flops / 5, flops, peak, link=link)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(largest_block: int = 2**25) -> None:
     """glibc hands large blocks back to the kernel, and every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 2**25)
+        mallopt(mmap_threshold, largest_block)
         mallopt(trim_threshold, 2**30)
 
 

@@ -16,11 +16,13 @@ from lehr.config.values import IGNORED, rows_per_pass
 from lehr.data.batches import Batch, Share
 from lehr.kernels.head_loss import chunk_rows, head_loss
 from lehr.model import Transformer
+from lehr.parallel.hardware import keep_freed_memory
 from lehr.parallel.many.axes import Groups
 from lehr.parallel.many.splitting import Split, VocabularyLoss
 from lehr.parallel.many.stage import Head, Rows, Stage, Work
 from lehr.parallel.scorer import SPARSE_SHARE, Scorer
 
+SMALL_MODEL = 30_000_000
 SCHEDULES = {
     "1f1b": pipelining.Schedule1F1B,
     "afab": pipelining.ScheduleGPipe,
@@ -50,6 +52,10 @@ class MeshScorer(Scorer):
         self._chunk_rows = chunk_rows(-(-vocabulary // tensor.size), device.type)  # the same on all devices
         if tensor.size > 1:
             self.chunk_loss = VocabularyLoss(tensor, cut(vocabulary, tensor.index, tensor.size).start)
+        if device.type == "cpu" and not self.mesh.is_whole and model.spec.parameter_count > SMALL_MODEL:
+            keep_freed_memory(
+                2**20
+            )  # gathered weights would riddle the heap, until it is as large as the model
         self._pending: list[Tensor] = []  # or each waiting pass would hold a gradient of the whole head
         self._pipeline: tuple[tuple[int, ...], Any] = (), None  # its buffers fit one shape
 
