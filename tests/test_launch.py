@@ -211,3 +211,15 @@ def test_the_slurm_script_requeues_only_a_stopped_run(space, monkeypatch):
     assert finish(start(*script, "seed=1"))[1] == 2 and not Path("requeued").exists()
     assert finish(start(*script))[1] == 0 and not Path("requeued").exists()
     assert space.status().items() >= {"state": "finished", "world_size": 2}.items()
+
+
+@pytest.mark.slow
+def test_the_watchdog_has_left_torch_before_the_exit(space):
+    """A thread that is inside torch when Python shuts down aborts the process."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    prelude = "import atexit, threading\natexit.register(lambda: print(threading.enumerate()))"
+    both = [space.start("train", "run.yaml", prelude=prelude, env=shared | {"RANK": rank}) for rank in "01"]
+    for output, status in map(finish, both):
+        assert status == 0 and "lehr-watchdog" in output and "lehr-listener" not in output

@@ -67,7 +67,7 @@ QUICK = [
     ("muon", "shard=3"),
     ("hybrid", "tensor=2 context=2"),
     ("hybrid", "pipeline=2 schedule=interleaved"),
-    ("classic", "tensor=2 context=2"),
+    ("classic", "tensor=2"),
     ("tuning", "shard=2 pipeline=2"),
 ]
 MATRIX = [case for case in itertools.product(WORK, SINGLE_AXES + COMBINATIONS) if case not in QUICK]

@@ -1,5 +1,6 @@
 """A team of several processes. Hosts talk over gloo, so that no word between them waits for a GPU."""
 
+import atexit
 import copy
 import os
 import socket
@@ -12,6 +13,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -44,6 +46,7 @@ def joined() -> "ProcessTeam":
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             store = _of_this_launch(store, rank, size)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         return ProcessTeam(dist.distributed_c10d._get_default_store())
     except (RuntimeError, ValueError) as error:
         raise Failure(
@@ -76,6 +79,9 @@ class ProcessTeam(Team):
         hosts = self.collect(socket.gethostname())
         self.local_rank = int(os.environ.get("LOCAL_RANK", hosts[: self.rank].count(hosts[self.rank])))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1 + max(self.collect(self.local_rank))))
+        if "OMP_NUM_THREADS" not in os.environ:  # else each would take all cores of its node
+            cores = psutil.cpu_count(logical=False) or 1
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // self.local_size)))
         own = store.clone()  # type: ignore[attr-defined]  # a connection serves one thread at a time
         self._watchdog = Watchdog(own, self.rank, self.size, self.local_rank)
 

@@ -4,6 +4,7 @@ The first error is kept in the launch's store. Its process shows it; the others 
 but for the first of each other node, in silence. Each process watches the heartbeat of the next.
 """
 
+import atexit
 import json
 import os
 import re
@@ -54,8 +55,11 @@ class Watchdog:
         self._silence = 0.0
         self._own: dict[str, Any] | None = None  # the error that this process is showing
         self._ending = threading.Lock()
-        for work in (self._listen, self._count):
-            threading.Thread(target=work, name="lehr-watchdog", daemon=True).start()
+        self._closed = threading.Event()
+        self._listener = threading.Thread(target=self._listen, name="lehr-listener", daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._count, name="lehr-watchdog", daemon=True).start()
+        atexit.register(self._close)
 
     def watch(self, limit: float, on_abort: Callable[[bool], None] | None) -> None:
         self._silence, self._limit, self._on_abort = 0.0, limit, on_abort
@@ -73,6 +77,11 @@ class Watchdog:
                 self._end(verdict, is_own=verdict["rank"] == self._rank)
             self._silence, self._own = 0.0, verdict
 
+    def _close(self) -> None:
+        """A thread that is inside torch when Python shuts down would abort the process."""
+        self._closed.set()
+        self._listener.join(GRACE_SECONDS)
+
     def _verdict(self, error: BaseException) -> dict[str, Any]:
         status, message = explained(error)
         return {"rank": self._rank, "node": self._node, "status": status, "message": message}
@@ -86,7 +95,7 @@ class Watchdog:
 
     def _listen(self) -> None:
         heard = None
-        while self._own is None:
+        while self._own is None and not self._closed.is_set():
             try:
                 self._store.add(f"lehr/beat/{self._rank}", 1)
                 if heard != (heard := self._store.add(f"lehr/beat/{self._next}", 0)):
@@ -99,7 +108,7 @@ class Watchdog:
                 if self._limit:
                     self._end(self._verdict(lost_contact(error)), is_own=self._rank == self._node)
                 return
-            time.sleep(BEAT_SECONDS)
+            self._closed.wait(BEAT_SECONDS)
 
     def _count(self) -> None:
         """In a thread of its own, as a cut link leaves `_listen` waiting. A suspended job counts nothing."""
