@@ -108,6 +108,22 @@ def test_a_layout_trains_what_one_process_trains(space, work, layout):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["context=2 pipeline=2", "shard=2 tensor=3"])
+def test_unusual_blocks_split_too(space, layout):
+    pattern = [
+        {"causal": False},
+        {"window": 5},
+        {"norm_position": "post"},
+        {"residual": False},
+        {"ffn_size": 0},
+    ]
+    write(space, "classic", model=AWKWARD | {"pattern": pattern})
+    space.train("output=one")
+    ranks.train(layout)
+    assert_agree(space, "out", "one")
+
+
 @pytest.mark.parametrize(
     "layout", ["shard=2 tensor=2", *(slow(layout) for layout in SINGLE_AXES + COMBINATIONS)]
 )
