@@ -41,6 +41,7 @@ class Parallel:
 
     @property
     def is_left_open(self) -> bool:
+        """Whether it sets only time limits. A `parallel` with nothing at all in it asks for sharding."""
         return self == Parallel(timeout=self.timeout, heartbeat=self.heartbeat) != Parallel()
 
     def over(self, devices: int) -> "Mesh | None":

@@ -30,16 +30,9 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
             phase.seq_len for phase in record.run.phases
         }
         is_same_layout = layouts.keeps(run, hardware.count, record)
-        run = (
-            replace(run, parallel=record.run.mesh.written_into(run.parallel))
-            if is_same_layout and hardware.count > 1
-            else run
-        )
-        keys = [
-            "precision",
-            "compile",
-            *(["micro_batch", "recompute"] if same_lengths and is_same_layout else []),
-        ]
+        if is_same_layout and hardware.count > 1:
+            run = replace(run, parallel=record.run.mesh.written_into(run.parallel))
+        keys = ["precision", "compile"] + ["micro_batch", "recompute"] * (same_lengths and is_same_layout)
         run = filled(run, **chosen(record.asked, record.run, *keys))
         if all(
             getattr(run, key) == getattr(record.run, key) for key in ("precision", "compile", "deterministic")
@@ -73,9 +66,8 @@ def shortcomings(
     memory = (parts := estimates.peak_memory(run, spec, plan, hardware)).total
     # State and gradients are counted. The rest is estimated, and has a margin of error.
     if max(parts.state + parts.gradients, memory / 1.25) > hardware.memory:
-        problem = f"the run needs about {memory / 1e9:,.1f} GB of memory" + " on each device" * (
-            hardware.count > 1
-        )
+        where = " on each device" * (hardware.count > 1)
+        problem = f"the run needs about {memory / 1e9:,.1f} GB of memory{where}"
         way_out = "Lower `micro_batch` or `seq_len`, use more devices, or choose a smaller model."
         has = f"{hardware.name} has {hardware.memory / 1e9:,.1f}"
         found.append(Refusal(f"{problem}, and {has}. {way_out}", "model"))

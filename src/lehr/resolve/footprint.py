@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from lehr.config import ModelSpec, Run
@@ -46,6 +47,14 @@ class _Weights:
     state: float = 0  # in bytes
 
 
+class _Device(NamedTuple):
+    """One along the pipeline."""
+
+    layers: list[int]
+    blocks: _Weights
+    ends: _Weights  # the tables and the last norm, as far as they are here
+
+
 class Footprint:
     def __init__(self, run: Run, spec: ModelSpec, hardware: Hardware) -> None:
         self._run, self._spec, self._hardware = run, spec, hardware
@@ -59,73 +68,39 @@ class Footprint:
 
     def lanes(self, mesh: Mesh, recompute: Recompute | None) -> int:
         """Passes that are under way at once."""
-        if self._run.compile or mesh.size > 1:
-            return 1
-        return lanes_of(
-            replace(self._run, parallel=None, recompute=recompute), self._spec, self._hardware.kind
-        )
+        alone = replace(self._run, parallel=None, recompute=recompute)
+        return 1 if alone.compile or mesh.size > 1 else lanes_of(alone, self._spec, self._hardware.kind)
 
     def layers_by_device(self, mesh: Mesh) -> list[list[int]]:
         """Along the pipeline."""
         stages = balanced_stages(self._spec, self._longest, mesh.stages)
-        return [
-            [n for stage in stages[index :: mesh.pipeline] for n in stage] for index in range(mesh.pipeline)
-        ]
+        return [list(chain(*stages[index :: mesh.pipeline])) for index in range(mesh.pipeline)]
 
     def memory(
         self, mesh: Mesh, recompute: Recompute | None, seq_len: int, rows: int, passes: int = 1
     ) -> Memory:
         """Of the fullest device, with `rows` in each of a step's `passes`."""
-        run, spec, item, kind = self._run, self._spec, self._item, self._hardware.kind
-        width, shards, at_once = spec.hidden_size, mesh.count(*SHARDING), self.lanes(mesh, recompute)
-        tokens, vocabulary = rows * seq_len / mesh.count("context", "tensor"), spec.vocab_size // mesh.tensor
-        cycle = spec.cycle
+        width, cycle, shards = self._spec.hidden_size, self._spec.cycle, mesh.count(*SHARDING)
+        tokens, at_once = rows * seq_len / mesh.count("context", "tensor"), self.lanes(mesh, recompute)
         kept = [self._kept(block, mesh, recompute, seq_len) for block in cycle]
-        redone = max(self._kept(block, mesh, None, seq_len) for block in cycle) * (
-            recompute in ("selective", "full")
-        )
-        scanning = max(
-            (40 * block.mixer.expand * width for block in cycle if isinstance(block.mixer, MambaSpec)),
-            default=0,
-        )
-        logits = min(tokens * mesh.tensor, chunk_rows(vocabulary, kind)) * vocabulary
-        head = logits * (
-            item if kind == "cpu" and mesh.tensor == 1 else 2 * item if run.compile else item + 17
-        )
-        head += 8 * vocabulary * width
+        scans = (block.mixer.expand for block in cycle if isinstance(block.mixer, MambaSpec))
+        passing = (24 + 40 * max(scans, default=0)) * width  # of a token, while one block goes backward
+        if recompute in ("selective", "full"):
+            passing += int(max(self._kept(block, mesh, None, seq_len) for block in cycle))
+        buffers = 8 * passes * tokens * width * mesh.stages_per_device * (mesh.pipeline > 1)
 
         found = []
-        for index, (layers, blocks, ends) in enumerate(
-            self._by_device(mesh.tensor, mesh.pipeline, mesh.stages_per_device)
-        ):
-            state, trained = (blocks.state + ends.state) / shards, (blocks.trained + ends.trained) / shards
-            gathered = 0.0
-            if shards * mesh.replicate > 1:
-                gathered = 4 * (ends.elements + ends.trained)
-                if shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
-                    gathered += (3 * item * blocks.elements + (item + 8) * blocks.trained) / len(layers)
-                else:
-                    gathered += item * blocks.elements + 4 * blocks.trained
-            elif item == 2:
-                gathered = 2 * (blocks.elements + ends.elements)  # autocast's copies
-            if mesh.pipeline > 1:
-                gathered += 8 * passes * tokens * width * mesh.stages_per_device
-            waiting = {
-                "afab": passes,
-                "1f1b": mesh.pipeline - index,
-                "interleaved": mesh.pipeline * (1 + 1 / mesh.stages_per_device),
-            }
-            saved = min(passes, waiting[mesh.schedule]) * sum(kept[layer % len(cycle)] for layer in layers)
-            work = tokens * (saved + redone + 24 * width + scanning) + head * (index == mesh.pipeline - 1)
-            muon = 16.0 * self._stack * bool(blocks.muon)
-            if mesh.size > 1:
-                owned = min(self._stack, blocks.muon * mesh.tensor / mesh.stride("pipeline"))
-                muon = (8 + 2 * item) * blocks.muon / shards + 20 * max(owned, self._largest) * bool(muon)
-            parts = state, 4 * trained * at_once, gathered, max(at_once * work, muon)
+        for index, device in enumerate(self._devices(mesh)):
+            saved = _waiting(mesh, index, passes) * sum(kept[layer % len(cycle)] for layer in device.layers)
+            work = tokens * (saved + passing) + self._head(mesh, tokens) * (index == mesh.pipeline - 1)
+            state = (device.blocks.state + device.ends.state) / shards
+            gradients = 4 * (device.blocks.trained + device.ends.trained) / shards * at_once
+            activations = max(at_once * work, self._muon(mesh, device))
+            parts = state, gradients, self._gathered(mesh, device) + buffers, activations
             overhead = 0.0
-            if kind == "cpu":
-                overhead = PROCESS_BYTES + COMPILER_BYTES * bool(run.compile or mesh.size > 1)
-                overhead += (HEAP_SLACK - 1) * sum(parts) + state * saves_midway(run)
+            if self._hardware.kind == "cpu":
+                overhead = PROCESS_BYTES + COMPILER_BYTES * bool(self._run.compile or mesh.size > 1)
+                overhead += (HEAP_SLACK - 1) * sum(parts) + state * saves_midway(self._run)
             found.append(Memory(*map(int, (*parts, overhead))))
         return max(found, key=sum)
 
@@ -133,24 +108,17 @@ class Footprint:
         self, mesh: Mesh, recompute: Recompute | None, seq_len: int, rows: int, passes: int
     ) -> dict[str, int]:
         """Bytes in a step, by axis, from the device of the pipeline that has the most weights."""
-        devices, width, item = (
-            self._by_device(mesh.tensor, mesh.pipeline, mesh.stages_per_device),
-            self._spec.hidden_size,
-            self._item,
-        )
-        layers, blocks, ends = max(devices, key=lambda device: device[1].elements + device[2].elements)
-        shards, trained = mesh.count(*SHARDING), blocks.trained + ends.trained
+        layers, blocks, ends = max(self._devices(mesh), key=lambda it: it.blocks.elements + it.ends.elements)
+        width, item, shards = self._spec.hidden_size, self._item, mesh.count(*SHARDING)
         tokens, directions = passes * rows * seq_len / mesh.context, 3 if recompute == "full" else 2
+        trained = blocks.trained + ends.trained
 
         def away(devices: int) -> float:
             return 1 - 1 / devices
 
         times, gathers = (passes, 2) if mesh.pipeline == 1 else (1, 1)
         sharding = times * (gathers * item * blocks.elements + 4 * ends.elements + 4 * trained)
-        around, across = (
-            0.0,
-            0.0,
-        )  # values of a token that go around the tensor axis, and across the context axis
+        around = across = 0.0  # a token's values that go around the tensor axis, and across the context axis
         for block in (self._blocks[layer] for layer in layers):
             around += 2 * width * bool(block.ffn)
             if isinstance(mixer := block.mixer, MambaSpec):
@@ -169,45 +137,60 @@ class Footprint:
         }
         return {cause: int(size) for cause, size in sent.items()}
 
+    def _head(self, mesh: Mesh, tokens: float) -> float:
+        """One chunk of logits, and the head's gradient."""
+        vocabulary, item, kind = self._spec.vocab_size // mesh.tensor, self._item, self._hardware.kind
+        logits = min(tokens * mesh.tensor, chunk_rows(vocabulary, kind)) * vocabulary
+        each = item if kind == "cpu" and mesh.tensor == 1 else 2 * item if self._run.compile else item + 17
+        return logits * each + 8 * vocabulary * self._spec.hidden_size
+
+    def _gathered(self, mesh: Mesh, device: _Device) -> float:
+        (layers, blocks, ends), item, shards = device, self._item, mesh.count(*SHARDING)
+        if shards * mesh.replicate == 1:
+            return 2 * (blocks.elements + ends.elements) * (item == 2)  # autocast's copies
+        tables = 4 * (ends.elements + ends.trained)
+        if shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
+            return tables + (3 * item * blocks.elements + (item + 8) * blocks.trained) / len(layers)
+        return tables + item * blocks.elements + 4 * blocks.trained
+
+    def _muon(self, mesh: Mesh, device: _Device) -> float:
+        elements = device.blocks.muon
+        if mesh.size == 1 or not elements:
+            return 16 * self._stack * bool(elements)
+        owned = min(self._stack, elements * mesh.tensor / mesh.stride("pipeline"))
+        return (8 + 2 * self._item) * elements / mesh.count(*SHARDING) + 20 * max(owned, self._largest)
+
+    def _devices(self, mesh: Mesh) -> list[_Device]:
+        return self._by_device(
+            Mesh(mesh.pipeline, tensor=mesh.tensor, stages_per_device=mesh.stages_per_device)
+        )
+
     def _weights_by_layer(self, tensor: int) -> dict[int, _Weights]:
         """The first stage's own are layer -1, and the last one's follow the last layer."""
-        sharding, last = (
-            Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest),
-            self._spec.layers,
-        )
+        sharding = Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest)
         layers: dict[int, _Weights] = defaultdict(_Weights)
         for name, parameter in self._parameters.items():
-            is_input = name in (TABLE, "position_table.weight")
-            weights = layers[
-                int(name.split(".")[1]) if name.startswith("blocks.") else -1 if is_input else last
-            ]
-            size, treatment = (
-                parameter.size / (1 if sharding.tensor_dim(name) is None else tensor),
-                self._treatments.get(name),
-            )
+            end = -1 if name in (TABLE, "position_table.weight") else self._spec.layers
+            weights = layers[int(name.split(".")[1]) if name.startswith("blocks.") else end]
+            size = parameter.size / (1 if sharding.tensor_dim(name) is None else tensor)
+            treatment = self._treatments.get(name)
             weights.elements += size
             weights.state += size * (BYTES_PER_WEIGHT[treatment.name] if treatment else 4)
             weights.trained += size * bool(treatment)
             weights.muon += size * bool(treatment and treatment.name == "muon")
         return layers
 
-    def _weights_by_device(
-        self, tensor: int, pipeline: int, each: int
-    ) -> list[tuple[list[int], _Weights, _Weights]]:
-        """Along the pipeline: its layers, their weights, and those of the model's ends."""
-
+    def _weights_by_device(self, mesh: Mesh) -> list[_Device]:
         def added(layers: list[int]) -> _Weights:
-            return _Weights(
-                *map(sum, zip(*(astuple(self._by_layer(tensor)[n]) for n in layers), strict=True))
-            )
+            each = (astuple(self._by_layer(mesh.tensor)[layer]) for layer in layers)
+            return _Weights(*map(sum, zip(*each, strict=True)))
 
         found = []
-        for index, layers in enumerate(self.layers_by_device(Mesh(pipeline, stages_per_device=each))):
-            is_last = index == pipeline - 1
-            ends = [-1] * (index == 0 or (is_last and self._spec.tie_embeddings)) + [
-                self._spec.layers
-            ] * is_last
-            found.append((layers, added(layers), added(ends)))
+        for index, layers in enumerate(self.layers_by_device(mesh)):
+            is_last = index == mesh.pipeline - 1
+            has_table = index == 0 or (is_last and self._spec.tie_embeddings)
+            ends = [-1] * has_table + [self._spec.layers] * is_last
+            found.append(_Device(layers, added(layers), added(ends)))
         return found
 
     def _kept(self, block: BlockSpec, mesh: Mesh, recompute: Recompute | None, seq_len: int) -> float:
@@ -215,18 +198,20 @@ class Footprint:
         mixer, ffn, item, width = block.mixer, block.ffn, self._item, self._spec.hidden_size
         if recompute == "full":
             return 4 * width
+        gathered = item * width * (mesh.tensor - 1)  # an input at the positions of the axis's other devices
         if recompute == "selective":
-            products = sum(
-                part.shape[0] for part in block.parameters(width).values() if part.role == "hidden"
-            )
+            products = sum(p.shape[0] for p in block.parameters(width).values() if p.role == "hidden")
             mixed = mixer.expand * width if isinstance(mixer, MambaSpec) else mixer.heads * mixer.head_dim
-            return 4 * width + item * (
-                products + mixed * (1 if mesh.context == 1 else 4) + 2 * width * (mesh.tensor - 1)
-            )
-        gathered = (
-            item * width * (mesh.tensor - 1) * (1 + bool(ffn))
-        )  # the inputs of all the axis's positions
-        return gathered + _saved_bytes(self._run, block, width, seq_len, self._hardware)
+            return 4 * width + item * (products + mixed * (1 if mesh.context == 1 else 4)) + 2 * gathered
+        return gathered * (1 + bool(ffn)) + _saved_bytes(self._run, block, width, seq_len, self._hardware)
+
+
+def _waiting(mesh: Mesh, index: int, passes: int) -> float:
+    """Passes whose activations a device of the pipeline holds at once."""
+    interleaved = mesh.pipeline * (1 + 1 / mesh.stages_per_device)
+    return min(
+        passes, {"afab": passes, "1f1b": mesh.pipeline - index, "interleaved": interleaved}[mesh.schedule]
+    )
 
 
 def _saved_bytes(run: Run, block: BlockSpec, width: int, seq_len: int, hardware: Hardware) -> int:

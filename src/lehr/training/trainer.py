@@ -146,12 +146,11 @@ class Trainer:
     def _log(self, line: Metrics, again: bool = False) -> None:
         self._latest = line
         self._journal.write(line, again)
-        compiles, micro_batch, kernels = (
-            self.engine.compiles,
-            self.engine.scorer.micro_batch,
-            self.model.kernels,
+        self._record = self._journal.amend(
+            compile=self.engine.compiles,
+            micro_batch=self.engine.scorer.micro_batch,
+            kernels=self.model.kernels,
         )
-        self._record = self._journal.amend(compile=compiles, micro_batch=micro_batch, kernels=kernels)
         if not again:
             self._tell("on_step", line)
         if is_evaluated(line):

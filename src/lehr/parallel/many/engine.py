@@ -1,4 +1,4 @@
-"""The engine for one device of a mesh. It never holds more of the model than its own boxes and one block."""
+"""The engine for one device of a mesh. It stores its own boxes, and gathers what a pass needs."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -53,9 +53,8 @@ class MeshScorer(Scorer):
         if tensor.size > 1:
             self.chunk_loss = VocabularyLoss(tensor, cut(vocabulary, tensor.index, tensor.size).start)
         if device.type == "cpu" and not self.mesh.is_whole and model.spec.parameter_count > SMALL_MODEL:
-            keep_freed_memory(
-                2**20
-            )  # gathered weights would riddle the heap, until it is as large as the model
+            # Gathered weights would riddle the heap, until it is as large as the model.
+            keep_freed_memory(2**20)
         self._pending: list[Tensor] = []  # or each waiting pass would hold a gradient of the whole head
         self._pipeline: tuple[tuple[int, ...], Any] = (), None  # its buffers fit one shape
 
@@ -84,10 +83,8 @@ class MeshScorer(Scorer):
                 [self._sparse_loss(*row, *weights) for row in zip(hidden, labels, strict=True)]
             )
 
-        losses, (own, _) = (
-            torch.zeros(len(batch.labels), device=self.device),
-            self.share.of(len(batch.labels)),
-        )
+        own, _ = self.share.of(len(batch.labels))
+        losses = torch.zeros(len(batch.labels), device=self.device)
         for found in self._forward(batch, by_row):
             losses[own] = found[: len(losses[own])]
         return self._summed([losses], losses.shape)

@@ -140,8 +140,7 @@ class Watchdog:
                 origin = "" if is_own else f"process {verdict['rank']}: "
                 print(f"lehr: {origin}{printable(verdict['message'])}", file=sys.stderr, flush=True)
             sys.stdout.flush()
-            time.sleep(
-                not is_own
-            )  # a launcher that sees this process end would cut off the one with the message
+            if not is_own:  # a launcher that sees this process end would cut off the one with the message
+                time.sleep(1)
         finally:
             os._exit(verdict["status"])
