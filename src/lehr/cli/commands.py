@@ -73,9 +73,9 @@ def plan(arguments: Namespace) -> Result:
         return _plan_layout(arguments)
     job = _job(arguments, "plan", arguments.devices, arguments.device_type)
     from lehr.report.tables import print_layouts, print_plan, print_table
-    from lehr.resolve.summary import describe_parameters, summarise
+    from lehr.resolve.summary import compare_layouts, describe_parameters, summarise
 
-    result = summarise(job)
+    result = summarise(job) | compare_layouts(job.run, job.spec, job.plan, job.hardware)
     print_plan(result)
     print_layouts(result)
     if arguments.parameters:

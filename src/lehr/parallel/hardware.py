@@ -33,6 +33,7 @@ _USUAL_LINK, _CPU_LINK = 16e9, 1.5e9
 _USUAL_GPU_PEAK = 60
 _GPU_UTILISATION = 0.3
 _GFLOPS_PER_CORE = 45  # in a whole fp32 training step with AVX2
+_CORE_SCALING = 0.85  # small models use many cores less well
 _MPS_FLOPS = 1e12
 
 
@@ -77,7 +78,7 @@ def detect(device: str | None = None) -> Hardware:
         memory, has_bf16 = torch.mps.recommended_max_memory(), torch.backends.mps.is_macos_or_newer(14, 0)
         return Hardware(device, "Apple GPU", memory, has_bf16, False, _MPS_FLOPS, _MPS_FLOPS)
     threads, bf16 = torch.get_num_threads(), cpu_has_bf16()
-    flops = _GFLOPS_PER_CORE * 1e9 * threads**0.85  # small models use many cores less well
+    flops = _GFLOPS_PER_CORE * 1e9 * threads**_CORE_SCALING
     name = f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
     return Hardware(device, name, psutil.virtual_memory().total, bf16, bf16, flops, 2 * flops, link=_CPU_LINK)
 
@@ -101,7 +102,7 @@ def detect_several(device: str | None, count: int, per_node: int) -> Hardware:
         raise Refusal(f"`{device}` is one device, and there are {count} processes. {way_out}", "device")
     one = replace(detect(device or ("cuda" if gpu_count() else "cpu")), count=count, per_node=per_node)
     if one.kind == "cpu":
-        alone = (core_count() / torch.get_num_threads()) ** 0.85 if per_node > 1 else 1.0
+        alone = (core_count() / torch.get_num_threads()) ** _CORE_SCALING if per_node > 1 else 1.0
         return replace(one, memory=one.memory // per_node, alone=max(1.0, alone))
     if per_node > gpu_count():
         problem = f"this node has {gpu_count()} GPUs for {per_node} processes."

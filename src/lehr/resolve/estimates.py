@@ -4,7 +4,7 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.trainable import all_parameters
 from lehr.config.treatment import treatments_in
 from lehr.config.values import Duration, rows_per_pass
-from lehr.parallel.hardware import Hardware
+from lehr.parallel.hardware import GPUS_PER_NODE, Hardware
 from lehr.resolve.footprint import (  # noqa: F401
     BYTES_PER_WEIGHT,
     COMPILER_BYTES,
@@ -28,8 +28,8 @@ def state_bytes(run: Run, spec: ModelSpec) -> int:
 
 
 def written_bytes(run: Run, spec: ModelSpec) -> int:
-    """Of a checkpoint, by one node. A node is taken to have 8 devices, and one disk's speed."""
-    return state_bytes(run, spec) // (1 if run.mesh.is_whole else -(-run.mesh.size // 8))
+    """Of a checkpoint, by one node. Each is taken to have a disk's speed to itself."""
+    return state_bytes(run, spec) // (1 if run.mesh.is_whole else -(-run.mesh.size // GPUS_PER_NODE))
 
 
 def lanes(run: Run, spec: ModelSpec, hardware: Hardware) -> int:

@@ -11,7 +11,7 @@ from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution
 from lehr.resolve.recipe import fill_recipe
 from lehr.resolve.saved import SavedModel
-from lehr.resolve.summary import describe_layout
+from lehr.resolve.summary import compare_layouts, describe_layout
 
 
 def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, ModelSpec, Plan, Hardware]:
@@ -32,7 +32,9 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
 
 def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
     run, spec, plan, hardware = outlined(run, devices, name)
-    return describe_layout(run, spec, plan, hardware) | {
+    return {
+        **describe_layout(run, spec, hardware),
+        **compare_layouts(run, spec, plan, hardware),
         "parameters": spec.parameter_count,
         "steps": plan.steps,
         "seq_len": plan.phases[0].seq_len,

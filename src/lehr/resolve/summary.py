@@ -58,7 +58,7 @@ def summarise(job: Job) -> dict[str, Any]:
             for name, data in job.corpus.training.items()
         },
         "eval_sources": {name: describe_source(data) for name, data in job.corpus.evaluation.items()},
-        **describe_layout(run, spec, plan, hardware),
+        **describe_layout(run, spec, hardware),
         "precision": run.precision,
         "compile": run.compile,
         "kernels": to_plain(run.kernels),
@@ -75,22 +75,26 @@ def summarise(job: Job) -> dict[str, Any]:
     }
 
 
-def describe_layout(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> dict[str, Any]:
-    """`layout_estimates` are for one device, and for a step of the phase with the longest rows."""
+def describe_layout(run: Run, spec: ModelSpec, hardware: Hardware) -> dict[str, Any]:
     described = {"device": hardware.name, "devices": hardware.count, "recompute": run.recompute or "none"}
     if hardware.count == 1:
         return described
-    chosen, memory = (
-        layouts.option_of(run, spec, plan, hardware),
-        estimates.peak_memory(run, spec, plan, hardware),
-    )
-    options = layouts.options(
-        replace(run, parallel=None, micro_batch=None, recompute=None), spec, plan, hardware
-    )
     return described | {
         "parallel": to_plain(run.parallel),
         "layout": str(run.mesh),
         "stage_layers": [len(layers) for layers in Sharding.of(run, spec).stages],
+    }
+
+
+def compare_layouts(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> dict[str, Any]:
+    """`layout_estimates` are for one device, and for a step of the phase with the longest rows."""
+    if hardware.count == 1:
+        return {}
+    chosen = layouts.option_of(run, spec, plan, hardware)
+    memory = estimates.peak_memory(run, spec, plan, hardware)
+    left_open = replace(run, parallel=None, micro_batch=None, recompute=None)
+    options = layouts.options(left_open, spec, plan, hardware)
+    return {
         "layout_estimates": {
             "memory_bytes": memory._asdict(),
             "device_memory_bytes": hardware.memory,

@@ -20,7 +20,7 @@ from lehr.data.batches import Batch
 from lehr.optim import Verdict
 from lehr.parallel.engine import Engine, model_for
 from lehr.parallel.many.axes import Groups, sum_in_place
-from lehr.parallel.many.optimizer import ShardedOptimizer
+from lehr.parallel.many.optimizer import REPLICA, ShardedOptimizer
 from lehr.parallel.many.scorer import MeshScorer
 from lehr.parallel.many.splitting import Split, split_model
 from lehr.parallel.many.stage import Stage
@@ -29,7 +29,7 @@ from lehr.parallel.trials import compiler_fault
 
 
 class MeshEngine(Engine):
-    """Nothing is tried again after a fault, as on one device: the others would be left in mid-pass."""
+    """Unlike one device, it tries nothing again after a fault: the others would be left in mid-pass."""
 
     scorer: MeshScorer
 
@@ -76,8 +76,8 @@ class MeshEngine(Engine):
         # FSDP adds up the gradients of matrices over its axes. These are the sums that are left.
         self._sums: dict[dist.ProcessGroup, list[str]] = defaultdict(list)
         for name in table:
-            group = groups(*sharding.copied_along(name)[sharding.is_matrix(name) :])
-            self._sums[group] += [name] * (name in trained)
+            axes = set(sharding.copied_along(name)) - ({"replicate"} if sharding.is_matrix(name) else set())
+            self._sums[groups(*axes)] += [name] * (name in trained)
         is_apart = spec.tie_embeddings and mesh.pipeline > 1 and TABLE in table and TABLE in self._weights
         self._line = groups("pipeline") if is_apart else None
 
@@ -94,9 +94,7 @@ class MeshEngine(Engine):
         def is_mine(key: str) -> bool:
             if (name := key.partition("/")[0]) not in self._sharding.parameters:
                 return self._rank == 0
-            copies = (
-                self._sharding.copied_along(name) if key in self.boxes else ("replicate", *SHARDING, "tensor")
-            )
+            copies = self._sharding.copied_along(name) if key in self.boxes else ("replicate", *REPLICA)
             return name in turns and mesh.index(self._rank, *copies) == turns[name] % mesh.count(*copies)
 
         weights, state = ({key: part[key] for key in part if is_mine(key)} for part in (self._weights, state))
