@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -76,7 +77,7 @@ def test_nproc_names_a_killed_process_and_leaves_none_behind_when_it_is_killed_i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pause", [0.1, 1.0, 2.5])
+@pytest.mark.parametrize("pause", [0.1, 0.3, 1.0, 2.5])
 def test_a_signal_while_the_processes_start_is_a_stop(space, pause):
     launcher = space.start("train", "run.yaml", "--nproc", 2, "phases.0.steps=100000")
     wait_for(lambda: len(psutil.Process(launcher.pid).children()) == 2, launcher)
@@ -223,3 +224,15 @@ def test_the_watchdog_has_left_torch_before_the_exit(space):
     both = [space.start("train", "run.yaml", prelude=prelude, env=shared | {"RANK": rank}) for rank in "01"]
     for output, status in map(finish, both):
         assert status == 0 and "lehr-watchdog" in output and "lehr-listener" not in output
+
+
+@pytest.mark.slow
+def test_the_process_with_the_store_stays_until_the_others_have_read_its_error(space):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    slow_to_look = "from lehr.parallel.many import watchdog; watchdog.BEAT_SECONDS = 3\n"
+    slow_to_look += "import time, lehr.cli.commands as c; c.train = lambda arguments: time.sleep(60)"
+    first = space.start("train", "run.yaml", "sede=1", env=shared | {"RANK": "0"})
+    second = space.start("train", "run.yaml", prelude=slow_to_look, env=shared | {"RANK": "1"})
+    assert [finish(process)[1] for process in (first, second)] == [2, 2]

@@ -1,7 +1,8 @@
 """Ends this process when another has failed or fallen silent, whatever its main thread is waiting in.
 
 The first error is kept in the launch's store. Its process shows it; the others end with its exit status and,
-but for the first of each other node, in silence. Each process watches the heartbeat of the next.
+but for the first of each other node, in silence. Each process watches the heartbeat of the next. The first
+process, in which the store may live, stays until all have read the error.
 """
 
 import atexit
@@ -19,10 +20,12 @@ import torch.distributed as dist
 
 from lehr.errors import STOPPED, Failure, explained
 from lehr.parallel.trials import first_line
+from lehr.signals import handling_signals
 from lehr.text import printable
 
 BEAT_SECONDS = 0.5
 GRACE_SECONDS = 15  # for the failed process to end by itself
+LINGER_SECONDS = 5  # for the others to read an error
 _LOST = re.compile(r"gloo[/\\]|\bNCCL\b|Connection (closed|reset) by peer|Timed out waiting")
 
 
@@ -50,6 +53,8 @@ def lost_contact(cause: BaseException | str) -> Failure:
 class Watchdog:
     def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int) -> None:
         self._store, self._rank, self._next, self._node = store, rank, (rank + 1) % size, rank - local_rank
+        self._size = size
+        self._first: dict[str, Any] | None = None  # the launch's first error, once it has been read
         self._limit: float | None = None  # of silence, in seconds; None while it rests
         self._on_abort: Callable[[bool], None] | None = None
         self._silence = 0.0
@@ -69,18 +74,36 @@ class Watchdog:
 
     def report(self, error: BaseException) -> None:
         """Returns only if this is the first error, and in the main thread, which goes on to show it."""
-        with self._ending:  # an error that the ending itself brings about is none
-            pass
-        if self._own is None:
-            verdict = self._post(error)
-            if verdict["rank"] != self._rank or threading.current_thread() is not threading.main_thread():
-                self._end(verdict, is_own=verdict["rank"] == self._rank)
-            self._silence, self._own = 0.0, verdict
+        # A launcher signals the rest when one has ended, which must not pass for an error of their own.
+        with handling_signals(lambda number, frame: None):
+            with self._ending:  # nor must one that the ending itself brings about
+                pass
+            if self._own is None:
+                verdict = self._post(error)
+                is_own = verdict["rank"] == self._rank
+                if not is_own or threading.current_thread() is not threading.main_thread():
+                    self._end(verdict, is_own)
+                self._linger()
+                self._silence, self._own = 0.0, verdict
 
     def _close(self) -> None:
         """A thread that is inside torch when Python shuts down would abort the process."""
         self._closed.set()
         self._listener.join(GRACE_SECONDS)
+
+    def _take_note(self, posted: bytes) -> dict[str, Any]:
+        self._first = first = json.loads(posted)
+        self._store.set(f"lehr/told/{self._rank}", "")
+        return first
+
+    def _linger(self) -> None:
+        """Else the others would see the store go, and end as if they had lost contact."""
+        if self._rank == 0 and self._first and "TORCHELASTIC_RUN_ID" not in os.environ:
+            keys = [f"lehr/told/{rank}" for rank in range(self._size)]
+            deadline = time.monotonic() + LINGER_SECONDS
+            with suppress(dist.DistError):
+                while not self._store.check(keys) and time.monotonic() < deadline:
+                    time.sleep(0.05)
 
     def _verdict(self, error: BaseException) -> dict[str, Any]:
         status, message = explained(error)
@@ -90,8 +113,8 @@ class Watchdog:
         """Returns the first that was posted."""
         own = self._verdict(error)
         with suppress(dist.DistError):
-            return json.loads(self._store.compare_set("lehr/failure", "", json.dumps(own)))
-        return own
+            self._take_note(self._store.compare_set("lehr/failure", "", json.dumps(own)))
+        return self._first or own
 
     def _listen(self) -> None:
         heard = None
@@ -101,13 +124,13 @@ class Watchdog:
                 if heard != (heard := self._store.add(f"lehr/beat/{self._next}", 0)):
                     self._silence = 0.0
                 if self._limit and self._store.check(["lehr/failure"]):
-                    verdict = json.loads(self._store.get("lehr/failure"))
-                    if verdict["rank"] != self._rank:
-                        self._end(verdict)
+                    self._take_note(self._store.get("lehr/failure"))
             except dist.DistError as error:
-                if self._limit:
+                if self._limit and not self._first:
                     self._end(self._verdict(lost_contact(error)), is_own=self._rank == self._node)
-                return
+                self._closed.set()
+            if self._first and self._first["rank"] != self._rank:
+                self._end(self._first)
             self._closed.wait(BEAT_SECONDS)
 
     def _count(self) -> None:
@@ -140,6 +163,7 @@ class Watchdog:
                 origin = "" if is_own else f"process {verdict['rank']}: "
                 print(f"lehr: {origin}{printable(verdict['message'])}", file=sys.stderr, flush=True)
             sys.stdout.flush()
+            self._linger()
             if not is_own:  # a launcher that sees this process end would cut off the one with the message
                 time.sleep(1)
         finally:
