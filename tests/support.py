@@ -27,6 +27,8 @@ EOS = 256  # of the `bytes` tokenizer
 TINY = {"hidden_size": 32, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_size": 64}
 HYBRID = TINY | {"pattern": ["mamba", "attention"], "state_size": 4}
 MAMBA = TINY | {"mixer": "mamba", "heads": None, "kv_heads": None, "ffn_size": 0}
+QWEN3_5 = TINY | {"pattern": ["deltanet", "attention"], "norm": "rms_offset", "qk_norm": True}
+QWEN3_5 |= {"attention_gate": True, "rope_share": 0.5, "key_heads": 2, "value_heads": 4, "key_dim": 6}
 WORDS = ("the", "glass", "cools", "slowly", "in", "a", "long", "kiln", "and", "keeps", "its", "shape")
 
 

@@ -18,6 +18,9 @@ DENSE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "nu
 GROUPED = DENSE | {"num_key_value_heads": 2}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+HYBRID = {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 16, "attention_bias": True}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "tie_word_embeddings": True}
+HYBRID |= {"linear_key_head_dim": 6, "linear_value_head_dim": 5, "linear_conv_kernel_dim": 3}
 MODELS = {
     "llama2": (
         "Llama",
@@ -32,6 +35,7 @@ MODELS = {
         GROUPED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     ),
     "qwen3": ("Qwen3", GROUPED | {"head_dim": 16}),
+    "qwen3.5": ("Qwen3_5Text", GROUPED | HYBRID),
     "gpt2": (
         "GPT2",
         {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "bos_token_id": 0, "eos_token_id": 0},
@@ -58,7 +62,9 @@ def keep_version_4_keys(path):
     if rope := settings.pop("rope_parameters", None):
         settings.setdefault("rope_theta", rope.pop("rope_theta"))
         settings.setdefault("rope_scaling", None if rope["rope_type"] == "default" else rope)
-    path.write_text(json.dumps({key: value for key, value in settings.items() if key != "layer_types"}))
+    if settings["model_type"] != "qwen3_5_text":  # which version 4 never had
+        settings.pop("layer_types", None)
+    path.write_text(json.dumps(settings))
 
 
 def stored(folder):
@@ -104,7 +110,7 @@ def test_a_run_file_can_ask_for_llama_3s_scaling_and_for_a_family(space):
     assert "is needed with `kind: llama3`" in space.refusal("model.rope_scaling.low_freq_factor=")
 
 
-@pytest.mark.parametrize("name", ["llama3", "gpt2", "mamba"])
+@pytest.mark.parametrize("name", ["llama3", "gpt2", "mamba", "qwen3.5"])
 def test_import_then_export_changes_no_tensor(space, name):
     save_theirs(name, torch.bfloat16)
     space.lehr("export", "hf", "again")

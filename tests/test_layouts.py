@@ -15,6 +15,8 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 AWKWARD = {"hidden_size": 24, "layers": 5, "heads": 12, "kv_heads": 3, "head_dim": 4, "ffn_size": 37}
 AWKWARD |= {"vocab_size": 263, "qk_norm": True}
 HYBRID = AWKWARD | {"pattern": ["mamba", "attention"], "state_size": 3, "mamba_norms": True}
+QWEN3_5 = AWKWARD | {"pattern": ["deltanet", "attention"], "norm": "rms_offset", "attention_gate": True}
+QWEN3_5 |= {"rope_share": 0.5, "key_heads": 3, "value_heads": 12, "key_dim": 4, "value_dim": 3}
 # GPT-2's parts, with every kind of dropout.
 CLASSIC = AWKWARD | {
     "kv_heads": 6,
@@ -35,6 +37,7 @@ ADAMW = {"name": "adamw", "clip": 0.5, "eps": 1e-6}
 WORK = {
     "muon": {"model": AWKWARD, "optimizer": {"clip": 0.5}},
     "hybrid": {"model": HYBRID, "optimizer": {"clip": 0.5}, "isolate_documents": True},
+    "deltanet": {"model": QWEN3_5, "optimizer": {"clip": 0.5}, "isolate_documents": True, "z_loss": 1e-3},
     "classic": {"model": CLASSIC, "optimizer": ADAMW, "recompute": "selective"},
     "tuning": {
         "model": HYBRID,

@@ -22,7 +22,7 @@ BLOCK_CHANGES = [
     ),
     *("attention_bias=true", "attention_dropout=0.1", "state_size=3", "conv_size=2", "expand=1", "dt_rank=1"),
     *("mamba_norms=true", "activation=relu", "gated=false", "ffn_bias=true", "ffn_dropout=0.1", "norm=layer"),
-    *("norm_position=post", "residual=false", "dropout=0.1"),
+    *("norm_position=post", "residual=false", "dropout=0.1", "attention_gate=true", "rope_share=0.5"),
 ]
 # Each of these changes the losses or the rates.
 CHANGES = [
@@ -57,6 +57,13 @@ CHANGES = [
     "sources.b.format=text",
     "sources.b.strip=true",
     "sources.b.shuffle=false",
+    "sources.b.seed=1",
+    "sources.b.first=50%",
+    "init.std=0.1",
+    "z_loss.weight=0.1",
+    "padding_id=1",
+    "freeze_hf=mlp",
+    "optimizer.no_decay=[]",
     "separators=eos",
     "isolate_documents=true",
     "chunk_length=64",
@@ -87,7 +94,7 @@ CHANGES = [
         for place in ("", "phases.1.")
         for change in (
             *("peak=0.1", "warmup=3", "decay=cosine", "decay_span=1", "decay_start=3", "final=0.5"),
-            *("start_at_zero=true", "length=20", "offset=1", "overlap=true"),
+            *("start_at_zero=true", "length=20", "offset=1", "overlap=true", "floor=0.005", "hold=7"),
         )
     ),
     "skip_steps=2",
@@ -97,6 +104,7 @@ CHANGES = [
     "eval.holdout=20%",
     "eval.mix={b: 1}",
 ]
+TOKEN_KEYS = ("random", "dtype", "max_tokens", "eos_id", "ignore_id", "predict_starts")
 # Their effect is not on the metrics of a healthy run on local files; the named file shows it.
 ELSEWHERE = {
     "test_run_file.py": ["output", "tokenizer.path"],
@@ -131,6 +139,16 @@ ELSEWHERE = {
         "export.dtype",
         "export.shard_bytes",
     ],
+    "test_deltanet.py": [
+        "init.surplus_layers",
+        *(f"model.{key}" for key in ("key_heads", "value_heads", "key_dim", "value_dim")),
+    ],
+    "test_token_files.py": [f"sources.NAME.{key}" for key in TOKEN_KEYS] + ["z_loss.shifted"],
+    "test_sample_steps.py": ["samples_per_step", "sources.NAME.python"]
+    + [f"phases.0.{key}" for key in ("samples_per_step", "sources", "round_epochs")],
+    "test_take_over.py": ["take_over.path", "take_over.phase"],
+    "test_nanotron.py": ["init.output_std", "sources.NAME.dataset", "parallel.adapt"],
+    "test_hyper_parallel.py": ["lr.warmup_ratio", "phases.0.lr.warmup_ratio"],
     "test_choices.py": ["eval.choices"],
 }
 

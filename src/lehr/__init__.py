@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lehr.config import Run, load_run
+    from lehr.config import Run
     from lehr.errors import Failure, Refusal
+    from lehr.interop.run_files import load_run
     from lehr.training import Callback, Trainer, train
 
 __version__ = "0.1.0"
@@ -16,7 +17,7 @@ __all__ = ["Callback", "Failure", "Refusal", "Run", "Trainer", "load_run", "trai
 
 _HOMES = {
     "Run": "config",
-    "load_run": "config",
+    "load_run": "interop.run_files",
     "Failure": "errors",
     "Refusal": "errors",
     "Callback": "training",

@@ -25,6 +25,7 @@ from lehr.resolve.job import Job
 from lehr.resolve.layouts import FAST_PASS_TOKENS
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import SourceData
+from lehr.resolve.token_sources import TokenData
 from lehr.resolve.tokenizer import check_vocabulary, for_scoring
 
 MIN_SHARE = 0.05  # of the evaluation's tokens, so that a source with a small weight has a usable loss too
@@ -104,8 +105,10 @@ def evaluate_model(
     chat: Chat | None = None,
 ) -> dict[str, Any]:
     """In fp32, on the source's documents joined as they were in training, or on its samples' answers."""
+    if ready := TokenData.find_tokens("--data", source, 0, 0, None):
+        return _evaluate_ids(saved, ready, seq_len, tokens, device)
     tokenizer, cache, chat = saved.tokenizer(), Cache(), chat or Chat()
-    bos = tokenizer.leading_ids if saved.packing.get("separators") == "bos_eos" else []
+    bos = tokenizer.leading_ids if saved.packing.get("separators", "eos") != "eos" else []
     data = SourceData.find("--data", source, 0, 0, cache, patient=True)
     if data.source.has_samples:
         tokenizer, chat = for_scoring(tokenizer, chat)
@@ -114,8 +117,6 @@ def evaluate_model(
     data.store(Preparer(cache, tokenizer, bos))
     check_vocabulary(tokenizer, saved.spec.vocab_size, [data])
     manifest, isolate = data.stores[0].manifest, saved.packing.get("isolate_documents", False)
-    if (seq_len or 0) > (saved.spec.position_table or math.inf):
-        raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
 
     if data.source.has_samples:
         data.pack(chat, tokenizer, seed=0)
@@ -126,18 +127,38 @@ def evaluate_model(
     else:
         seq_len = min(seq_len or min(saved.context_length, MAX_DEFAULT_SEQ_LEN), manifest.tokens)
         targets = manifest.tokens - (manifest.documents if isolate else 1)
+    result = _measure(saved, data, seq_len, tokens, device)
+    return result | {"bits_per_byte": result["loss"] / math.log(2) * targets / manifest.text_bytes}
+
+
+def _evaluate_ids(
+    saved: SavedModel, data: TokenData, seq_len: int | None, tokens: int | None, device: str | None
+) -> dict[str, Any]:
+    tokenizer = saved.tokenizer_if_any()
+    isolate = saved.packing.get("isolate_documents", False)
+    data.admit(saved.spec.vocab_size, isolate, tokenizer.eos_id if tokenizer else None)
+    if data.samples:
+        seq_len = seq_len or fine_tuning.row_length([data.samples.training], None)
+        fine_tuning.count_overlong(data, seq_len, Chat())
+    seq_len = seq_len or min(saved.context_length, MAX_DEFAULT_SEQ_LEN, data.size)
+    return _measure(saved, data, seq_len, tokens, device) | {"bits_per_byte": None}
+
+
+def _measure(
+    saved: SavedModel, data: SourceData, seq_len: int, tokens: int | None, device: str | None
+) -> dict[str, Any]:
+    if seq_len > (saved.spec.position_table or math.inf):
+        raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
     scorer, selection = _exact_scorer(saved, device), (data.samples or data.splits[0]).training
-    result = score(
-        scorer, evaluation_batches(selection, seq_len, tokens, scorer.rows_per_pass(seq_len), isolate)
-    )
+    rows, isolate = scorer.rows_per_pass(seq_len), saved.packing.get("isolate_documents", False)
+    result = score(scorer, evaluation_batches(selection, seq_len, tokens, rows, isolate))
     if not math.isfinite(result.loss):
         raise Refusal(f"{saved.reference} gives a loss of {result.loss}. Its weights are damaged.")
     return {
         "loss": result.loss,
         "perplexity": math.exp(min(result.loss, 700)),
-        "bits_per_byte": result.loss / math.log(2) * targets / manifest.text_bytes,
         "tokens": result.tokens,
-        "documents": manifest.documents,
+        "documents": data.counts["documents"],
         "seq_len": seq_len,
     }
 

@@ -2,6 +2,7 @@
 
 Data position, rate and phase follow from the step, so they are not saved. Format 1 has one file of
 weights and one of optimizer state. Format 2, of a model that is split over devices, has both in parts.
+Format 3 is either of them without a tokenizer.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ from lehr.parallel.team import Team
 if TYPE_CHECKING:
     from torch import Tensor
 
-WHOLE_FORMAT, FORMAT = 1, 2
+WHOLE_FORMAT, PARTS_FORMAT, FORMAT = 1, 2, 3
 WEIGHTS, OPTIMIZER, DESCRIPTION, CHECKSUMS = (
     "model.safetensors",
     "optimizer.safetensors",
@@ -43,7 +44,12 @@ class Checkpoint:
     @property
     def files(self) -> set[str]:
         """Those that belong to it, whether or not they are there."""
-        return FILES - {WEIGHTS, OPTIMIZER} | {*self._parts_of(WEIGHTS), *self._parts_of(OPTIMIZER)}
+        files = FILES - {WEIGHTS, OPTIMIZER} | {*self._parts_of(WEIGHTS), *self._parts_of(OPTIMIZER)}
+        return files if self.has_tokenizer else files - set(Tokenizer.FILES)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._described("tokenizer") is not False
 
     def damage(self) -> str | None:
         """What is wrong with it, if anything. This reads every byte."""
@@ -63,13 +69,17 @@ class Checkpoint:
             return f"{error.filename} cannot be read"
         return f"{changed[0]} fails its checksum" if changed else None
 
-    def _parts_of(self, name: str) -> list[str]:
+    def _described(self, key: str) -> object:
         try:
-            parts = read_json(self.path / DESCRIPTION).get("parts")
+            return read_json(self.path / DESCRIPTION).get(key)
         except Refusal:
-            parts = None
-        is_count = type(parts) is int and 0 < parts <= MAX_DEVICES
-        return [_part(name, number) for number in range(parts or 0)] if is_count else [name]
+            return None
+
+    def _parts_of(self, name: str) -> list[str]:
+        parts = self._described("parts")
+        if type(parts) is not int or not 0 < parts <= MAX_DEVICES:
+            return [name]
+        return [_part(name, number) for number in range(parts)]
 
     def describe(self) -> tuple[int, Record]:
         """The step and the record."""
@@ -92,7 +102,7 @@ class Checkpoint:
         self,
         step: int,
         record: Record,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         weights: dict[str, "Tensor"],
         optimizer: dict[str, "Tensor"],
         team: Team | None = None,
@@ -111,11 +121,14 @@ class Checkpoint:
                     checksums[path.name] = _checksum(path)
             checksums = dict(ChainMap(*team.collect(checksums)))
             if team.is_first:
-                tokenizer.save(folder)
-                layout = {"format": FORMAT, "parts": team.size} if boxes else {"format": WHOLE_FORMAT}
+                layout = {"format": PARTS_FORMAT, "parts": team.size} if boxes else {"format": WHOLE_FORMAT}
+                layout |= {} if tokenizer else {"format": FORMAT, "tokenizer": False}
+                if tokenizer:
+                    tokenizer.save(folder)
                 description = layout | {"step": step, "record": record.to_json()}
                 (folder / DESCRIPTION).write_text(json.dumps(description, indent=2), encoding="utf-8")
-                checksums |= {name: _checksum(folder / name) for name in (DESCRIPTION, *Tokenizer.FILES)}
+                small = [DESCRIPTION, *(Tokenizer.FILES if tokenizer else ())]
+                checksums |= {name: _checksum(folder / name) for name in small}
                 (folder / CHECKSUMS).write_text(
                     json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8"
                 )

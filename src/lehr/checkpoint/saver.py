@@ -18,7 +18,7 @@ class Saver:
     def __init__(
         self,
         folder: RunFolder,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         keep: int,
         team: Team | None = None,
         boxes: Mapping[str, Box] | None = None,

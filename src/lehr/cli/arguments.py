@@ -13,6 +13,7 @@ from lehr.config.mesh import MAX_DEVICES
 from lehr.config.values import number, whole_number
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a hub id"
+RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"
 NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
 MAX_LOCAL_PROCESSES = 256
 EXAMPLES = """examples:
@@ -50,6 +51,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             arguments.data.remove(run_files[0])
             words, names_file = run_files + words, True
         arguments.file, arguments.overrides = (words[0], words[1:]) if names_file else (None, words)
+        if named := getattr(arguments, "config_file", None):
+            if arguments.file:
+                parser.error(f"both {arguments.file} and --config-file name a run file. Leave out one.")
+            arguments.file = named
     return arguments
 
 
@@ -77,8 +82,16 @@ def _parser() -> argparse.ArgumentParser:
 
     def run_command(name: str, purpose: str) -> Callable[..., Any]:
         add = command(name, purpose)
-        add("settings", nargs="*", metavar="RUN key=value", help="a run file or run folder, then overrides")
-        add("--data", action="extend", nargs="+", default=[], metavar="PATH", help="a file, folder or glob")
+        add("settings", nargs="*", metavar="RUN key=value", help=RUN_HELP)
+        add("--config-file", "--config_file", metavar="FILE", help="the same as RUN")
+        add(
+            "--data",
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="PATH",
+            help="a file, folder, glob or blend",
+        )
         add(
             "--model",
             help=f"a preset (1m to 70b, hermes/NAME), a .mal file, or weights to start from: {MODEL_HELP}",
@@ -94,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
             "--tokenizer",
             dest="model_tokenizer",
             metavar="FILE",
-            help="for a model that has none, as hermes's",
+            help="for a model that has none",
         )
         return add
 
@@ -105,6 +118,16 @@ def _parser() -> argparse.ArgumentParser:
     add = run_command("train", "Train, or resume when the output holds a checkpoint.")
     add("--stop-after", type=count, metavar="STEP", help="save and stop after this step")
     add("--nproc", type=processes, metavar="N", help=NPROC_HELP)
+
+    add(
+        "--sanity-check-dataloader-interval",
+        dest="show_rows",
+        type=typed(whole_number(0)),
+        metavar="N",
+        help="print the decoded rows of every Nth step",
+    )
+
+    run_command("convert", "Print the run file for a config of nanotron or hyper_parallel.")
 
     add = run_command("plan", "Check a run and show what it would do. Trains nothing.")
     devices = typed(whole_number(1, MAX_DEVICES))

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lehr.cli.launch import launch_time, start_processes, usual_processes
-from lehr.config import PRESETS, Run, load_run, run_from_mapping
+from lehr.config import PRESETS, Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.paths import check_paths
 from lehr.config.presets import HERMES_PRESETS
 from lehr.config.schema import to_plain
 from lehr.errors import Refusal
+from lehr.interop.run_files import converted, load_run
 from lehr.parallel.team import join_team, launched_processes
 from lehr.text import printable
 
@@ -30,7 +31,18 @@ Result = dict[str, Any]
 def train(arguments: Namespace) -> Result:
     run = _run(arguments)
     start_processes(run, arguments.nproc, arguments.words)
-    return _train(run, arguments.stop_after)
+    return _train(run, arguments.stop_after, arguments.show_rows)
+
+
+def convert(arguments: Namespace) -> Result:
+    if not arguments.file:
+        raise Refusal("Name a config file of nanotron or hyper_parallel.")
+    names = {key: getattr(arguments, key) for key in ("model", "tokenizer", "output")}
+    conversion = converted(arguments.file, arguments.overrides, arguments.data, names)
+    for note in conversion.notes:
+        log.warning(note)
+    print(conversion.text, end="")
+    return {"run": conversion.settings, "notes": conversion.notes}
 
 
 def demo(arguments: Namespace) -> Result:
@@ -136,7 +148,7 @@ def batch(arguments: Namespace) -> Result:
 
     result = describe_step(job, arguments.step)
     if not arguments.json:
-        print_rows(result, job.tokenizer)
+        print_rows(result, job.corpus.tokenizer)
     return result
 
 
@@ -182,10 +194,13 @@ def eval(arguments: Namespace) -> Result:
         result |= evaluate_model(
             saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device, run.chat
         )
-        print(
-            "loss {loss:.4f}  perplexity {perplexity:,.2f}  bits per byte {bits_per_byte:.4f}  "
-            "({tokens:,} tokens in rows of {seq_len:,})".format(**result)
+        bits = "" if result["bits_per_byte"] is None else "bits per byte {bits_per_byte:.4f}  "
+        line = (
+            "loss {loss:.4f}  perplexity {perplexity:,.2f}  "
+            + bits
+            + "({tokens:,} tokens in rows of {seq_len:,})"
         )
+        print(line.format(**result))
     return result
 
 
@@ -278,8 +293,10 @@ def _check_one_process(arguments: Namespace) -> None:
         raise Refusal(f"`lehr {arguments.command}` trains on one device. Start it once, without a launcher.")
 
 
-def _train(run: Run, stop_after: int | None = None) -> Result:
+def _train(run: Run, stop_after: int | None = None, show_rows: int | None = None) -> Result:
     from lehr.training import Display, Trainer
+    from lehr.training.display import RowDisplay
 
-    outcome = Trainer(run, [Display()], started=launch_time(), team=join_team()).train(stop_after)
+    callbacks = [Display(), RowDisplay(show_rows)] if show_rows else [Display()]
+    outcome = Trainer(run, callbacks, started=launch_time(), team=join_team()).train(stop_after)
     return asdict(outcome) | {"output": str(outcome.output)}

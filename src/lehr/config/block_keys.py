@@ -1,19 +1,21 @@
 """A block as the run file has it: flat keys, any of which may be left open."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.config.blocks import (
     Activation,
     AttentionSpec,
     BlockSpec,
+    DeltaNetSpec,
     FeedForwardSpec,
     MambaSpec,
+    MixerSpec,
     NormKind,
     NormSpec,
     RopeScaling,
 )
-from lehr.config.values import BelowOne, Positive, whole_number
+from lehr.config.values import BelowOne, Positive, Share, whole_number
 
 MAX_SIZE, MAX_SMALL_SIZE = 2**24, 1024
 
@@ -26,12 +28,16 @@ _ATTENTION = {key: key for key in ("heads", "kv_heads", "head_dim", "qk_norm", "
     "attention_bias": "bias",
     "attention_out_bias": "out_bias",
     "attention_dropout": "dropout",
+    "attention_gate": "gate",
 }
-_ROPE = {key: key for key in ("rope_base", "rope_scaling")}
+_ROPE = {key: key for key in ("rope_base", "rope_scaling", "rope_share")}
 _MAMBA = {key: key for key in ("state_size", "conv_size", "expand", "dt_rank")} | {"mamba_norms": "norms"}
+_DELTANET = {key: key for key in ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")}
 _FFN = {"activation": "activation", "gated": "gated", "ffn_bias": "bias", "ffn_dropout": "dropout"}
 _NORM = {"norm": "kind", "norm_eps": "eps"}
 _BLOCK = {key: key for key in ("residual", "dropout")}
+# Written out only where they differ from these values, as stored runs may not have them at all.
+_UNSTATED = {"attention_gate": False, "rope_share": 1.0}
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Block:
     qk_norm: bool | None = None
     rope_base: Positive | None = None
     norm_eps: Positive | None = None
-    mixer: Literal["attention", "mamba"] | None = None
+    mixer: Literal["attention", "mamba", "deltanet"] | None = None
     positions: Literal["rope", "none"] | None = None
     rope_scaling: RopeScaling | None = None
     window: SizeOrZero | None = None  # 0 for none
@@ -66,6 +72,14 @@ class Block:
     norm_position: Literal["pre", "post"] | None = None
     residual: bool | None = None
     dropout: BelowOne | None = None
+    # By keyword only, so that the other keys keep their places as arguments.
+    _: KW_ONLY
+    attention_gate: bool | None = None
+    rope_share: Share | None = None
+    key_heads: Size | None = None
+    value_heads: Size | None = None
+    key_dim: SmallSize | None = None
+    value_dim: SmallSize | None = None
 
     @property
     def block_keys(self) -> dict[str, Any]:
@@ -82,9 +96,13 @@ def block_spec(keys: dict[str, Any], width: int) -> BlockSpec:
     def given(names: dict[str, str]) -> dict[str, Any]:
         return {name: keys[key] for key, name in names.items() if key in keys}
 
-    mixer: AttentionSpec | MambaSpec
+    mixer: MixerSpec
     if keys.get("mixer") == "mamba":
         mixer = replace(MambaSpec(dt_rank=-(-width // 16)), **given(_MAMBA))
+    elif keys.get("mixer") == "deltanet":
+        size = keys.get("key_dim") or min(width, 128 if width >= 1024 else 64)
+        heads = keys.get("key_heads") or keys.get("value_heads") or max(1, width // size)
+        mixer = replace(DeltaNetSpec(heads, heads, size, size), **given(_DELTANET))
     else:
         fitting = (n for n in range(width // keys.get("head_dim", 64), 1, -1) if width % (2 * n) == 0)
         heads = keys.get("heads") or next(fitting, 1)
@@ -108,9 +126,15 @@ def keys_of(block: BlockSpec) -> dict[str, Any]:
     keys: dict[str, Any] = {"mixer": mixer.kind}
     if isinstance(mixer, MambaSpec):
         keys |= read(mixer, _MAMBA)
+    elif isinstance(mixer, DeltaNetSpec):
+        keys |= read(mixer, _DELTANET)
     else:
         keys |= read(mixer, _ATTENTION) | {"window": mixer.window or 0}
         keys |= {"positions": "rope"} | read(mixer, _ROPE) if mixer.rope_base else {"positions": "none"}
     keys |= {"ffn_size": ffn.size} | read(ffn, _FFN) if ffn else {"ffn_size": 0}
     keys |= read(block.norm, _NORM) | {"norm_position": "post" if block.post_norm else "pre"}
     return keys | read(block, _BLOCK)
+
+
+def stated_keys(block: BlockSpec) -> dict[str, Any]:
+    return {key: value for key, value in keys_of(block).items() if _UNSTATED.get(key, ...) != value}

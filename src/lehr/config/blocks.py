@@ -9,7 +9,7 @@ from lehr.errors import Refusal
 
 # What a parameter does decides its optimizer, rate and decay. A tied table is the head.
 Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter"]
-NormKind = Literal["rms", "layer", "none"]
+NormKind = Literal["rms", "rms_offset", "layer", "none"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
@@ -83,6 +83,12 @@ class AttentionSpec:
     bias: bool = False
     out_bias: bool = False
     dropout: float = 0.0
+    gate: bool = False  # a sigmoid of the input scales each channel of the heads' output
+    rope_share: float = 1.0  # of a head's channels, from the first on
+
+    @property
+    def rope_dim(self) -> int:
+        return int(self.head_dim * self.rope_share)
 
     def check(self, width: int) -> None:
         if width % self.heads:
@@ -91,11 +97,15 @@ class AttentionSpec:
             raise Refusal(f"{self.kv_heads} kv_heads do not divide {self.heads} heads.", "kv_heads")
         if self.rope_base and self.head_dim % 2:
             raise Refusal(f"rotary positions need an even head_dim, not {self.head_dim}.", "head_dim")
+        if self.rope_base and (self.rope_dim % 2 or not self.rope_dim):
+            problem = f"this is {self.rope_dim} of a head's {self.head_dim} channels."
+            raise Refusal(f"{problem} Choose a share that makes an even number above 0.", "rope_share")
 
     def parameters(self, width: int) -> Parameters:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         found = _linear("q", width, queries, self.bias) | _linear("k", width, keys, self.bias)
         found |= _linear("v", width, keys, self.bias) | _linear("out", queries, width, self.out_bias)
+        found |= _linear("gate", width, queries, self.bias) if self.gate else {}
         for name in ("q_norm", "k_norm") if self.qk_norm else ():
             found |= within(name, NormSpec().parameters(self.head_dim))
         return found
@@ -118,6 +128,9 @@ class MambaSpec:
     conv_size: int = 4
     expand: int = 2
     norms: bool = False  # on the scan's inputs, as in Jamba
+
+    def check(self, width: int) -> None:
+        """Any sizes fit."""
 
     def parameters(self, width: int) -> Parameters:
         """The published model's two fused projections stand apart, so that Muon sees each part whole."""
@@ -147,6 +160,45 @@ class MambaSpec:
 
 
 @dataclass(frozen=True)
+class DeltaNetSpec:
+    kind: ClassVar[str] = "deltanet"
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int = 4
+
+    def check(self, width: int) -> None:
+        if self.value_heads % self.key_heads:
+            problem = f"{self.key_heads} key_heads do not divide {self.value_heads} value_heads."
+            raise Refusal(problem, "key_heads")
+
+    def parameters(self, width: int) -> Parameters:
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        convolved = {"q": keys, "k": keys, "v": values}
+        found = {f"{name}_conv": Parameter((n, 1, self.conv_size), "state") for name, n in convolved.items()}
+        found |= dict.fromkeys(("a_log", "dt_bias"), Parameter((self.value_heads,), "state"))
+        for name, size in (
+            convolved | {"z": values} | dict.fromkeys(("dt_in", "b"), self.value_heads)
+        ).items():
+            found |= _linear(name, width, size)
+        return (
+            found | within("out_norm", NormSpec().parameters(self.value_dim)) | _linear("out", values, width)
+        )
+
+    def flops_per_token(self, width: int, seq_len: int) -> int:
+        """Three products with the state, and about five within a chunk of 64 positions."""
+        return 6 * self.value_heads * self.key_dim * (3 * self.value_dim + 5 * min(64, seq_len))
+
+    def independent_parts(self, width: int) -> tuple[int, str]:
+        return self.value_heads, "value_heads"
+
+
+MixerSpec = AttentionSpec | MambaSpec | DeltaNetSpec
+
+
+@dataclass(frozen=True)
 class FeedForwardSpec:
     size: int
     activation: Activation = "silu"
@@ -162,12 +214,19 @@ class FeedForwardSpec:
 
 @dataclass(frozen=True)
 class BlockSpec:
-    mixer: AttentionSpec | MambaSpec
+    mixer: MixerSpec
     ffn: FeedForwardSpec | None
     norm: NormSpec = NormSpec()
     post_norm: bool = False
     residual: bool = True
     dropout: float = 0.0
+
+    @property
+    def qk_norm(self) -> NormSpec:
+        """That of attention's queries and keys."""
+        if not (isinstance(self.mixer, AttentionSpec) and self.mixer.qk_norm):
+            return NormSpec("none")
+        return self.norm if self.norm.kind == "rms_offset" else NormSpec("rms", self.norm.eps)
 
     def parameters(self, width: int) -> Parameters:
         norm = self.norm.parameters(width)

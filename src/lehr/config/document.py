@@ -34,6 +34,7 @@ class Document:
     origins: dict[Key, Origin] = field(default_factory=dict)
     path: Path | None = None
     _values_read: int = 0
+    notes: list[str] = field(default_factory=list)  # on how another trainer's file was translated
 
     @classmethod
     def read(cls, path: Path) -> "Document":

@@ -4,19 +4,19 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lehr.config.blend import is_blend, read_blend, source_name
 from lehr.config.document import Document
 from lehr.config.run import Run
 from lehr.config.schema import build, to_plain
 from lehr.errors import Refusal
 
 MAX_NAMED_SOURCES = 8  # more paths than this after --data are one source
-_DATA_NAME = re.compile(r"\.(txt|md|jsonl|ndjson|csv|tsv|parquet|arrow|zst|gz)$", re.IGNORECASE)
+_DATA_NAME = re.compile(r"\.(txt|md|jsonl|ndjson|csv|tsv|parquet|arrow|zst|gz|bin|idx|ds|pt)$", re.IGNORECASE)
 
 
 def load_run(
@@ -28,6 +28,11 @@ def load_run(
     output: str | None = None,
 ) -> Run:
     """Defaults, then the file (or a run folder's), then the keywords, then `dotted.key=value` overrides."""
+    names = {"model": model, "tokenizer": tokenizer, "output": output}
+    return complete(read_run_file(path), overrides, data, names)
+
+
+def read_run_file(path: str | os.PathLike | None) -> Document:
     file = None if path is None else Path(path)
     if file and file.is_dir():
         if not (file := file / "run.yaml").exists():
@@ -37,9 +42,16 @@ def load_run(
     document = Document.read(file) if file else Document()
     if file and file.name == "run.yaml" and file.with_name("record.json").exists():
         document.set(("output",), str(file.parent))  # a run folder may have been moved or copied
+    return document
+
+
+def complete(
+    document: Document, overrides: Sequence[str], data: str | Sequence[str], names: dict[str, str | None]
+) -> Run:
+    """`names` has the values of top-level keys that were given apart from the file."""
     if data:
-        document.set(("sources",), _named([data] if isinstance(data, str) else [str(path) for path in data]))
-    for key, value in (("model", model), ("tokenizer", tokenizer), ("output", output)):
+        _set_sources(document, [data] if isinstance(data, str) else [str(path) for path in data])
+    for key, value in names.items():
         if value is not None:
             document.set((key,), value)
     for override in overrides:
@@ -48,7 +60,7 @@ def load_run(
         build(Run, {**document.tree, "sources": {"data": "."}, "phases": [None]}, (), document)  # typos first
         raise Refusal("There is no text to train on. Add `sources` to the run file, or pass --data FILE.")
     run = replace(build(Run, document.tree, (), document), document=document)
-    name = file.stem if file else _stem(next(iter(run.sources)))
+    name = document.path.stem if document.path else source_name(next(iter(run.sources)), ())
     return replace(run, output=run.output or str(Path.cwd() / "runs" / name))
 
 
@@ -67,18 +79,16 @@ def dump_run(run: Run) -> str:
     return yaml.safe_dump(to_plain(run), sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
-def _named(paths: Sequence[str]) -> dict[str, Any]:
-    if len(paths) > MAX_NAMED_SOURCES:  # a glob that the shell has expanded
-        return {_stem(str(Path(paths[0]).parent)): {"path": list(paths)}}
+def _set_sources(document: Document, paths: list[str]) -> None:
+    words = paths[0].split() if len(paths) == 1 else paths
+    weights = read_blend(words) if is_blend(words) and not os.path.exists(paths[0]) else {}  # noqa: PTH110
     sources: dict[str, Any] = {}
-    for path in paths:
-        names = (f"{_stem(path)}-{n}" if n > 1 else _stem(path) for n in count(1))
-        sources[next(name for name in names if name not in sources)] = path
-    return sources
-
-
-def _stem(path: str) -> str:
-    """`books` for books.jsonl.zst, books/ and books/*.txt alike."""
-    parts = Path(os.path.normpath(Path.cwd() / path)).parts
-    names = (part.split(".")[0] for part in reversed(parts) if not re.search(r"[*?]", part))
-    return next(filter(None, (re.sub(r"[^\w-]+", "-", name).strip("-") for name in names)), "data")
+    if not weights and len(paths) > MAX_NAMED_SOURCES:  # a glob that the shell has expanded
+        sources[source_name(str(Path(paths[0]).absolute().parent), ())] = {"path": paths}
+    else:
+        for path in weights or paths:
+            sources[source_name(os.path.normpath(Path.cwd() / path), sources)] = path
+    document.set(("sources",), sources)
+    phases = document.tree.get("phases")
+    for index in range(len(phases) if isinstance(phases, list) else 1) if weights else ():
+        document.set(("phases", str(index), "mix"), dict(zip(sources, weights.values(), strict=True)))

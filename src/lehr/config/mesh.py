@@ -29,6 +29,7 @@ class Parallel:
     stages_per_device: Count | None = None  # of the interleaved schedule
     timeout: Duration | None = None  # the longest wait for the others within a step
     heartbeat: Duration | None = None  # a process that gives no sign of life for this long is taken as lost
+    adapt: bool = False  # on another number of devices than the axes make, they give way
 
     def __post_init__(self) -> None:
         if self.stages_per_device and self.schedule != "interleaved":
@@ -42,7 +43,18 @@ class Parallel:
     @property
     def is_left_open(self) -> bool:
         """Whether it sets only time limits. A `parallel` with nothing at all in it asks for sharding."""
-        return self == Parallel(timeout=self.timeout, heartbeat=self.heartbeat) != Parallel()
+        return (
+            self == Parallel(timeout=self.timeout, heartbeat=self.heartbeat, adapt=self.adapt) != Parallel()
+        )
+
+    def adapted(self, devices: int) -> "Parallel":
+        """The axes that split a pass stay if they divide the devices. Else the weights are sharded."""
+        mesh = Mesh.of(self)
+        if devices % (inner := mesh.count("pipeline", "context", "tensor")):
+            mesh, inner = Mesh(shard=devices), 1
+        rest, shards = devices // inner, mesh.shard > 1 or not self.shard
+        mesh = replace(mesh, shard=rest if shards else 1, replicate=1 if shards else rest)
+        return mesh.written_into(replace(self, schedule=None, stages_per_device=None))
 
     def over(self, devices: int) -> "Mesh | None":
         """None if its axes do not make that many."""
@@ -82,7 +94,7 @@ class Mesh:
 
     def __str__(self) -> str:
         """As a run file has it."""
-        keys = {axis: size for axis, size in vars(self.written_into(None)).items() if size not in (None, 1)}
+        keys = {axis: size for axis, size in vars(self.written_into(None)).items() if size and size != 1}
         if self.schedule == "1f1b":
             keys.pop("schedule", None)
         return "{" + ", ".join(f"{key}: {value}" for key, value in (keys or {"shard": 1}).items()) + "}"

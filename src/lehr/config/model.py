@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, block_spec, keys_of
-from lehr.config.blocks import AttentionSpec, BlockSpec, NormKind, NormSpec, Parameter, Role
+from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, block_spec, keys_of, stated_keys
+from lehr.config.blocks import BlockSpec, NormKind, NormSpec, Parameter, Role
 from lehr.config.presets import HERMES_PRESETS, PRESETS, find_preset
 from lehr.config.spec import LABELS, MODEL_WIDE, ModelSpec
 from lehr.config.values import BelowOne, Positive, Reference, number, whole_number
@@ -127,8 +127,7 @@ class Model(Block, _Outline):
             cycle.append(block := block_spec(shared | own, width))
             read = keys_of(block)
             try:
-                if isinstance(block.mixer, AttentionSpec):
-                    block.mixer.check(width)
+                block.mixer.check(width)
                 for key in (key for key in own if key not in read):
                     raise Refusal("has no effect in this block. Remove it.", key)
             except Refusal as refusal:
@@ -147,8 +146,8 @@ class Model(Block, _Outline):
         if spec.final_norm:
             keys |= {"final_norm": spec.final_norm.kind, "final_norm_eps": spec.final_norm.eps}
         if len(spec.pattern) > 1:
-            return cls(base, **keys, pattern=tuple(Block(**keys_of(block)) for block in spec.pattern))
-        block = keys_of(spec.cycle[0])
+            return cls(base, **keys, pattern=tuple(Block(**stated_keys(block)) for block in spec.pattern))
+        block = stated_keys(spec.cycle[0])
         return cls(base, **keys, **block if spec.pattern else {key: block[key] for key in _LLAMA_KEYS})
 
 

@@ -12,7 +12,7 @@ from lehr.config.values import (
 )
 from lehr.errors import Refusal
 
-OptimizerName = Literal["muon", "adamw"]
+OptimizerName = Literal["muon", "adamw", "sgd"]
 _MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
 
 
@@ -46,10 +46,13 @@ class Optimizer:
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
     multiples: dict[str, NonNegative] = field(default_factory=dict)  # of the base rate, by role
     rules: tuple[Rule, ...] = ()
+    no_decay: tuple[str, ...] | None = None  # globs of the parameters that do not decay, in place of roles
 
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:
             raise Refusal("expected two numbers, like [0.9, 0.95].", "betas")
+        if self.betas and self.name == "sgd" and not any(rule.name for rule in self.rules):
+            raise Refusal("has no effect without AdamW. Remove it.", "betas")
         for name in _MUON_KEYS:
             if getattr(self, name) is not None and not self.uses_muon:
                 raise Refusal("has no effect without Muon. Remove it.", name)
@@ -65,6 +68,16 @@ class Optimizer:
     @property
     def uses_muon(self) -> bool:
         return "muon" in (self.name, *(rule.name for rule in self.rules))
+
+
+@dataclass(frozen=True)
+class ZLoss:
+    """Adds weight x z² for each target, where z is the log-sum-exp of its logits."""
+
+    shorthand: ClassVar[str] = "weight"
+
+    weight: Positive
+    shifted: bool = False  # z is taken less the largest logit, which the gradient treats as a constant
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ def matches(pattern: str) -> list[Path]:
             if not (path.is_file() or path.is_dir()):
                 raise Refusal(f"{path} is a pipe or device, and lehr reads data twice. Save it to a file.")
             return [path]
+        pair = (path.with_name(path.name + suffix) for suffix in (".bin", ".idx") if path.name)
+        if prefixed := next((file for file in pair if file.is_file()), None):  # as Megatron names a set
+            return [prefixed]
         # The part that exists is taken literally, as it may hold brackets.
         root = next((parent for parent in path.parents if parent.exists()), Path())
     except OSError as error:
@@ -38,7 +41,7 @@ def check_paths(run: Run) -> None:
         (f"{section}.{name}", pattern)
         for section, sources in sections.items()
         for name, source in sources.items()
-        for pattern in source.path or ()
+        for pattern in source.path or filter(None, [source.dataset])
     ]
     if not Path(run.output or "", "run.yaml").exists():  # a run that has begun has its own copies of these
         others = {"tokenizer": run.tokenizer and run.tokenizer.path, "model": run.model and run.model.base}

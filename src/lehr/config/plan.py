@@ -28,6 +28,7 @@ class PlannedPhase:
     reset_optimizer: bool
     taken_before: Counter[str]  # tokens, by source
     rows_before: int  # of earlier phases with the same mix, so that cutting a phase in two changes no row
+    by_sample: bool = False  # each planned row stands for one sample, however they are then packed
 
     @property
     def last_step(self) -> int:
@@ -67,6 +68,7 @@ class Plan:
                 reset_optimizer=phase.reset_optimizer,
                 taken_before=taken,
                 rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
+                by_sample=bool(phase.samples_per_step),
             )
             self.phases.append(planned)
             before, taken = planned.last_step, planned.taken(planned.last_step)

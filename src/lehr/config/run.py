@@ -10,9 +10,10 @@ from typing import Annotated, ClassVar, Literal
 from lehr.config.document import Document
 from lehr.config.mesh import Mesh, Parallel
 from lehr.config.model import Model
-from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule  # noqa: F401
+from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule, ZLoss  # noqa: F401
 from lehr.config.schedule import Schedule
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Chat, Format, Source, Tokenizer  # noqa: F401
+from lehr.config.start import Init, TakeOver
 from lehr.config.values import (
     BelowOne,
     Count,
@@ -54,11 +55,21 @@ class Phase:
     mix: dict[str, NonNegative] | None = None  # shares of tokens; by default the sources' sizes
     lr: Schedule | None = None
     reset_optimizer: bool = False
+    samples_per_step: Count | None = None  # in place of tokens_per_step
+    sources: tuple[str, ...] | None = None  # in place of `mix`: these alone, by their sizes
+    round_epochs: Literal["up", "down"] = "up"  # whether the short step that ends a pass over samples counts
+
+    def __post_init__(self) -> None:
+        if self.sources is not None and (self.mix or not self.sources):
+            raise Refusal("give either `mix` or at least one name here.", "sources")
+        rows = self.samples_per_step
+        if rows and self.tokens_per_step not in (None, rows * (self.seq_len or 0)):
+            raise Refusal("follows from `samples_per_step`. Remove it.", "tokens_per_step")
 
     @property
     def source_names(self) -> list[str]:
-        """Those that its mix gives a share."""
-        return [name for name, weight in (self.mix or {}).items() if weight]
+        """Those that it names, and gives a share."""
+        return [name for name, weight in (self.mix or {}).items() if weight] or list(self.sources or ())
 
     @property
     def has_budget(self) -> bool:
@@ -136,14 +147,20 @@ class Run:
     seed: Natural = 42
     tokenizer: Tokenizer | None = None
     model: Model | None = None
+    init: Init = field(default_factory=Init)
+    take_over: TakeOver | None = None
     sources: dict[str, Source]
-    separators: Literal["eos", "bos_eos"] = "eos"
+    separators: Literal["eos", "bos_eos", "own"] = "eos"
     isolate_documents: bool = False
     chat: Chat | None = None
     chunk_length: SeqLen | None = None  # tokens that stay together in the shuffle; the longest row
     tokens_per_step: Count | None = None
+    samples_per_step: Count | None = None
     optimizer: Optimizer = field(default_factory=Optimizer)
+    z_loss: ZLoss | None = None
     freeze: tuple[str, ...] = ()  # patterns of parameters that are not trained
+    freeze_hf: tuple[str, ...] = ()  # likewise, as parts of their names in transformers
+    padding_id: Natural | None = None  # its row of the embedding learns nothing from being looked up
     lora: Lora | None = None
     lr: Schedule | None = None  # spans the whole run, for phases without their own
     phases: tuple[Phase, ...] = (Phase(),)
@@ -170,6 +187,8 @@ class Run:
             raise Refusal("name at least one source.", "sources")
         if not self.phases:
             raise Refusal("give at least one phase, or leave the key out.", "phases")
+        if self.tokens_per_step and self.samples_per_step:
+            raise Refusal("give either this or `tokens_per_step`, not both.", "samples_per_step")
         names = [name.lower() for name in self.phase_names]  # they name folders, also on Windows
         for index, phase in enumerate(self.phases):
             key = f"phases.{index}"
@@ -178,7 +197,9 @@ class Run:
             if len(self.phases) > 1 and not phase.has_budget:
                 raise Refusal("each of several phases needs `tokens`, `steps` or `epochs`.", key)
             _check_mix(phase.mix, self.sources, f"{key}.mix")
-            self._check_batch(phase, key)
+            _check_mix(dict.fromkeys(phase.sources or (), 1.0) or None, self.sources, f"{key}.sources")
+            if not self.samples_in(phase):
+                self._check_batch(phase, key)
         _check_mix(self.eval.mix, self.eval.sources or self.sources, "eval.mix")
 
     @property
@@ -188,7 +209,17 @@ class Run:
     @property
     def isolates(self) -> bool:
         """Whether some rows hold documents or samples that must not see each other."""
-        return self.isolate_documents or self.has_samples
+        counted = (self.sources[name] for name in self.sources_of(by_sample=True))
+        return self.isolate_documents or self.has_samples or not all(source.has_tokens for source in counted)
+
+    def samples_in(self, phase: Phase) -> int | None:
+        """In each of its steps, if they are counted that way."""
+        return phase.samples_per_step or (None if phase.tokens_per_step else self.samples_per_step)
+
+    def sources_of(self, by_sample: bool) -> set[str]:
+        """Of the phases whose steps are counted in samples, or of the others."""
+        phases = (phase for phase in self.phases if bool(self.samples_in(phase)) == by_sample)
+        return {name for phase in phases for name in phase.source_names or self.sources}
 
     @property
     def mesh(self) -> Mesh:

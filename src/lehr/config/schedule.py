@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from lehr.config.values import Count, Natural, Positive, Share, Span
+from lehr.config.values import Count, Natural, NonNegative, Positive, Share, Span
 from lehr.errors import Refusal
 
 # Progress through the decay, from 0 to 1 → what is left of the distance from floor to peak.
@@ -30,9 +30,15 @@ class Schedule:
     length: Count | None = None  # steps in the schedule, if not those of its phase or run
     offset: Natural = 0  # steps of the schedule that are over when its phase begins
     overlap: bool = False  # a decay that is due during the warm-up keeps its start, and is joined later
+    floor: NonNegative | None = None  # as a rate, in place of `final`
+    hold: Count | None = None  # steps in which a decay that has begun does not show yet
+    warmup_ratio: Share | None = None  # in place of `warmup`; rounded up in floating point, as others do
 
     def __post_init__(self) -> None:
-        for name in ("decay_span", "decay_start", "final", "overlap"):
+        for usual, other in (("final", "floor"), ("warmup", "warmup_ratio")):
+            if getattr(self, usual) is not None and getattr(self, other) is not None:
+                raise Refusal(f"give either this or `{usual}`, not both.", other)
+        for name in ("decay_span", "decay_start", "final", "overlap", "floor", "hold"):
             if (
                 self.decay is not None
                 and not self.decays
@@ -44,23 +50,27 @@ class Schedule:
     def decays(self) -> bool:
         return self.decay in _SHAPES
 
+    def warmup_steps(self, steps: int) -> int:
+        return self.warmup.of(steps) if self.warmup else math.ceil(steps * (self.warmup_ratio or 0.0))
+
     def rate(self, done: int, steps: int) -> float:
         """The rate of the step that follows `done` of `steps` steps.
 
         A step takes the decay's value at its own start, so the last step of a decay to 0 still learns.
         """
-        assert self.peak is not None and self.warmup is not None, "the run is not resolved"
+        assert self.peak is not None, "the run is not resolved"
         done, steps = done + self.offset, self.length or steps + self.offset
-        warmup = self.warmup.of(steps)
+        warmup = self.warmup_steps(steps)
         if done < warmup:
             return self.peak * (done + (not self.start_at_zero)) / warmup
         if not self.decays:
             return self.peak
-        assert self.decay is not None and self.decay_span is not None and self.final is not None
+        assert self.decay is not None and self.decay_span is not None
         span = self.decay_span.of(steps - warmup)
         start = steps - span if self.decay_start is None else self.decay_start
         start = start if self.overlap else max(warmup, start)
-        if done < start:
+        if done < max(start, self.hold or 0):
             return self.peak
-        progress = min(1.0, (done - start) / span) if span else 1.0
-        return self.peak * (self.final + (1 - self.final) * _SHAPES[self.decay](progress))
+        left = _SHAPES[self.decay](min(1.0, (done - start) / span) if span else 1.0)
+        final = (self.floor or 0.0) / self.peak if self.final is None else self.final
+        return self.peak * (final + (1 - final) * left)

@@ -7,7 +7,7 @@ choice to lehr. A class that names a `shorthand` field also takes a bare value f
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -52,17 +52,25 @@ def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
         raise _wrong(str(expected), value, key, document) from None
 
 
-def to_plain(value: Any) -> Any:
-    """The inverse of `build`: dicts, lists and scalars, without the keys that are left open."""
+def to_plain(value: Any, brief: bool = False) -> Any:
+    """The inverse of `build`: dicts, lists and scalars. Open keys are left out and, if `brief`, defaults."""
     if _is_section(section := value.__class__):
+        usual = {field.name: _default(field) for field in fields(section)} if brief else {}
+        given = {name: item for name in _hints(section) if (item := getattr(value, name)) is not None}
         return {
-            name: to_plain(item) for name in _hints(section) if (item := getattr(value, name)) is not None
+            name: to_plain(item, brief) for name, item in given.items() if not brief or item != usual[name]
         }
     if isinstance(value, dict):
-        return {name: to_plain(item) for name, item in value.items()}
+        return {name: to_plain(item, brief) for name, item in value.items()}
     if isinstance(value, tuple):
-        return [to_plain(item) for item in value]
+        return [to_plain(item, brief) for item in value]
     return str(value) if is_dataclass(value) or isinstance(value, str) else value
+
+
+def is_key(dotted: str) -> bool:
+    from lehr.config.run import Run
+
+    return dotted in _dotted_keys(Run)
 
 
 def locate(refusal: Refusal, document: Document, parent: Key = ()) -> Refusal:
@@ -85,7 +93,7 @@ def _build_section(section: Any, value: Any, key: Key, document: Document) -> An
         else:
             raise locate(Refusal(f"unknown key. {_way_out(name, section)}"), document, (*key, name))
     for field in fields(section):
-        if field.name not in values and field.default is MISSING and field.default_factory is MISSING:
+        if field.name not in values and _default(field) is MISSING:
             raise locate(Refusal(f"`{field.name}` is missing. Add it."), document, key)
     try:
         return section(**values)
@@ -150,6 +158,10 @@ def _wrong(expected: str, value: Any, key: Key, document: Document) -> Refusal:
     found = {dict: "a mapping", list: "a list", NoneType: "nothing"}.get(type(value)) or f"`{value!s:.80}`"
     hint = " Put quotes around text that starts with a bracket." if expected == "text" and value else ""
     return locate(Refusal(f"expected {expected}, found {found}.{hint}"), document, key)
+
+
+def _default(field: Field) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def _is_structure(value: Any) -> bool:

@@ -2,18 +2,23 @@
 
 import codecs
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from lehr.config.values import (
     Count,
     FilePath,
+    Natural,
     Reference,
+    Span,
     whole_number,
 )
 from lehr.errors import Refusal, suggest
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "hermes"]
+TokenFormat = Literal["megatron", "datatrove", "bin", "preset_pt"]
+Kind = Literal["text", "samples", "instructions", "tokens"]
 MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
 SAMPLE_FIELDS = (
     "instruction",
@@ -55,7 +60,7 @@ class Source:
     config: str | None = None
     split: str | None = None
     revision: str | None = None
-    format: Format | None = None  # by default each file's suffix decides
+    format: Literal[Format, TokenFormat] | None = None  # by default each file's suffix decides
     field: str = "text"
     encoding: str = "utf-8"
     strip: bool = False  # drop white space around each text; a record left with none is a bad record
@@ -64,24 +69,44 @@ class Source:
     repeat: bool = True  # whether the plan may take more than one pass
     shuffle_window: Count | None = None  # chunks move only within groups of this many
     tokens_per_pass: Count | None = None  # a pass ends here, and leaves out the rest of its order
-    kind: Literal["text", "samples"] | None = None  # by default the first records' fields decide
+    kind: Kind | None = None  # by default the first records' fields decide
     fields: dict[str, str] = dataclasses.field(default_factory=dict)  # a sample's field → its name here
+    dataset: FilePath | None = None  # or a folder that is laid out like a data set on the hub
+    random: Annotated[int, whole_number(2, 10**15)] | None = None  # or so many uniform ids
+    python: bool = False  # or what a program passes to the Trainer
+    seed: Natural | None = None  # of its order, if not the run's
+    first: Span | None = None  # only so many of its first records, or such a share
+    # For token files:
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    max_tokens: Count | None = None  # only its first ones
+    eos_id: Natural | None = None  # ends a document, where the files do not record them
+    ignore_id: Natural | None = None  # is never a target
+    predict_starts: bool = True  # whether a document's first token is a target
 
     def __post_init__(self) -> None:
-        if bool(self.path) == bool(self.hub):
-            raise Refusal("a source needs either `path` or `hub`.")
-        for name in ("config", "split", "revision"):
+        if sum(map(bool, (self.path, self.hub, self.dataset, self.random, self.python))) != 1:
+            raise Refusal(
+                "a source needs either `path` or `hub`, or one of `dataset`, `random` and `python`."
+            )
+        for name in ("revision",) if self.dataset else ("config", "split", "revision"):
             if getattr(self, name) and not self.hub:
                 raise Refusal("has no effect without `hub`. Remove it.", name)
+        if self.has_tokens:
+            self._check_tokens()
+        if self.first == Span():
+            raise Refusal("leaves nothing to read. Raise it.", "first")
+        if self.seed is not None and not (self.shuffle or self.random):
+            raise Refusal("has no effect with `shuffle: false`. Remove it.", "seed")
         if self.shuffle_window and not self.shuffle:
             raise Refusal("has no effect with `shuffle: false`. Remove it.", "shuffle_window")
         for name in (name for name in self.fields if name not in SAMPLE_FIELDS):
             raise Refusal(f"a sample has no such field. {suggest(name, SAMPLE_FIELDS)}", f"fields.{name}")
         if self.fields and self.kind == "text":
             raise Refusal("has no effect on text, whose field is named with `field`. Remove it.", "fields")
-        for name in ("field", "strip", "shuffle_window", "tokens_per_pass") if self.has_samples else ():
-            if getattr(self, name) != getattr(Source, name):
-                raise Refusal("has no effect on samples. Remove it.", name)
+        if self.has_samples:
+            self.refuse_keys(
+                ("field", "strip", "shuffle_window", "tokens_per_pass"), "has no effect on samples"
+            )
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
@@ -91,6 +116,35 @@ class Source:
     def has_samples(self) -> bool:
         return self.kind == "samples" or bool(self.fields)
 
+    @property
+    def has_tokens(self) -> bool:
+        """As far as its keys tell. Those of a resolved run do."""
+        return (
+            self.kind == "tokens" or self.format in get_args(TokenFormat) or bool(self.random or self.python)
+        )
+
+    def order_seed(self, run_seed: int) -> int | None:
+        return None if not self.shuffle else run_seed if self.seed is None else self.seed
+
+    def with_kind(self, kind: Kind, key: str) -> "Source":
+        """`key` is the source's own in the run file."""
+        try:
+            return dataclasses.replace(self, kind=kind)
+        except Refusal as refusal:
+            raise Refusal(str(refusal), f"{key}.{refusal.key}") from None
+
+    def refuse_keys(self, names: Iterable[str], reason: str, key: str = "") -> None:
+        """Any of them that is set."""
+        for name in (name for name in names if getattr(self, name) != getattr(Source, name, {})):
+            raise Refusal(f"{reason}. Remove it.", f"{key}.{name}".lstrip("."))
+
+    def _check_tokens(self) -> None:
+        for_text = ["hub", "dataset", "field", "fields", "encoding", "strip", "bad_records", "first"]
+        for_text += ["kind"] * (self.kind != "tokens") + ["format"] * (self.format in get_args(Format))
+        self.refuse_keys(for_text, "is for text, and this source has token ids")
+        if not self.path:
+            self.refuse_keys(("format", "dtype"), "has no effect without `path`")
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -98,10 +152,10 @@ class Chat:
 
     shorthand: ClassVar[str] = "template"
 
-    template: Literal["own", "roles", "chatml", "bare", "human"] | None = None
+    template: Literal["own", "roles", "chatml", "bare", "human", "apart"] | None = None
     template_file: FilePath | None = None  # in Jinja
     loss: Literal["answers", "all"] = "answers"
-    overlong: Literal["truncate", "drop", "refuse"] = "truncate"
+    overlong: Literal["truncate", "drop", "refuse", "end", "proportional"] = "truncate"
 
     def __post_init__(self) -> None:
         if self.template and self.template_file:

@@ -55,8 +55,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         for block in self.cycle:
-            if isinstance(block.mixer, AttentionSpec):
-                block.mixer.check(self.hidden_size)
+            block.mixer.check(self.hidden_size)
 
     @classmethod
     def of(cls, blocks: Sequence[BlockSpec], final_norm: NormSpec | None = None, **rest: Any) -> "ModelSpec":

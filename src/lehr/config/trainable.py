@@ -1,14 +1,17 @@
 """Which parameters a run trains: the model's that are not frozen, and LoRA's."""
 
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Set
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from lehr.config.blocks import Parameter, Parameters
 from lehr.config.run import Lora, Run
 from lehr.config.spec import ModelSpec
 from lehr.errors import Refusal
 
-_NARROW = (".dt_in.weight", ".b.weight", ".c.weight", ".dt_out.weight")  # Mamba's, of a low rank as they are
+_NARROW = (".dt_in.weight", ".b.weight", ".c.weight", ".dt_out.weight")  # of a low rank as they are
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
@@ -21,6 +24,15 @@ def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
         examples = ", ".join(dict.fromkeys([*names[:3], names[-1]]))
         raise Refusal(f"matches no parameter. `lehr plan --parameters` lists them: {examples}, ...", key)
     return matched
+
+
+def condensed(chosen: Set[str], names: Iterable[str]) -> list[str]:
+    """Globs for exactly the chosen of these names: one for all layers, where all have it."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"^blocks\.\d+", "blocks.*", name)].append(name)
+    globs = ([glob] if chosen >= set(own) else [n for n in own if n in chosen] for glob, own in alike.items())
+    return list(chain(*globs))
 
 
 def adapted(lora: Lora | None, spec: ModelSpec) -> list[str]:

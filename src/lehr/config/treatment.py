@@ -1,6 +1,7 @@
 """Which optimizer, rate and decay each parameter gets: by its role, then by the run file's rules."""
 
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from lehr.config.blocks import Parameters
@@ -31,11 +32,17 @@ def treatments(
     """Of the `trained` parameters, which by default are all of the model's."""
     assert settings.weight_decay is not None, "the run is not resolved"
     parameters = trained or spec.parameters()
+
+    def decays(name: str) -> bool:
+        if settings.no_decay is None:
+            return parameters[name].role not in UNDECAYED
+        return not any(fnmatchcase(name, pattern) for pattern in settings.no_decay)
+
     table = {
         name: Treatment(
-            settings.name if parameter.role == "hidden" else "adamw",
+            "adamw" if settings.name == "muon" and parameter.role != "hidden" else settings.name,
             settings.multiples[parameter.role],
-            0.0 if parameter.role in UNDECAYED else settings.weight_decay,
+            settings.weight_decay if decays(name) else 0.0,
         )
         for name, parameter in parameters.items()
     }

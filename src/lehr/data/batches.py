@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from lehr.config import Plan
 from lehr.config.plan import Row
 from lehr.config.values import IGNORED
-from lehr.data.samples import Samples, SampleStream
-from lehr.data.selection import Selection
+from lehr.data.packing import pack_in_order
+from lehr.data.samples import Piece, Samples, SampleStream
+from lehr.data.selection import Origin, Selection
 from lehr.data.stream import PackedRow, Tokens, TokenSource, read_in_order
 
 
@@ -64,6 +66,16 @@ class Share:
 
 
 ALL_ROWS = Share()
+NARROWEST_ROW = 256  # of a step that packs its own samples; powers of two from here keep the shapes few
+
+
+@dataclass(frozen=True)
+class GatheredRow(Row):
+    """Of a step that is a number of samples."""
+
+    pieces: tuple[Piece, ...]
+    tokens: int  # without padding
+    width: int
 
 
 class Batches:
@@ -95,16 +107,64 @@ class Batches:
             source = self._sources[row.source]
             return isinstance(source, SampleStream) and not source.members(row.start, seq_len)
 
-        return [row for row in planned if not is_empty(row)] or planned[:1]
+        planned = [row for row in planned if not is_empty(row)] or planned[:1]
+        return self._gathered(planned, seq_len) if self._plan.phase(step).by_sample else planned
 
     def fetch(self, step: int) -> Batch:
         seq_len, planned = self._plan.phase(step).seq_len, self.rows(step)
         own, size = self._share.of(len(planned))
-        rows = [self._sources[row.source].read(row.start, seq_len) for row in planned[own]]
-        nothing = np.zeros((0, seq_len), np.int64)
+        rows = [self._read(row, seq_len) for row in planned[own]]
+        nothing = np.zeros(
+            (0, planned[0].width if isinstance(planned[0], GatheredRow) else seq_len), np.int64
+        )
         batch = Batch.of(rows, self._isolate) if rows else Batch(nothing, nothing, None)
         keys = np.random.SeedSequence([self._seed, step]).generate_state(len(planned)).astype(np.int64)
         return replace(batch, keys=keys[own]).padded(size)
+
+    def tokens(self, step: int) -> int:
+        """The plan's or, where it counts samples, as many as they have."""
+        if not (phase := self._plan.phase(step)).by_sample:
+            return phase.tokens_per_step
+        return sum(row.tokens if isinstance(row, GatheredRow) else phase.seq_len for row in self.rows(step))
+
+    def origins(self, row: Row, seq_len: int) -> list[Origin]:
+        source = self._sources[row.source]
+        if isinstance(row, GatheredRow) and isinstance(source, SampleStream):
+            return list(source.samples.origins([piece.sample for piece in row.pieces]))
+        return source.origins(row.start, seq_len)
+
+    def _read(self, row: Row, seq_len: int) -> Tokens:
+        source = self._sources[row.source]
+        if isinstance(row, GatheredRow) and isinstance(source, SampleStream):
+            return source.samples.gathered(row.pieces, seq_len, row.width)
+        return source.read(row.start, seq_len)
+
+    def _gathered(self, planned: list[Row], seq_len: int) -> list[Row]:
+        """Each source's samples, packed in their order into rows no wider than the longest needs."""
+        by_source = {name: list(rows) for name, rows in groupby(planned, lambda row: row.source)}
+        streams = {name: s for name in by_source if isinstance(s := self._sources[name], SampleStream)}
+        pieces = {
+            name: [
+                piece
+                for row in by_source[name]
+                for sample in stream.members(row.start, seq_len)
+                for piece in stream.samples.pieces(sample, seq_len)
+            ]
+            for name, stream in streams.items()
+        }
+        longest = max((length for found in pieces.values() for _, length in found), default=seq_len)
+        is_free = len(streams) == len(by_source) and all(stream.samples.packs for stream in streams.values())
+        width = min(seq_len, max(NARROWEST_ROW, 1 << (longest - 1).bit_length())) if is_free else seq_len
+        rows: list[Row] = []
+        for name, own in by_source.items():
+            if not (found := pieces.get(name)):
+                rows += own
+                continue
+            lengths = [length for _, length in found]
+            for row in pack_in_order(lengths if streams[name].samples.packs else [width] * len(found), width):
+                content = tuple(found[n][0] for n in row), sum(lengths[n] for n in row)
+                rows.append(GatheredRow(name, own[0].start, *content, width))
+        return rows
 
 
 def evaluation_batches(

@@ -38,6 +38,8 @@ TEMPLATES = {
     "{% else %}Human: {{ message['content'] }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}",
 }
+# Like `bare`, with no start token, and with each part tokenized as if it were a text of its own.
+TEMPLATES["apart"] = "{# each part is tokenized apart #}" + TEMPLATES["bare"]
 
 
 def usual_template(tokenizer: Tokenizer) -> Literal["own", "roles", "chatml"]:
@@ -57,7 +59,8 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
             raise Refusal(f"the tokenizer has none. Choose from: {', '.join(TEMPLATES)}.", "chat.template")
     elif name in TEMPLATES:
         tokenizer = tokenizer.with_tokens({"roles": ROLE_TOKENS, "chatml": CHATML_TOKENS}.get(name, ()))
-        text = _START * bool(tokenizer.leading_ids and "bos_token" in tokenizer.settings) + TEMPLATES[name]
+        has_start = bool(tokenizer.leading_ids) and "bos_token" in tokenizer.settings and name != "apart"
+        text = _START * has_start + TEMPLATES[name]
     else:
         text = read_text(Path(name), limit_mb=16)
     stop = tokenizer.backend.token_to_id(Template(text, tokenizer).terminator)
@@ -109,8 +112,8 @@ class ChatEncoder:
 
         A later part is encoded behind a line break, or some tokenizers would begin it with a space.
         """
+        context = "" if self.template.text == TEMPLATES["apart"] else "\n"
         edges = pairwise([0, *chain(*answers), len(text)])
-        parts = list(
-            encode_pieces(self._plain, [("\n" if start else "", text[start:end]) for start, end in edges])
-        )
+        pieces = [(context if start else "", text[start:end]) for start, end in edges]
+        parts = list(encode_pieces(self._plain, pieces))
         return list(chain(*parts)), np.repeat(np.arange(len(parts)) % 2 == 1, list(map(len, parts)))

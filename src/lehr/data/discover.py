@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import cast
 
 from lehr.config.paths import matches
 from lehr.config.run import Format, Source
@@ -47,7 +48,7 @@ def format_of(path: PurePath) -> Format | None:
 def format_in(source: Source, path: PurePath) -> Format | None:
     if source.format == "hermes":  # as hermes-train reads
         return "jsonl" if format_of(path) == "jsonl" else "text"
-    return source.format or format_of(path)
+    return cast(Format, source.format) or format_of(path)
 
 
 def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
@@ -66,7 +67,7 @@ def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
                 (found if wanted else passed_over).append(path)
         if not found:
             raise Refusal(
-                f"{pattern} holds no file that lehr reads ({', '.join(FORMATS)}). "
+                f"{pattern} holds no file that lehr reads ({', '.join(FORMATS)}, or token files). "
                 "To read other files as plain text, name them by a glob like *.py, or set `format: text`."
             )
         if packed := [path for path in found if path.suffix.lower() in _OTHER_ARCHIVES]:
@@ -75,6 +76,11 @@ def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
             )
         files |= {path: DataFile.at(path, source) for path in sorted(found, key=PurePath.as_posix)}
     return list(files.values()), sorted(set(passed_over) - files.keys())
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Without hidden ones, and lehr's own."""
+    return [] if _is_lehrs_own(folder) else list(_walk(folder, []))
 
 
 def _folders_matched(match: Path, pattern: str) -> Iterator[Path]:

@@ -50,7 +50,9 @@ def list_segments(source: Source, seed: int, cache: Cache, patient: bool) -> tup
     ]
     order = Permutation(len(inputs), seed)
     groups: list[list[Input]] = [[]]
-    for file in (inputs[order[n]] for n in range(len(inputs))) if source.shuffle else inputs:
+    for file in (
+        (inputs[order[n]] for n in range(len(inputs))) if source.shuffle and not source.first else inputs
+    ):
         if len(groups[-1]) == SEGMENT_FILES or sum(held.size for held in groups[-1]) >= SEGMENT_BYTES:
             groups.append([])
         groups[-1].append(file)

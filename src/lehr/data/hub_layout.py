@@ -4,12 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+import yaml
+
 from lehr.config.run import Source
-from lehr.data.discover import format_of
+from lehr.data.discover import files_under, format_of
 from lehr.errors import Refusal, suggest
+from lehr.files import read_text
 
 File = TypeVar("File")
 
@@ -18,7 +21,14 @@ _SPLIT_WORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
-_NOT_DATA = {"readme.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+_NOT_DATA = {
+    "readme.md",
+    "config.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "state.json",
+}
 
 
 def select_files(
@@ -37,8 +47,24 @@ def select_files(
                 files[path] = file
     paths = sorted(files) if config.get("data_files") else _named_after_split(sorted(files), split)
     if not paths:
-        raise Refusal(f"{source.hub} has no files that lehr reads for the split `{split}`. Check `split`.")
+        name = source.hub or source.dataset
+        raise Refusal(f"{name} has no files that lehr reads for the split `{split}`. Check `split`.")
     return [files[path] for path in paths]
+
+
+def local_files(source: Source) -> list[Path]:
+    """Of a `dataset` folder: a copy of a repository, or what `save_to_disk` has written."""
+    if not (root := Path(source.dataset or "")).is_dir():
+        raise Refusal(f"{root} is not a folder. Name a file with `path`.")
+    files = {path.relative_to(root).as_posix(): path for path in files_under(root)}
+    files = {name: path for name, path in files.items() if not re.fullmatch(r"cache-\w+\.arrow", path.name)}
+    readme = read_text(root / "README.md", limit_mb=16) if "README.md" in files else ""
+    card = re.match(r"(?s)---\n(.*?)\n---", readme)
+    try:
+        configs = (yaml.safe_load(card[1]) if card else {}).get("configs") or []
+        return select_files(source, configs, lambda folder: files)
+    except (yaml.YAMLError, AttributeError, TypeError, KeyError, RecursionError):
+        raise Refusal(f"{root / 'README.md'} has `configs` that lehr cannot read. Use `path`.") from None
 
 
 def _config(source: Source, configs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -46,7 +72,7 @@ def _config(source: Source, configs: list[dict[str, Any]]) -> dict[str, Any]:
     defaults = (name for name, config in by_name.items() if len(by_name) == 1 or config.get("default"))
     name = source.config or next(defaults, "default")
     if name not in by_name:
-        raise Refusal(f"{source.hub} has no config `{name}`. {suggest(name, by_name):.400}")
+        raise Refusal(f"{source.hub or source.dataset} has no config `{name}`. {suggest(name, by_name):.400}")
     return by_name[name]
 
 

@@ -30,6 +30,19 @@ def kept_tokens(answers: np.ndarray, length: int) -> np.ndarray:
     return np.flatnonzero(keep)[:length]
 
 
+def kept_in_proportion(answers: np.ndarray, length: int) -> np.ndarray:
+    """Prompt and answer lose their ends: only the longer, if the other takes under half of the row.
+
+    The token that ends a whole answer comes on top, as it is a target and need not be an input.
+    """
+    if not len(places := np.flatnonzero(answers)):
+        return np.arange(length)
+    prompt, answer = int(places[0]), int(places[-1] - places[0])
+    allowed = length - prompt if 2 * prompt < length else int(length * (answer / (prompt + answer)))
+    kept = answer if 2 * answer < length else min(answer, allowed)
+    return np.r_[: min(prompt, length - kept), prompt : prompt + kept + (kept == answer)]
+
+
 def pack_in_order(lengths: list[int], length: int) -> list[list[int]]:
     rows: list[list[int]] = []
     room = 0

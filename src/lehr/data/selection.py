@@ -31,32 +31,44 @@ class Origin:
 class Selection:
     def __init__(self, store: Store, edges: np.ndarray) -> None:
         """`edges` holds each range's start and end in turn."""
-        starts, lengths = edges[::2], edges[1::2] - edges[::2]
         self.store = store
+        self._select(edges)
+
+    def read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Token ids, and for each whether it opens a document. Past the end it wraps to the start."""
+        ids, opens, filled = np.empty(count, np.int64), np.empty(count, bool), 0
+        for low, high, opens_range in self._stretches(start, count):
+            span = slice(filled, filled + high - low)
+            ids[span], opens[span] = self._read(low, high)
+            opens[filled] |= opens_range
+            filled = span.stop
+        return ids, opens
+
+    def counted(self, start: int, count: int) -> np.ndarray | None:
+        """Which of these tokens are targets, unless all are."""
+        return None
+
+    def origins(self, start: int, count: int) -> Iterator[Origin]:
+        for low, high, _ in self._stretches(start, count):
+            yield from self._origins(low, high)
+
+    def _select(self, edges: np.ndarray) -> None:
+        starts, lengths = edges[::2], edges[1::2] - edges[::2]
         self._starts = starts[lengths > 0]
         self._offsets = np.concatenate([[0], lengths[lengths > 0].cumsum()])
         self.tokens = int(self._offsets[-1])
 
-    def read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Token ids, and for each whether it opens a document. Past the end it wraps to the start."""
+    def _read(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         tokens, documents = mapped(self.store)
-        ids, opens = np.empty(count, np.int64), np.zeros(count, bool)
-        filled = 0
-        for low, high, opens_range in self._stretches(start, count):
-            ids[filled : filled + high - low] = tokens[low:high]
-            ends = documents["end"]
-            inside = ends[bisect_right(ends, low - 1) : bisect_right(ends, high - 1)]
-            opens[inside - low + filled] = True
-            opens[filled] |= opens_range
-            filled += high - low
-        return ids, opens
+        ends, opens = documents["end"], np.zeros(high - low, bool)
+        opens[ends[bisect_right(ends, low - 1) : bisect_right(ends, high - 1)] - low] = True
+        return tokens[low:high], opens
 
-    def origins(self, start: int, count: int) -> Iterator[Origin]:
+    def _origins(self, low: int, high: int) -> Iterator[Origin]:
         _, documents = mapped(self.store)
-        for low, high, _ in self._stretches(start, count):
-            first, last = (bisect_right(documents["end"], position) for position in (low, high - 1))
-            for document in documents[first : last + 1]:
-                yield Origin(self.store.file_labels[document["file"]], int(document["line"]))
+        first, last = (bisect_right(documents["end"], position) for position in (low, high - 1))
+        for document in documents[first : last + 1]:
+            yield Origin(self.store.file_labels[document["file"]], int(document["line"]))
 
     def _stretches(self, start: int, count: int) -> Iterator[tuple[int, int, bool]]:
         while count:
@@ -84,7 +96,7 @@ def split(store: Store, buckets: int, allow_ranges: bool = True) -> Split:
     too_few = store.manifest.documents * buckets < HOLDOUT_BUCKETS or held in (0, total)
     by_document = not (buckets and too_few and allow_ranges)
     if not by_document:
-        edges = _held_out_ranges(total, buckets)
+        edges = held_out_ranges(total, buckets)
     return Split(
         Selection(store, np.concatenate([[0], edges, [total]])), Selection(store, edges), by_document
     )
@@ -100,7 +112,7 @@ def _held_out_documents(store: Store, buckets: int) -> np.ndarray:
     return np.stack([starts, documents["end"][held]], axis=1).ravel()
 
 
-def _held_out_ranges(total: int, buckets: int) -> np.ndarray:
+def held_out_ranges(total: int, buckets: int) -> np.ndarray:
     """Spread evenly, and for a tiny text more than the share, so that there is something to measure."""
     held = max(total * buckets // HOLDOUT_BUCKETS, min(total // 10, MIN_RANGE_TOKENS))
     ranges = max(1, min(HELD_OUT_RANGES, held // MIN_RANGE_TOKENS))

@@ -4,7 +4,7 @@
 is killed loses at most the work since its last commit.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +73,19 @@ class Store:
         tokens = np.memmap(self.folder / "tokens.bin", manifest.dtype, "r", shape=manifest.tokens)
         documents = np.memmap(self.folder / "documents.bin", DOCUMENT, "r", shape=manifest.documents)
         return tokens.view(np.ndarray), documents.view(np.ndarray)
+
+    def leading(self, documents: int) -> "Store":
+        """With only so many of its first documents."""
+        manifest = self.manifest
+        if documents >= manifest.documents:
+            return self
+        tokens = int(self.map()[1]["end"][documents - 1])
+        sizes = {
+            "documents": documents,
+            "tokens": tokens,
+            "text_bytes": manifest.text_bytes * tokens // manifest.tokens,
+        }
+        return Store(self.folder, replace(manifest, **sizes), self.file_labels)  # type: ignore[arg-type]
 
     def map_answers(self) -> np.ndarray:
         return np.memmap(self.folder / "answers.bin", bool, "r", shape=self.manifest.tokens).view(np.ndarray)

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from lehr.config.values import IGNORED
 from lehr.data.permutation import Permutation
 from lehr.data.selection import Origin, Selection
 
@@ -37,7 +38,10 @@ def read_in_order(selection: Selection, start: int, count: int) -> Tokens:
     ids, opens = selection.read(start, count + 1)
     starts = opens[:-1].copy()
     starts[0] = True
-    return Tokens(ids[:-1], ids[1:], starts, opens[1:])
+    counted = selection.counted(start + 1, count)
+    return Tokens(
+        ids[:-1], ids[1:] if counted is None else np.where(counted, ids[1:], IGNORED), starts, opens[1:]
+    )
 
 
 def pass_length(tokens: int, chunk_length: int) -> int:

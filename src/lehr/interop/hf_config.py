@@ -16,7 +16,7 @@ from lehr.config.schema import build, to_plain
 from lehr.config.spec import MODEL_WIDE
 from lehr.errors import Refusal
 from lehr.files import check_format, read_json
-from lehr.interop.hf_families import FAMILIES
+from lehr.interop.hf_families import DELTANET_KEYS, FAMILIES, LAYER_TYPES, QWEN3_5
 
 ARCHITECTURES = {model_type: family.architecture for model_type, family in FAMILIES.items()}
 OWN_TYPE, OWN_FORMAT = "lehr", 1
@@ -29,11 +29,21 @@ _ROPE_KEYS = {
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
 }
+_MIXER_KEYS = {
+    "attention": (
+        *("heads", "kv_heads", "head_dim", "qk_norm", "positions", "rope_base", "rope_scaling", "rope_share"),
+        *("attention_bias", "attention_dropout", "attention_gate"),
+    ),
+    "mamba": ("state_size", "conv_size", "expand", "dt_rank", "mamba_norms"),
+    "deltanet": tuple(DELTANET_KEYS),
+}
 
 
 def nearest_type(spec: ModelSpec) -> str:
     if spec.mambas:
         return "jamba" if spec.attentions else "mamba"
+    if "deltanet" in spec.layer_kinds or any(mixer.gate for mixer in spec.attentions):
+        return QWEN3_5
     if spec.position_table:
         return "gpt2"
     if spec.qk_norm:
@@ -45,6 +55,8 @@ def nearest_type(spec: ModelSpec) -> str:
 
 def mismatch(spec: ModelSpec) -> str | None:
     """Why transformers has no architecture for this model, if it has none. Dropout is no reason."""
+    if spec.mambas and "deltanet" in spec.layer_kinds:
+        return "transformers has no architecture with both `mixer: mamba` and `mixer: deltanet`."
     theirs = _to_spec(to_config(spec, 1), Path("config.json"))
     found = [(key, *pair) for key, pair in differences(spec, theirs).items() if key not in DROPOUTS]
     if not found:
@@ -74,7 +86,9 @@ def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
         if (scaling := values.get("rope_scaling", RopeScaling())) != RopeScaling():
             rope |= {_ROPE_KEYS[key]: value for key, value in to_plain(scaling).items()}
             config["rope_scaling"] = rope
-    if model_type.startswith("qwen") and values["window"]:
+    if model_type == QWEN3_5:
+        config = _as_qwen3_5(config, spec)
+    elif model_type.startswith("qwen") and values["window"]:
         kinds = ["sliding_attention" if mixer.window else "full_attention" for mixer in spec.attentions]
         config |= {"use_sliding_window": True, "sliding_window": values["window"], "layer_types": kinds}
     if model_type == "jamba":
@@ -83,6 +97,17 @@ def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
         config |= {"attn_layer_offset": places[0], "attn_layer_period": period, "use_mamba_kernels": False}
     config |= {} if spec.position_table else {"max_position_embeddings": context_length}
     return config | {"dtype": "float32", "torch_dtype": "float32"}
+
+
+def _as_qwen3_5(config: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """RoPE's sections are for images, and change nothing for text."""
+    pairs = spec.attentions[0].rope_dim // 2 if spec.attentions else 32
+    rope = {"mrope_section": [(pairs + 2 - n) // 3 for n in range(3)], "mrope_interleaved": True}
+    rope |= config["rope_parameters"] | {"partial_rotary_factor": config.get("partial_rotary_factor", 0.25)}
+    layer_types = [LAYER_TYPES[kind] for kind in spec.layer_kinds]
+    config = {"num_attention_heads": 1, "num_key_value_heads": 1} | config
+    config.pop("rope_scaling", None)  # no version of transformers 4 has this model
+    return config | {"rope_parameters": rope, "layer_types": layer_types}
 
 
 def own_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
@@ -97,8 +122,16 @@ def own_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
 
 def read_config(path: Path) -> tuple[ModelSpec, dict[str, Any]]:
     """The spec, and the whole file."""
-    config = read_json(path)
+    config = text_config(read_json(path))
     return _to_spec(config, path), config
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A published Qwen3.5 has its language model's keys beside those of a part that reads images."""
+    if config.get("model_type") != "qwen3_5":
+        return config
+    inner = config.get("text_config")
+    return config | (inner if isinstance(inner, dict) else {}) | {"model_type": QWEN3_5}
 
 
 def _to_spec(config: dict[str, Any], path: Path) -> ModelSpec:
@@ -109,7 +142,8 @@ def _to_spec(config: dict[str, Any], path: Path) -> ModelSpec:
         return build(Model, config.get("model"), (), document).spec()
     if model_type not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
-        raise Refusal(f"{path}: lehr has no `{model_type}` architecture. It reads {known}.")
+        experts = ", and no mixture of experts at all" * ("moe" in model_type or model_type == "mixtral")
+        raise Refusal(f"{path}: lehr has no `{model_type}` architecture{experts}. It reads {known}.")
     family = FAMILIES[model_type]
     rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
     fixed, scaling = family.fixed, rope.get("rope_type", rope.get("type", "default"))
@@ -142,6 +176,17 @@ def _with_pattern(keys: dict[str, Any], config: dict[str, Any], path: Path) -> d
             raise Refusal(f"{path}: `{key}` is not a number of layers. Restore the file.")
         return value
 
+    if config["model_type"] == QWEN3_5:
+        interval, layers = max(1, whole("full_attention_interval", 4)), range(whole("num_hidden_layers"))
+        types = config.get("layer_types") or layer_types(interval, len(layers))
+        if not isinstance(types, list) or [kind in LAYER_TYPES.values() for kind in types] != [True] * len(
+            layers
+        ):
+            raise Refusal(
+                f"{path}: `layer_types` must have {' or '.join(LAYER_TYPES.values())} for each layer."
+            )
+        mixers = ["attention" if kind == LAYER_TYPES["attention"] else "deltanet" for kind in types]
+        return _by_mixer(keys, mixers)
     if config["model_type"].startswith("qwen") and config.get("use_sliding_window"):
         layers, first = range(whole("num_hidden_layers")), whole("max_window_layers", 28)
         kinds = config.get("layer_types") or ["sliding_attention" if n >= first else "" for n in layers]
@@ -152,10 +197,19 @@ def _with_pattern(keys: dict[str, Any], config: dict[str, Any], path: Path) -> d
     if config["model_type"] != "jamba":
         return keys
     period, offset = max(1, whole("attn_layer_period", 8)), whole("attn_layer_offset", 4)
-    own = {
-        "attention": ("heads", "kv_heads", "attention_dropout", "positions"),
-        "mamba": ("state_size", "conv_size", "expand", "dt_rank", "mamba_norms"),
-    }
-    blocks = {kind: {"mixer": kind} | {key: keys.pop(key) for key in names} for kind, names in own.items()}
     layers = range(whole("num_hidden_layers"))
-    return keys | {"pattern": [blocks["attention" if n % period == offset else "mamba"] for n in layers]}
+    return _by_mixer(keys, ["attention" if n % period == offset else "mamba" for n in layers])
+
+
+def layer_types(interval: int, layers: int) -> list[str]:
+    """Qwen3.5's, where every `interval`-th layer has attention."""
+    return [LAYER_TYPES["deltanet" if (n + 1) % interval else "attention"] for n in range(layers)]
+
+
+def _by_mixer(keys: dict[str, Any], mixers: list[str]) -> dict[str, Any]:
+    """Each mixer's keys go to its layers, as there may be none to read them."""
+    shared = {
+        key: value for key, value in keys.items() if not any(key in own for own in _MIXER_KEYS.values())
+    }
+    own = {kind: {key: keys[key] for key in names if key in keys} for kind, names in _MIXER_KEYS.items()}
+    return shared | {"pattern": [{"mixer": kind} | own[kind] for kind in mixers]}

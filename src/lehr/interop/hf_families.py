@@ -16,6 +16,8 @@ class Family:
     implied: dict[str, Any] = field(default_factory=dict)  # what it always has, in lehr's keys
     fixed: dict[str, Any] = field(default_factory=dict)  # its settings that lehr has in one form only
     transposed: str = ""  # a pattern of the matrices that it stores as [inputs, outputs]
+    # A layer's parameters in the order in which its modules hold them, which numbers an optimizer's state.
+    order: tuple[str, ...] = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
 
 
 _SIZES: Keys = {
@@ -49,6 +51,28 @@ _STACK: Renames = (
     (r"\.ffn\.(\w+)\.", r".mlp.\1_proj."),
 )
 _LLAMA = {"attention": _ATTENTION, "": _STACK}
+_DELTANET: Renames = (
+    (r"\.mixer\.[qkv]\.", ".mixer.in_proj_qkv."),
+    (r"\.mixer\.([zb])\.", r".mixer.in_proj_\1."),
+    (r"\.mixer\.dt_in\.", ".mixer.in_proj_a."),
+    (r"\.[qkv]_conv", ".conv1d.weight"),
+    (r"\.a_log", ".A_log"),
+    (r"\.out_norm\.", ".norm."),
+    (r"\.out\.", ".out_proj."),
+    (r"\.mixer\.", ".linear_attn."),
+)
+_MAMBA_ORDER = ("A_log", ".D", "conv1d", "in_proj", "x_proj", "dt_proj.weight", "dt_proj.bias", "out_proj")
+_DELTANET_ORDER = ("dt_bias", "A_log", "conv1d", ".norm", "out_proj", "_qkv", "proj_z", "proj_b", "proj_a")
+
+QWEN3_5 = "qwen3_5_text"
+DELTANET_KEYS: Keys = {
+    "key_heads": ("linear_num_key_heads", 16),
+    "value_heads": ("linear_num_value_heads", 32),
+    "key_dim": ("linear_key_head_dim", 128),
+    "value_dim": ("linear_value_head_dim", 128),
+    "conv_size": ("linear_conv_kernel_dim", 4),
+}
+LAYER_TYPES = {"attention": "full_attention", "deltanet": "linear_attention"}
 
 FAMILIES = {
     "llama": Family(
@@ -100,6 +124,7 @@ FAMILIES = {
         {"norm": "layer", "positions": "none", "gated": False, "attention_bias": True, "ffn_bias": True},
         {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
         r"\.c_\w+\.weight",
+        ("ln_1", "attn.", "ln_2", "mlp"),
     ),
     "mamba": Family(
         "MambaForCausalLM",
@@ -124,6 +149,7 @@ FAMILIES = {
         },
         {"mixer": "mamba", "ffn_size": 0},
         {"hidden_act": "silu", "use_bias": False, "use_conv_bias": True},
+        order=(".norm", *_MAMBA_ORDER),
     ),
     "jamba": Family(
         "JambaForCausalLM",
@@ -150,5 +176,17 @@ FAMILIES = {
         },
         {"mamba_norms": True, "positions": "none"},
         {"hidden_act": "silu", "num_experts": 1, "mamba_proj_bias": False, "mamba_conv_bias": True},
+        order=("self_attn", *_MAMBA_ORDER, "mamba.", "feed_forward", "input_layernorm", "pre_ff"),
+    ),
+    QWEN3_5: Family(
+        "Qwen3_5ForCausalLM",
+        _ROTARY
+        | DELTANET_KEYS
+        | {"head_dim": ("head_dim", 256), "attention_bias": ("attention_bias", False)}
+        | {"kv_heads": ("num_key_value_heads", 4), "rope_share": ("partial_rotary_factor", 0.25)},
+        {"attention": ((r"\.mixer\.gate\.", ".mixer.q."), *_ATTENTION), "deltanet": _DELTANET, "": _STACK},
+        {"qk_norm": True, "attention_gate": True, "norm": "rms_offset"},
+        {"hidden_act": "silu", "attn_output_gate": True},
+        order=(*_DELTANET_ORDER, *Family.order),
     ),
 }

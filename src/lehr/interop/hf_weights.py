@@ -1,5 +1,6 @@
 """A Hugging Face folder's tensors ↔ lehr's. Both turn halves of a head in RoPE, so no row moves."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,16 +15,19 @@ from lehr.config.run import Export
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, read_json, write_json, write_text, writing_folder
-from lehr.interop.hf_config import OWN_TYPE, mismatch, own_config, to_config
-from lehr.interop.hf_families import FAMILIES
+from lehr.interop.hf_config import OWN_TYPE, mismatch, own_config, text_config, to_config
+from lehr.interop.hf_families import FAMILIES, QWEN3_5
 from lehr.interop.names import renamed
 from lehr.interop.tensors import Names, reading, write_in_turn
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"
 # Buffers that some files hold, and that follow from the config.
 _DERIVED = re.compile(r".*(inv_freq|\.attn\.(masked_)?bias)")
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_LANGUAGE_MODEL, _BESIDE_TEXT = "model.language_model.", ("model.visual.", "mtp.")
 
 
 def their_name(name: str) -> str:
@@ -31,19 +35,19 @@ def their_name(name: str) -> str:
     return renamed(name, [rename for part in FAMILIES["llama"].renames.values() for rename in part])
 
 
-def _names(spec: ModelSpec, model_type: str, prefix: str = "") -> Names:
-    """Without `prefix`, if one is given."""
+def names_in(spec: ModelSpec, model_type: str, prefix: tuple[str, str] = ("", "")) -> Names:
+    """`prefix` is a pattern at the start of the family's names, and what a file has in its place."""
     if model_type == OWN_TYPE:
         return Names(spec, {})
-    family = FAMILIES[model_type]
-    return Names(spec, family.renames | {"": (*family.renames[""], (f"^{prefix}", ""))}, family.transposed)
+    family, wrapper = FAMILIES[model_type], (f"^{prefix[0]}", prefix[1])
+    return Names(spec, family.renames | {"": (*family.renames[""], wrapper)}, family.transposed)
 
 
 def export(
     path: Path,
     spec: ModelSpec,
     weights: Mapping[str, Tensor],
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     context_length: int,
     packing: dict[str, Any],
     *,
@@ -54,10 +58,9 @@ def export(
 ) -> None:
     """`packing` is how documents were joined in training, which `lehr eval` does likewise."""
     config = (own_config if own_format or mismatch(spec) else to_config)(spec, context_length)
-    config |= {f"{role}_token_id": tokenizer.id_of(role) for role in ("bos", "eos", "pad")} | {
-        "lehr": packing
-    }
-    names = _names(spec, config["model_type"])
+    config |= {f"{role}_token_id": tokenizer and tokenizer.id_of(role) for role in ("bos", "eos", "pad")}
+    config |= {"lehr": packing}
+    names = names_in(spec, config["model_type"])
 
     def type_of(name: str) -> torch.dtype:
         found = DTYPES[dtype] if dtype else weights[name].dtype
@@ -79,7 +82,8 @@ def export(
         with writing_folder(path) as folder:
             _write_shards(folder, outline, fetch, shard_bytes)
             write_json(folder / "config.json", config)
-            tokenizer.save(folder)
+            if tokenizer:
+                tokenizer.save(folder)
             if card:
                 write_text(folder / "README.md", card)
             written = {file.name for file in folder.iterdir()}
@@ -100,15 +104,29 @@ def _write_shards(
 
 def read_weights(folder: Path, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     """Each of the spec's tensors under lehr's name. A missing, surplus or misshapen one is refused."""
-    model_type, paths = read_json(folder / "config.json")["model_type"], _weight_files(folder)
-    with reading(paths[0]) as file:  # the first GPT-2s were saved without their head's wrapper
-        is_bare = model_type == "gpt2" and any(key.startswith(("wte.", "h.")) for key in file.keys())  # noqa: SIM118
-    names = _names(spec, model_type, r"transformer\." if is_bare else "")
+    model_type, paths = text_config(read_json(folder / "config.json"))["model_type"], _weight_files(folder)
+    keys = [key for path in paths for key in _keys_in(path)]
+    prefix = "", ""
+    if model_type == "gpt2" and any(key.startswith(("wte.", "h.")) for key in keys):
+        prefix = r"transformer\.", ""  # the first GPT-2s were saved without their head's wrapper
+    elif any(key.startswith(_LANGUAGE_MODEL) for key in keys):
+        prefix = r"model\.", _LANGUAGE_MODEL
+    names = names_in(spec, model_type, prefix)
     found = names.check(paths)
-    for key in sorted(found.keys() - names.parts.keys()):
+    beside = {key for key in found if model_type == QWEN3_5 and key.startswith(_BESIDE_TEXT)}
+    for key in sorted(found.keys() - names.parts.keys() - beside):
         if not (_DERIVED.fullmatch(key) or (spec.tie_embeddings and key == "lm_head.weight")):
             raise Refusal(f"{found[key]} holds `{key}`, for which config.json has no place.")
+    if beside:
+        log.warning(
+            f"Only the text model is read: {len(beside):,} tensors for images and drafts are left out."
+        )
     return names.read(found)
+
+
+def _keys_in(path: Path) -> list[str]:
+    with reading(path) as file:
+        return file.keys()
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -51,9 +51,14 @@ class Names:
         """
         self.parameters, kinds = spec.parameters(), spec.layer_kinds
         self.parts: dict[str, list[str]] = defaultdict(list)
+        self._groups: dict[str, int] = {}  # of rows, in each of which all parts have their turn
         for name in self.parameters:
             own = renames.get(kinds[int(name.split(".")[1])], ()) if name.startswith("blocks.") else ()
-            self.parts[renamed(name, [*own, *renames.get("", ())])].append(name)
+            self.parts[key := renamed(name, [*own, *renames.get("", ())])].append(name)
+            if (
+                ".mixer.gate." in name and len(self.parts[key]) > 1
+            ):  # each head's query is followed by its gate
+                self._groups[key] = spec.block(int(name.split(".")[1])).mixer.independent_parts(0)[0]
         self._transposed = {key for key in self.parts if transposed and re.search(transposed, key)}
 
     def join(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -62,7 +67,17 @@ class Names:
 
     def joined(self, key: str, weights: Mapping[str, Tensor]) -> Tensor:
         parts = [weights[name].detach().cpu() for name in self.parts[key] if name in weights]
-        return self._turned(key, torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
+        if len(parts) > 1:
+            grouped = [part.unflatten(0, (self._groups.get(key, 1), -1)) for part in parts]
+            parts = [torch.cat(grouped, 1).flatten(0, 1)]
+        return self._turned(key, parts[0]).contiguous()
+
+    def split(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """The inverse of `joined`."""
+        names, groups = self.parts[key], self._groups.get(key, 1)
+        rows = [self.parameters[name].shape[0] // groups for name in names]
+        parts = self._turned(key, tensor).unflatten(0, (groups, -1)).split(rows, 1)
+        return zip(names, (part.flatten(0, 1) for part in parts), strict=True)
 
     def check(self, paths: Iterable[Path]) -> dict[str, Path]:
         """From the headers alone, refuses a missing or misshapen tensor. Returns the file of every key."""
@@ -85,10 +100,9 @@ class Names:
 
     def read(self, found: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
         """Under lehr's names. A file is opened anew for each, so that what has been read leaves memory."""
-        for key, names in self.parts.items():
+        for key in self.parts:
             with reading(found[key]) as file:
-                rows = [self.parameters[name].shape[0] for name in names]
-                yield from zip(names, self._turned(key, file.get_tensor(key)).split(rows), strict=True)
+                yield from self.split(key, file.get_tensor(key))
 
     def shape(self, key: str) -> tuple[int, ...]:
         shapes = [self.parameters[name].shape for name in self.parts[key]]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lehr.config.optimizer import ZLoss
 from lehr.config.values import IGNORED
 
 # Logits in one chunk. A CPU wants them in its cache; a GPU wants few, large products.
@@ -42,6 +43,23 @@ def chunk_loss_in_place(logits: Tensor, targets: Tensor, supervised: Tensor) -> 
     if losses.max() > 80:
         raise FloatingPointError("a target's probability is too small for its logarithm")
     return losses * supervised, probabilities.scatter_(1, targets, likelihood - 1)
+
+
+def chunk_loss_with_z(
+    z_loss: ZLoss, logits: Tensor, targets: Tensor, supervised: Tensor
+) -> tuple[Tensor, Tensor]:
+    wide = logits.float()
+    total = wide.logsumexp(1, keepdim=True)
+    extra, factor = z_terms(z_loss, total, wide.amax(1, keepdim=True))
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    gradient = ((wide - total).exp() * factor - is_target.float()).to(logits.dtype)
+    return (total - wide.gather(1, targets) + extra) * supervised, gradient
+
+
+def z_terms(z_loss: ZLoss, total: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    """From the logits' log-sum-exp: what the loss gains, and the factor on the gradient's probabilities."""
+    z = total - largest if z_loss.shifted else total
+    return z_loss.weight * z.square(), 1 + 2 * z_loss.weight * z
 
 
 def chunk_rows(vocab_size: int, device_type: str) -> int:

@@ -1,5 +1,6 @@
 """Attention as a mixer: `forward(x, layout, cache)`, with a cache of its own making."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -7,7 +8,7 @@ from lehr.config import ModelSpec
 from lehr.config.blocks import AttentionSpec
 from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.pointwise import rotate
-from lehr.model.layers import Dropout, Linear, RMSNorm
+from lehr.model.layers import Dropout, Linear, make_norm
 from lehr.model.layout import Layout
 
 
@@ -42,20 +43,21 @@ class Attention(nn.Module):
         self.k = Linear(width, own.kv_heads * own.head_dim, own.bias)
         self.v = Linear(width, own.kv_heads * own.head_dim, own.bias)
         self.out = Linear(own.heads * own.head_dim, width, own.out_bias)
-        norm = RMSNorm if own.qk_norm else nn.Identity
-        self.q_norm, self.k_norm = norm(own.head_dim, block.norm.eps), norm(own.head_dim, block.norm.eps)
+        self.gate = Linear(width, own.heads * own.head_dim, own.bias) if own.gate else None
+        self.q_norm, self.k_norm = (make_norm(block.qk_norm, own.head_dim) for _ in "qk")
 
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache()
 
     def forward(self, x: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q, self.k, self.v))
-        return self.out(self.attend(self.q_norm(q), self.k_norm(k), v, layout, cache).flatten(2))
+        mixed = self.attend(self.q_norm(q), self.k_norm(k), v, layout, cache).flatten(2)
+        return self.out(mixed if self.gate is None else mixed * self.gate(x).sigmoid())
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, cache: KeyValueCache | None) -> Tensor:
         """All that looks across positions. Tensors are [rows, length, heads, head_dim]."""
         if layout.cos is not None and layout.sin is not None:
-            q, k = rotate(q, layout.cos, layout.sin), rotate(k, layout.cos, layout.sin)
+            q, k = _rotated(q, layout.cos, layout.sin), _rotated(k, layout.cos, layout.sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
@@ -65,3 +67,11 @@ class Attention(nn.Module):
         else:
             mixed = attention(q, k, v, layout.mask, layout.kernels.attention or "portable")
         return mixed.transpose(1, 2)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """As many of a head's first channels as there are angles."""
+    if (width := cos.shape[-1]) == x.shape[-1]:
+        return rotate(x, cos, sin)
+    turned, rest = x.split([width, x.shape[-1] - width], -1)
+    return torch.cat([rotate(turned, cos, sin), rest], -1)

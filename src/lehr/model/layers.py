@@ -57,9 +57,10 @@ class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
         self.weight = empty(vocab_size, width)
+        self.padding_id: int | None = None  # its row learns nothing from being looked up
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        return F.embedding(ids, self.weight, self.padding_id)
 
 
 class Dropout(nn.Module):
@@ -80,6 +81,13 @@ class RMSNorm(nn.Module):
         return rms_norm(x.float(), self.weight, self.eps).to(x.dtype)
 
 
+class OffsetRMSNorm(RMSNorm):
+    """Its gain is 1 + weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x.float(), 1 + self.weight, self.eps).to(x.dtype)
+
+
 class LayerNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -90,7 +98,8 @@ class LayerNorm(nn.Module):
 
 
 def make_norm(spec: NormSpec, width: int) -> nn.Module:
-    return {"rms": RMSNorm, "layer": LayerNorm, "none": nn.Identity}[spec.kind](width, spec.eps)
+    kinds = {"rms": RMSNorm, "rms_offset": OffsetRMSNorm, "layer": LayerNorm, "none": nn.Identity}
+    return kinds[spec.kind](width, spec.eps)
 
 
 class FeedForward(nn.Module):

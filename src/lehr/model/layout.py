@@ -20,7 +20,7 @@ class Layout:
     positions: Tensor  # [rows or 1, length], counted from the start of the row or isolated document
     documents: Tensor | None  # [rows, length]: each position's document, if documents are isolated
     mask: Tensor | BlockMask | None = None  # attention's, unless it is plain causal
-    cos: Tensor | None = None  # [rows or 1, length, 1, head_dim], of the rotary angles
+    cos: Tensor | None = None  # [rows or 1, length, 1, rope_dim], of the rotary angles
     sin: Tensor | None = None  # likewise, with the first half negated
     keys: Tensor | None = None  # [rows], which seed this layer's dropout
     kernels: Kernels = field(default_factory=Kernels)
@@ -61,7 +61,7 @@ class Layout:
 def _rotation(mixer: AttentionSpec, positions: Tensor) -> tuple[Tensor | None, Tensor | None]:
     if mixer.rope_base is None:
         return None, None
-    exponents = torch.arange(0, mixer.head_dim, 2, device=positions.device).float() / mixer.head_dim
+    exponents = torch.arange(0, mixer.rope_dim, 2, device=positions.device).float() / mixer.rope_dim
     angles = positions[:, :, None, None].float() * _scaled(
         1.0 / mixer.rope_base**exponents, mixer.rope_scaling
     )

@@ -1,7 +1,5 @@
 """Mamba (Gu and Dao, 2023) as a mixer: a short causal convolution, a selective scan, and a gate."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,14 +10,7 @@ from lehr.kernels import portable_scan
 from lehr.kernels.scan import selective_scan
 from lehr.model.layers import Linear, RMSNorm, empty
 from lehr.model.layout import Layout
-
-
-@dataclass
-class RecurrentState:
-    """All that generation keeps, however long the text."""
-
-    recent: Tensor | None = None  # [rows, conv_size - 1, channels]: the convolution's last inputs
-    scan: Tensor | None = None  # [rows, state, channels]
+from lehr.model.recurrence import RecurrentState, convolve
 
 
 class Mamba(nn.Module):
@@ -46,7 +37,8 @@ class Mamba(nn.Module):
 
     def mix(self, inputs: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
         """All that looks across positions. Channels meet only in `select`."""
-        u = F.silu(self._convolve(inputs, layout, cache)).to(inputs.dtype)
+        filters = self.channels_of(self.conv_weight), self.channels_of(self.conv_bias)
+        u = F.silu(convolve(inputs, *filters, layout, cache)).to(inputs.dtype)
         dt, B, C = self.select(u).split(self.sizes, -1)
         dt = F.linear(self.dt_in_norm(dt), self.channels_of(self.dt_out.merged()))
         delta, A = F.softplus(dt + self.channels_of(self.dt_bias)), -self.channels_of(self.a_log).exp()
@@ -69,21 +61,3 @@ class Mamba(nn.Module):
     def channels_of(self, weight: Tensor, dim: int = 0) -> Tensor:
         """The part that belongs to the channels that `mix` is given, which here are all."""
         return weight
-
-    def _convolve(self, x: Tensor, layout: Layout, cache: RecurrentState | None) -> Tensor:
-        """As a sum of shifted copies, so that each can stop at a document's start."""
-        length, taps = x.shape[1], self.channels_of(self.conv_weight)[:, 0].T.contiguous()
-        reach = len(taps) - 1
-        if cache is None or cache.recent is None:
-            padded = F.pad(x, (0, 0, reach, 0))
-        else:
-            padded = torch.cat([cache.recent, x], 1)
-        if cache is not None:
-            cache.recent = padded[:, length:].clone()
-        total = torch.addcmul(self.channels_of(self.conv_bias), x, taps[reach])
-        for tap in range(reach):
-            earlier = padded[:, tap : tap + length]
-            if layout.documents is not None:
-                earlier = earlier * (layout.positions >= reach - tap)[..., None]
-            total = torch.addcmul(total, earlier, taps[tap])
-        return total

@@ -14,11 +14,16 @@ from lehr.config import ModelSpec
 from lehr.config.run import Kernels
 from lehr.kernels.dropout import subkeys
 from lehr.model.attention import Attention
+from lehr.model.deltanet import DeltaNet
 from lehr.model.layers import Dropout, Embedding, FeedForward, Linear, empty, make_norm
 from lehr.model.layout import Layout
 from lehr.model.mamba import Mamba
 
-MIXERS: dict[str, type[Attention | Mamba]] = {"attention": Attention, "mamba": Mamba}
+MIXERS: dict[str, type[Attention | Mamba | DeltaNet]] = {
+    "attention": Attention,
+    "mamba": Mamba,
+    "deltanet": DeltaNet,
+}
 
 
 @dataclass

@@ -17,6 +17,7 @@ from lehr.config.treatment import Treatment
 from lehr.optim.adamw import AdamW
 from lehr.optim.guard import Guard
 from lehr.optim.muon import Muon
+from lehr.optim.sgd import SGD
 
 MAX_STACK_ELEMENTS = 2**27  # bounds the working memory of one Muon stack
 
@@ -55,7 +56,7 @@ class Optimizer:
             forms = tuple(self._form(name) for name in names if treatments[name].name == "muon")
             alike[replace(treatments[first], joined=None), forms].append(names)
 
-        self.groups: list[tuple[float, AdamW | Muon]] = []
+        self.groups: list[tuple[float, AdamW | Muon | SGD]] = []
         for (treatment, forms), stack in alike.items():
             elements = sum(math.prod(form.shape) for form in forms)
             size = max(1, MAX_STACK_ELEMENTS // elements) if forms else len(stack)
@@ -103,11 +104,13 @@ def _group(
     treatment: Treatment,
     settings: run.Optimizer,
     dtype: torch.dtype,
-) -> AdamW | Muon:
+) -> AdamW | Muon | SGD:
     if treatment.name == "muon":
         assert settings.momentum is not None and settings.muon_scaling, "the run is not resolved"
         recipe = settings.momentum, settings.momentum_warmup or 0, settings.muon_scaling
         whole = (sum(form.shape[0] for form in forms), forms[0].shape[1]) if forms[0].sharing else None
         return Muon(members, treatment.weight_decay, *recipe, dtype, len(forms), treatment.transpose, whole)
+    if treatment.name == "sgd":
+        return SGD(members, treatment.weight_decay)
     assert settings.betas, "the run is not resolved"
     return AdamW(members, treatment.weight_decay, settings.betas, settings.eps)

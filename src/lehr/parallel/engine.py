@@ -84,7 +84,7 @@ class Engine:
         assert run.precision and run.micro_batch
         with self.device:
             self.model = model_for(run, spec)
-        self.scorer = Scorer(self.model, run.precision, run.micro_batch)
+        self.scorer = Scorer(self.model, run.precision, run.micro_batch, z_loss=run.z_loss)
         trained: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
         settings = treatments_in(run, spec), run.optimizer, run.guard.skip_spikes, self.scorer.dtype
         self.optimizer = Optimizer(trained, *settings)
@@ -173,7 +173,7 @@ class Engine:
 def model_for(run: Run, spec: ModelSpec) -> Transformer:
     """With adapters, frozen parameters and recomputation, and no values yet."""
     model, trained = Transformer(spec), trainable(run, spec)
-    model.kernels = run.kernels
+    model.kernels, model.embedding.padding_id = run.kernels, run.padding_id
     add_adapters(model, run.lora)
     recompute(model, run.recompute)
     for name, weight in model.named_parameters():

@@ -12,7 +12,15 @@ from lehr.model import Layout, Transformer
 from lehr.model.transformer import Block
 
 # What `selective` keeps: the results of products, attention and scans, and of exchanges between devices.
-_COSTLY = ("mm", "addmm", "scan", "flex_attention", "reduce_scatter_tensor", "all_to_all_single")
+_COSTLY = (
+    "mm",
+    "addmm",
+    "scan",
+    "delta_carry",
+    "flex_attention",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+)
 
 
 def _policy(context: Any, operator: Any, *arguments: Any, **keywords: Any) -> CheckpointPolicy:

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lehr.config.optimizer import ZLoss
 from lehr.config.values import IGNORED, TokenCount, rows_per_pass
 from lehr.data.batches import Batch
-from lehr.kernels.head_loss import ChunkLoss, chunk_loss, chunk_loss_in_place, head_loss
+from lehr.kernels.head_loss import ChunkLoss, chunk_loss, chunk_loss_in_place, chunk_loss_with_z, head_loss
 from lehr.model import Transformer
 from lehr.parallel.hardware import keep_freed_memory
 
@@ -25,11 +27,13 @@ class Scorer:
         precision: str,
         micro_batch: int | TokenCount,
         device: torch.device | None = None,
+        z_loss: ZLoss | None = None,
     ) -> None:
         self.model, self.micro_batch = model, micro_batch
         self.device = device or model.head_weight.device
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.chunk_loss: ChunkLoss = chunk_loss_in_place if self.device.type == "cpu" else chunk_loss
+        self._z_loss: ChunkLoss | None = partial(chunk_loss_with_z, z_loss) if z_loss else None
         self.is_compiled = False
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -43,7 +47,13 @@ class Scorer:
             block.compile(dynamic=False, fullgraph=True)
         if self.device.type != "cpu":
             self.chunk_loss = torch.compile(self.chunk_loss, dynamic=False, fullgraph=True)
+            self._z_loss = self._z_loss and torch.compile(self._z_loss, dynamic=False, fullgraph=True)
         self.is_compiled = True
+
+    @property
+    def loss_of(self) -> ChunkLoss:
+        """Only training has a z-loss."""
+        return self._z_loss if self._z_loss and torch.is_grad_enabled() else self.chunk_loss
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -72,7 +82,7 @@ class Scorer:
             is_sparse = starts is not None and 0 < len(counted) < SPARSE_SHARE * targets.numel()
             if is_sparse and self.device.type == "cpu":  # a GPU's compiled loss needs one shape
                 hidden, targets = (x.flatten(0, 1)[self._placed(counted)] for x in (hidden, targets))
-            yield head_loss(hidden, model.head_weight, targets, self.dtype, self.chunk_loss, model.head_bias)
+            yield head_loss(hidden, model.head_weight, targets, self.dtype, self.loss_of, model.head_bias)
 
     def row_losses(self, batch: Batch) -> Tensor:
         """Each row's summed loss, in one pass. It is for rows with few targets."""

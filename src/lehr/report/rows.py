@@ -1,4 +1,4 @@
-"""A step's rows as text."""
+"""A step's rows as text or, without a tokenizer, as ids."""
 
 from itertools import groupby
 from typing import Any
@@ -11,7 +11,7 @@ from lehr.report import terminal
 from lehr.text import printable
 
 
-def print_rows(step: dict[str, Any], tokenizer: Tokenizer) -> None:
+def print_rows(step: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     """What the loss counts is green in a terminal. The rest is dim there, and elsewhere between ⟦ and ⟧."""
     console = terminal.console()
     console.print(printable(f"step {step['step']}, phase {step['phase']}, lr {step['lr']:.3g}"), style="bold")
@@ -23,7 +23,8 @@ def print_rows(step: dict[str, Any], tokenizer: Tokenizer) -> None:
         # A token counts when it is the target of the position before it.
         tokens = zip(row["input_ids"], [not row.get("has_samples"), *counted], strict=False)
         for is_counted, stretch in groupby(tokens, key=lambda token: token[1]):
-            part = printable(tokenizer.decode([token for token, _ in stretch]))
+            ids = [token for token, _ in stretch]
+            part = printable(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)
             text.append(
                 part if is_counted or console.is_terminal else f"⟦{part}⟧", "green" if is_counted else "dim"
             )

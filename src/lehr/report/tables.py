@@ -37,7 +37,9 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Weights": plan["base"],
         "Trained": _trained_line(plan),
         "Chat": plan["chat"] and ", ".join(f"{key} {value}" for key, value in plan["chat"].items()),
-        "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}",
+        "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}"
+        if tokenizer["size"]
+        else f"none; the model has {plan['model']['vocab_size']:,} ids",
         "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
         "Device": device_line(plan),
         "Layout": layout_line(plan),
@@ -137,7 +139,7 @@ def print_sources(plan: dict[str, Any]) -> None:
 
 def model_line(spec: dict[str, Any], parameters: int, kinds: Sequence[str] = ()) -> str:
     facts = [f"{spec['layers']} layers of width {spec['hidden_size']}"]
-    if "mamba" in kinds:
+    if set(kinds) - {"attention"}:
         facts[0] += f" ({', '.join(f'{number} {kind}' for kind, number in Counter(kinds).items())})"
     heads = (f"{b['heads']} heads ({b['kv_heads']} KV)" for b in spec.get("pattern", [spec]) if "heads" in b)
     return f"{parameters:,} parameters: {', '.join([*facts, *dict.fromkeys(heads)])}"
@@ -191,12 +193,14 @@ def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None
 
 def _phase_row(phase: dict[str, Any]) -> list[str]:
     lr = phase["lr"]
-    decay = f"{lr['decay']} to {lr['final'] * lr['peak']:.3g}" if "final" in lr else "constant"
+    floor = lr["final"] * lr["peak"] if "final" in lr else lr.get("floor")
+    decay = "constant" if floor is None else f"{lr['decay']} to {floor:.3g}"
+    rows = phase["tokens_per_step"] // phase["seq_len"]
     return [
         phase["name"],
         f"{phase['steps']:,}",
         count(phase["tokens"]),
-        f"{phase['tokens_per_step'] // phase['seq_len']} x {phase['seq_len']}",
+        f"{rows}{' samples' * bool(phase.get('samples_per_step'))} x {phase['seq_len']}",
         f"{lr['peak']:.3g}, {decay}",
         ", ".join(f"{name} {100 * share:.3g}%" for name, share in phase["mix"].items()),
     ]

@@ -52,7 +52,8 @@ def _create(
 ) -> None:
     step, record = checkpoint.describe()
     run = _cooled_down(record.run, step, tokens)
-    run = replace(run, output=str(folder.path), tokenizer=TokenizerSetting(str(folder.tokenizer)))
+    tokenizer = TokenizerSetting(str(folder.tokenizer)) if checkpoint.has_tokenizer else run.tokenizer
+    run = replace(run, output=str(folder.path), tokenizer=tokenizer)
     # Speed settings are left open, since the branch may run on another machine.
     asked = replace(
         run,
@@ -72,8 +73,9 @@ def _create(
         new.write_status("stopped", step)
         write_json(path / BRANCH, identity | {"run": run_to_mapping(asked)})
         shutil.copytree(checkpoint.path, new.checkpoint(step).path)
-        new.tokenizer.mkdir()
-        Tokenizer.load(checkpoint.path).save(new.tokenizer)
+        if checkpoint.has_tokenizer:
+            new.tokenizer.mkdir()
+            Tokenizer.load(checkpoint.path).save(new.tokenizer)
         if parent.metrics.exists():
             shutil.copyfile(parent.metrics, new.metrics)
             keep_until(new.metrics, step)

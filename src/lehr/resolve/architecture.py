@@ -59,13 +59,21 @@ def with_architecture(run: Run) -> Run:
     return replace(run, model=replace(model, vocab_size=run.model.vocab_size), tokenizer=tokenizer)
 
 
-def continuing(model: Model, base: SavedModel) -> Model:
+def continuing(model: Model, base: SavedModel, may_drop_layers: bool = False) -> Model:
     """The weights' architecture, with the keys that may differ from it."""
     with in_model():
         spec = model.over(Model.of(base.spec)).spec()
         for key, (theirs, _) in differences(base.spec, spec).items():
-            if key not in FREE_KEYS and not (key == "vocab_size" and spec.vocab_size > base.spec.vocab_size):
+            is_free = {
+                "vocab_size": spec.vocab_size > base.spec.vocab_size,
+                "layers": may_drop_layers and spec.layers < base.spec.layers,
+            }
+            if not is_free.get(key, key in FREE_KEYS):
                 raise Refusal(f"the weights of {base.reference} have {theirs}. Remove this key.", key)
+    if spec.layers < base.spec.layers:
+        log.warning(
+            f"Only the first {spec.layers} of the {base.spec.layers} layers of {base.reference} are used."
+        )
     return Model.of(spec, model.base)
 
 

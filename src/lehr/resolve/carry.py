@@ -25,7 +25,7 @@ def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:
         for name, phase in zip(run.phase_names, run.phases, strict=True)
     )
     sizes = chosen(asked, resolved, "chunk_length", "tokens_per_step")
-    if all(phase.tokens_per_step for phase in phases):
+    if run.samples_per_step or all(phase.tokens_per_step or phase.samples_per_step for phase in phases):
         sizes.pop("tokens_per_step", None)
     evaluation = filled(run.eval, **chosen(asked.eval, resolved.eval, "every", "tokens"))
     return replace(
@@ -55,8 +55,9 @@ def chosen(asked: Any, resolved: Any, *keys: str) -> dict[str, Any]:
 
 def _phase(phase: Phase, run: Run, asked: Phase, resolved: Phase, keeps_mix: bool) -> Phase:
     """A mix that is left open takes in a new source, as long as its phase has steps to go."""
-    keys = ["seq_len"] if run.tokens_per_step else ["seq_len", "tokens_per_step"]
-    keys += ["mix"] if keeps_mix and (resolved.mix or {}).keys() <= run.sources.keys() else []
+    keys = ["seq_len"] if run.tokens_per_step or run.samples_in(phase) else ["seq_len", "tokens_per_step"]
+    if keeps_mix and phase.sources == asked.sources and (resolved.mix or {}).keys() <= run.sources.keys():
+        keys, phase = [*keys, "mix"], replace(phase, sources=None)
     keys += [] if phase.has_budget or asked.has_budget else ["steps"]
     phase = filled(phase, **chosen(asked, resolved, *keys))
     return replace(phase, lr=phase.lr and _schedule(phase.lr, asked.lr, resolved.lr))
@@ -67,7 +68,9 @@ def _schedule(schedule: Schedule, asked: Schedule | None, resolved: Schedule | N
         return schedule
     asked = asked or Schedule()
     keys = () if schedule.decay == asked.decay else ("peak", "warmup")
-    return filled(schedule, **chosen(asked, resolved, *keys))
+    others = {"warmup": schedule.warmup_ratio, "final": schedule.floor}
+    kept = {key: value for key, value in chosen(asked, resolved, *keys).items() if others.get(key) is None}
+    return filled(schedule, **kept)
 
 
 def _optimizer(optimizer: Optimizer, asked: Optimizer, resolved: Optimizer) -> Optimizer:
@@ -103,6 +106,8 @@ def _sources(
     for name in sources.keys() & asked.keys():
         if (sources[name].hub, sources[name].revision) == (asked[name].hub, asked[name].revision):
             pinned[name] = replace(sources[name], revision=resolved[name].revision)
-        if sources[name] == asked[name]:  # and a hub's file is not fetched again to see its kind
+        if (
+            sources[name] == asked[name] and not asked[name].kind
+        ):  # and a hub's file is not fetched again to see its kind
             pinned[name] = replace(pinned[name], kind=resolved[name].kind or "text")
     return pinned

@@ -1,8 +1,10 @@
 """All the text of a run: training and evaluation sources, with the tokenizer that they are stored under."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lehr.config import Plan, Run
 from lehr.config.run import Chat, Source
@@ -17,6 +19,7 @@ from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
 from lehr.resolve.sources import SourceData, about
+from lehr.resolve.token_sources import TokenData
 from lehr.resolve.tokenizer import for_scoring, open_tokenizer, with_chat
 
 log = logging.getLogger(__name__)
@@ -33,30 +36,36 @@ class HeldOut:
 
 
 class Corpus:
-    def __init__(self, run: Run, may_estimate: bool) -> None:
-        """Lists the files; `open` tokenizes them."""
+    def __init__(self, run: Run, may_estimate: bool, given: Mapping[str, Any] | None = None) -> None:
+        """Lists the files; `open` tokenizes them. `given` has the sources that a program passes."""
         self.cache, self.may_estimate = Cache(run.cache), may_estimate
-        self.tokenizer: Tokenizer | None = None  # None only in a plan, if it is yet to be trained
+        self.tokenizer: Tokenizer | None = None  # None without text, or in a plan if it is yet to be trained
         self.vocab_size: int | None = None
         self.chat: Chat | None = None  # with its template chosen, if there are samples
         self.added_tokens = 0
         is_tuning = bool(run.model and run.model.pretrained)
 
         def find(section: str, sources: dict[str, Source], buckets: int) -> dict[str, SourceData]:
-            return {
-                name: SourceData.find(
-                    f"{section}.{name}", source, buckets, run.seed, self.cache, not may_estimate, is_tuning
-                )
-                for name, source in sources.items()
-            }
+            found = {}
+            for name, source in sources.items():
+                listing = f"{section}.{name}", source, buckets, run.seed
+                ready = TokenData.find_tokens(*listing, (given or {}).get(name))
+                found[name] = ready or SourceData.find(*listing, self.cache, not may_estimate, is_tuning)
+            return found
 
         self.training = find("sources", run.sources, run.eval.holdout_buckets)
         self.evaluation = find("eval.sources", run.eval.sources, 0) if run.eval.enabled else {}
+        self._count_by_sample(run)
         self.questions = {}
         for name, source in run.eval.choices.items() if run.eval.enabled else ():
             with about(f"eval.choices.{name}"):
                 self.questions[name] = read_questions(source)
         self.all = [*self.training.values(), *self.evaluation.values()]
+        self.ready = [data for data in self.all if isinstance(data, TokenData)]
+        self._texts = [data for data in self.all if not isinstance(data, TokenData)]
+        may_have_samples = any(source.kind == "instructions" for source in run.sources.values())
+        self._takes_chat = may_have_samples or any(d.source.has_samples or d.unreachable for d in self._texts)
+        self.has_text = bool(self._texts or self.questions)
         self.warnings = [
             f"{data.key}: its files, size and fields are not checked: {data.unreachable}"
             for data in self.all
@@ -66,6 +75,10 @@ class Corpus:
     @property
     def fingerprints(self) -> dict[str, str]:
         return {name: data.fingerprint for name, data in self.training.items()}
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        return self.tokenizer.fingerprint if self.tokenizer else ""
 
     @property
     def template_fingerprint(self) -> str:
@@ -80,11 +93,13 @@ class Corpus:
 
     def open(self, run: Run, kept_tokenizer: Path | None) -> None:
         """Gets the tokenizer, and stores samples and local text. A hub's text waits for the plan."""
-        training = list(self.training.values())
+        assert run.tokenizer
+        training = [data for data in self.training.values() if not isinstance(data, TokenData)]
         may_train = all(self._is_worth_storing(data) for data in training)
         self.tokenizer = open_tokenizer(run, kept_tokenizer, training, self.cache, may_train)
-        assert run.tokenizer
-        self.vocab_size, self.chat = run.tokenizer.train, run.chat
+        self.vocab_size, self.chat = run.tokenizer.train, run.chat if run.tokenizer.train else None
+        if run.chat and not self._takes_chat:
+            raise Refusal("has no effect, as no source has samples. Remove it.", "chat")
         if self.tokenizer is None:
             return
         with_samples, own_size = [data for data in self.all if data.source.has_samples], self.tokenizer.size
@@ -94,19 +109,24 @@ class Corpus:
             encoding = self.tokenizer
         elif with_samples:
             encoding, self.chat = for_scoring(encoding, run.chat or Chat())
-        elif run.chat:
-            raise Refusal("has no effect, as no source has samples. Remove it.", "chat")
+        else:
+            self.chat = None
         self.vocab_size, self.added_tokens = self.tokenizer.size, self.tokenizer.size - own_size
-        bos = self.tokenizer.leading_ids if run.separators == "bos_eos" else []
+        bos = self.tokenizer.leading_ids if run.separators != "eos" else []
         self._preparer = Preparer(self.cache, encoding, bos)
         for data in self.all:
             data.open_stored(self._preparer)
-        whole = [d for d in self.all if (d.source.has_samples or not d.source.hub) and not d.is_exact]
+        whole = [data for data in self.all if data.is_stored_whole and not data.is_exact]
         self._check_room(sum(data.estimated_tokens for data in whole))
         for data in filter(self._is_worth_storing, whole):
             data.store(self._preparer)
-        for data in (data for data in with_samples if data.is_exact):
+        for data in (d for d in self._texts if d.is_exact and (d.source.has_samples or d.by_sample)):
             data.pack(self.chat or Chat(), self.tokenizer, run.seed)
+
+    def admit(self, run: Run, vocab_size: int) -> None:
+        """Checks the ids that are there already against the model's table, as it does all that are read."""
+        for data in self.ready:
+            data.admit(vocab_size, run.isolate_documents, self.tokenizer.eos_id if self.tokenizer else None)
 
     def pass_tokens(self, run: Run) -> dict[str, int]:
         """Each source's length. One whose epochs are counted is stored whole, so that the count is exact."""
@@ -114,7 +134,7 @@ class Corpus:
         for name in {name for phase in run.phases if phase.epochs for name in phase.mix or ()}:
             if self.training[name].unreachable:
                 raise Refusal("its epochs cannot be counted without the hub.", self.training[name].key)
-            if not self.may_estimate:
+            if not (self.may_estimate or self.training[name].is_exact):
                 self.training[name].store(self._preparer)
         return {name: data.pass_tokens(run.chunk_length) for name, data in self.training.items()}
 
@@ -136,7 +156,7 @@ class Corpus:
         if not self.may_estimate:
             for name, data in remote.items():
                 data.store(self._preparer, taken[name], chunk_length)
-            for data in self.evaluation.values():
+            for data in (data for data in self.evaluation.values() if not data.is_exact):
                 data.store(self._preparer, tokens=0)
         for name, data in self.training.items():
             if not taken[name]:
@@ -159,7 +179,7 @@ class Corpus:
         """In tokens of the plan. For samples, that is their rows in the first phase that takes any."""
         data, first = self.training[name], next((p for p in plan.phases if name in p.mix.names), None)
         if data.samples and first:
-            rows = len(data.samples.training.table(first.seq_len).rows)
+            rows = len(data.samples.training.table(first.seq_len, first.by_sample).rows)
             return first.seq_len * rows_per_pass(rows, first.rows_per_step, len(first.mix.names) == 1)
         return data.pass_tokens(run.chunk_length or 1)
 
@@ -202,12 +222,23 @@ class Corpus:
         shares = {name: weights.get(name, 0) / total if total else 1 / len(usable) for name in usable}
         return [HeldOut(name, part, shares[name], lengths.get(name)) for name, part in usable.items()]
 
+    def _count_by_sample(self, run: Run) -> None:
+        for name in sorted(run.sources_of(by_sample=True)):
+            data = self.training[name]
+            data.by_sample, is_text = True, not (data.source.has_samples or data.source.has_tokens)
+            if is_text:
+                data.source.refuse_keys(
+                    ("shuffle_window", "tokens_per_pass"), "has no effect on samples", data.key
+                )
+            if is_text and name in run.sources_of(by_sample=False):
+                problem = "is text, which steps cannot take both by samples and by tokens."
+                raise Refusal(f"{problem} Name its files a second time for the other phases.", data.key)
+
     def _is_worth_storing(self, data: SourceData) -> bool:
         if not self.may_estimate:
             return True
         size = sum(file.size for segment in data.segments for file in segment.inputs)
-        is_stored_whole = data.source.has_samples or not data.source.hub
-        return is_stored_whole and bool(data.segments) and size < EXACT_BELOW_BYTES
+        return data.is_stored_whole and bool(data.segments) and size < EXACT_BELOW_BYTES
 
     def _check_room(self, tokens: int) -> None:
         needed = tokens * (2 if (self.vocab_size or 0) <= 2**16 else 4)

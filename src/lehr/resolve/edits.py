@@ -18,7 +18,20 @@ from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-FIXED = ("seed", "model", "separators", "isolate_documents", "chunk_length", "optimizer", "freeze", "lora")
+FIXED = (
+    "seed",
+    "model",
+    "separators",
+    "isolate_documents",
+    "chunk_length",
+    "optimizer",
+    "freeze",
+    "lora",
+    "init",
+    "take_over",
+    "z_loss",
+    "padding_id",
+)
 LABEL_KEYS = [f"model.{label}" for label in LABELS]
 SCHEDULED = ("phases", "lr", "tokens_per_step")  # what the history may hold in another form
 
@@ -60,7 +73,7 @@ def check_data(request: Run, data: dict[str, str], record: Record, step: int) ->
         key = f"sources.{name}"
         if name not in request.sources:
             raise PastChanged(key, "this source is gone (a weight of 0 retires it)", step)
-        for order in ("shuffle", "shuffle_window", "tokens_per_pass"):
+        for order in ("shuffle", "shuffle_window", "tokens_per_pass", "seed"):
             if getattr(request.sources[name], order) != getattr(earlier.sources[name], order):
                 raise PastChanged(f"{key}.{order}", "this has changed", step)
         if data[name] != record.data[name]:
@@ -147,6 +160,7 @@ def _standalone(phase: PlannedPhase, skipped: int, steps: int) -> Phase:
         mix=phase.weights,
         lr=replace(schedule, length=None) if schedule.length == schedule.offset + steps else schedule,
         reset_optimizer=phase.reset_optimizer and not skipped,
+        samples_per_step=phase.rows_per_step if phase.by_sample else None,
     )
 
 
@@ -155,7 +169,7 @@ def _check_phase(index: int, earlier: Run, request: Run, step: int) -> None:
     if index >= len(request.phases):
         raise PastChanged("phases", f"the phase `{earlier.phase_names[index]}` is gone", step)
     before, after = Plan(earlier).phases[index], Plan(request).phases[index]
-    fixed = {"name", "seq_len", "reset_optimizer"}
+    fixed = {"name", "seq_len", "reset_optimizer", "samples_per_step"}
     if before.last_step < step or after.last_step < step:
         fixed |= {"steps"}
     if after.last_step <= step:

@@ -7,8 +7,11 @@ from dataclasses import replace
 
 from lehr.config import ModelSpec, Run
 from lehr.config.run import Chat, Phase
+from lehr.config.trainable import condensed
 from lehr.data.samples import Samples, rows_per_pass
 from lehr.errors import Refusal
+from lehr.interop.hf_config import nearest_type
+from lehr.interop.hf_weights import names_in
 from lehr.resolve.sources import SourceData
 
 log = logging.getLogger(__name__)
@@ -43,6 +46,18 @@ def with_lora(run: Run, spec: ModelSpec, has_new_tokens: bool) -> Run:
     return replace(run, lora=replace(lora, alpha=lora.scale * lora.rank, train=train))
 
 
+def with_frozen(run: Run, spec: ModelSpec) -> Run:
+    """`freeze_hf` becomes a part of `freeze`."""
+    if not run.freeze_hf:
+        return run
+    parts, frozen = names_in(spec, nearest_type(spec)).parts, set()
+    for text in run.freeze_hf:
+        if not (found := {name for key, names in parts.items() if text in key for name in names}):
+            log.warning(f"No parameter's name contains `{text}`, so that freezes nothing.")
+        frozen |= found
+    return replace(run, freeze=(*run.freeze, *condensed(frozen, spec.parameters())), freeze_hf=())
+
+
 def peak_rate(run: Run, spec: ModelSpec) -> float:
     return min(HIGHEST_RATE, RATE * RATE_WIDTH / spec.hidden_size * (LORA_RATE_FACTOR if run.lora else 1))
 
@@ -60,6 +75,8 @@ def samples_of(phase: Phase, sources: Mapping[str, SourceData]) -> list[Samples]
 def row_length(parts: list[Samples], context_length: int | None) -> int:
     """Long enough for every sample and for full rows, as far as the model allows."""
     longest = max(int(part.index["length"].max()) for part in parts)
+    if not any(part.packs for part in parts):
+        return longest
     length = 2 ** math.ceil(math.log2(max(SHORTEST_ROW, longest)))
     limit, ample = min(LONGEST_ROW, context_length or LONGEST_ROW), MOST_SAMPLES_PER_ROW * _mean_length(parts)
 
@@ -92,28 +109,32 @@ def pass_tokens(phase: Phase, tokens_per_step: int, sources: Mapping[str, Source
     seq_len, is_alone, tokens = phase.seq_len or 1, len(phase.source_names) == 1, {}
     for name in phase.source_names:
         if split := sources[name].samples:
-            rows = len(split.training.table(seq_len).rows)
-            tokens[name] = seq_len * rows_per_pass(rows, tokens_per_step // seq_len, is_alone)
+            rows = len(split.training.table(seq_len, bool(phase.samples_per_step)).rows)
+            whole = rows_per_pass(rows, tokens_per_step // seq_len, is_alone) * seq_len
+            is_short = is_alone and phase.round_epochs == "down" and whole > rows * seq_len
+            tokens[name] = whole - tokens_per_step * is_short
     return tokens
 
 
 def check_rows(run: Run, sources: Mapping[str, SourceData]) -> None:
-    uses = ((name, phase.seq_len) for phase in run.phases for name in phase.source_names)
-    for name, seq_len in dict.fromkeys(uses):
-        if sources[name].samples and seq_len:
-            count_overlong(sources[name], seq_len, run.chat or Chat())
+    uses = ((name, p.seq_len, bool(p.samples_per_step)) for p in run.phases for name in p.source_names)
+    for name, seq_len, alone in dict.fromkeys(uses):
+        if (split := sources[name].samples) and seq_len and split.training.cuts:
+            count_overlong(sources[name], seq_len, run.chat or Chat(), alone)
 
 
-def count_overlong(data: SourceData, seq_len: int, chat: Chat) -> None:
+def count_overlong(data: SourceData, seq_len: int, chat: Chat, alone: bool = False) -> None:
     """Refuses a source of which nothing fits a row."""
     assert data.samples
     samples = data.samples.training
-    table = samples.table(seq_len)
+    table = samples.table(seq_len, alone)
     if not table.overlong:
         return
     longest = int(samples.index["length"].argmax())
     problem = f"{table.overlong:,} of {len(samples):,} samples are longer than seq_len {seq_len:,}"
     problem += f" (up to {samples.index['length'][longest]:,} tokens, at {next(samples.origins([longest]))})"
+    if not samples.packs:
+        raise Refusal(f"{problem}, and prepared rows are never cut. Raise `seq_len`.", data.key)
     if chat.overlong == "refuse" or not table.rows:
         raise Refusal(f"{problem}. Raise `seq_len`, or choose another `chat.overlong`.", data.key)
     dropped = len(samples) - sum(map(len, table.rows))

@@ -7,19 +7,20 @@ from itertools import chain
 from typing import NamedTuple
 
 from lehr.config import ModelSpec, Run
-from lehr.config.blocks import BlockSpec, MambaSpec
+from lehr.config.blocks import AttentionSpec, BlockSpec, DeltaNetSpec, MambaSpec, MixerSpec
 from lehr.config.mesh import Mesh
 from lehr.config.run import Recompute
 from lehr.config.sharding import SHARDING, TABLE, Sharding, balanced_stages
 from lehr.config.trainable import all_parameters
 from lehr.config.treatment import treatments_in
 from lehr.config.values import Duration
+from lehr.kernels.delta_rule import CHUNK
 from lehr.kernels.head_loss import chunk_rows
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS
 from lehr.parallel.hardware import Hardware
 from lehr.parallel.lanes import lanes_of
 
-BYTES_PER_WEIGHT = {"muon": 8, "adamw": 12}  # with its optimizer state
+BYTES_PER_WEIGHT = {"sgd": 4, "muon": 8, "adamw": 12}  # with its optimizer state
 PROCESS_BYTES = 330e6  # Python with torch and the other libraries
 COMPILER_BYTES = 180e6
 HEAP_SLACK = 1.15  # freed blocks that the allocator keeps
@@ -83,8 +84,8 @@ class Footprint:
         width, cycle, shards = self._spec.hidden_size, self._spec.cycle, mesh.count(*SHARDING)
         tokens, at_once = rows * seq_len / mesh.count("context", "tensor"), self.lanes(mesh, recompute)
         kept = [self._kept(block, mesh, recompute, seq_len) for block in cycle]
-        scans = (block.mixer.expand for block in cycle if isinstance(block.mixer, MambaSpec))
-        passing = (24 + 40 * max(scans, default=0)) * width  # of a token, while one block goes backward
+        scans = (_channels(block.mixer, width) for block in cycle if block.mixer.kind != "attention")
+        passing = 24 * width + 40 * max(scans, default=0)  # of a token, while one block goes backward
         if recompute in ("selective", "full"):
             passing += int(max(self._kept(block, mesh, None, seq_len) for block in cycle))
         buffers = 8 * passes * tokens * width * mesh.stages_per_device * (mesh.pipeline > 1)
@@ -121,8 +122,9 @@ class Footprint:
         around = across = 0.0  # a token's values that go around the tensor axis, and across the context axis
         for block in (self._blocks[layer] for layer in layers):
             around += 2 * width * bool(block.ffn)
-            if isinstance(mixer := block.mixer, MambaSpec):
-                across += 2 * mixer.expand * width / mesh.tensor * away(mesh.context * mesh.tensor)
+            if not isinstance(mixer := block.mixer, AttentionSpec):
+                exchanged = (2 if isinstance(mixer, MambaSpec) else 4) * _channels(mixer, width)
+                across += exchanged / mesh.tensor * away(mesh.context * mesh.tensor)
             else:
                 keys = max(mixer.kv_heads, mesh.context * mesh.tensor)
                 around += 2 * width
@@ -201,9 +203,14 @@ class Footprint:
         gathered = item * width * (mesh.tensor - 1)  # an input at the positions of the axis's other devices
         if recompute == "selective":
             products = sum(p.shape[0] for p in block.parameters(width).values() if p.role == "hidden")
-            mixed = mixer.expand * width if isinstance(mixer, MambaSpec) else mixer.heads * mixer.head_dim
+            mixed = _channels(mixer, width)
             return 4 * width + item * (products + mixed * (1 if mesh.context == 1 else 4)) + 2 * gathered
         return gathered * (1 + bool(ffn)) + _saved_bytes(self._run, block, width, seq_len, self._hardware)
+
+
+def _channels(mixer: MixerSpec, width: int) -> int:
+    """Of what it mixes across positions."""
+    return mixer.parameters(width)["out.weight"].shape[1]
 
 
 def _waiting(mesh: Mesh, index: int, passes: int) -> float:
@@ -224,11 +231,16 @@ def _saved_bytes(run: Run, block: BlockSpec, width: int, seq_len: int, hardware:
     if isinstance(mixer, MambaSpec):
         states = 4 * mixer.state_size / (64 if hardware.kind == "cuda" else 16)
         return int(saved + mixer.expand * width * (states + (4 + 6 * item if run.compile else 20 + 5 * item)))
+    if isinstance(mixer, DeltaNetSpec):  # most of it in fp32, whatever the precision
+        within_chunks = 5 * CHUNK + mixer.key_dim * mixer.value_dim / CHUNK + 3 * mixer.key_dim
+        each = mixer.value_heads * (within_chunks + 9 * mixer.value_dim) + 8 * mixer.key_heads * mixer.key_dim
+        return int(saved + 4 * each)
     queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
     is_masked = run.isolates or (mixer.window or seq_len) < seq_len or not mixer.causal
     is_fused = hardware.kind == "cuda" and (run.compile if is_masked else item == 2)
     keys = keys if hardware.kind == "cpu" or is_fused else queries
     saved += 2 * item * (queries + keys) + 8 * (queries + keys) * mixer.qk_norm
+    saved += 2 * item * queries * mixer.gate
     scores = (2 + 2 * item) * mixer.heads if mixer.dropout else item * (is_masked and not is_fused)
     return int(saved + scores * seq_len)
 

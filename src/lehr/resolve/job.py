@@ -10,6 +10,7 @@ from lehr.errors import Refusal
 from lehr.parallel.hardware import Hardware
 from lehr.resolve.corpus import Corpus
 from lehr.resolve.saved import SavedModel
+from lehr.resolve.take_over import Handover
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,17 @@ class Job:
     finished: bool
     chosen: list[str]  # what the user left to lehr
     warnings: list[str]  # what this machine lacks
+    handover: Handover | None = None  # the other trainer's checkpoint, while the run has none of its own
 
     @property
     def run(self) -> Run:
         return self.record.run
 
     @property
+    def steps_done(self) -> int:
+        return self.handover.step if self.handover else self.step
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        assert self.corpus.tokenizer, "only a plan goes without one"
+        assert self.corpus.tokenizer, "only a plan and a run without text go without one"
         return self.corpus.tokenizer

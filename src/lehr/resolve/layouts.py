@@ -55,6 +55,14 @@ class Option:
 def wanted(run: Run, devices: int, record: Record | None) -> Parallel | None:
     """A run folder's own run.yaml names the layout of its last launch, which binds no later one."""
     document, parallel = run.document, run.parallel
+    if parallel and parallel.adapt and not (parallel.is_left_open or parallel.over(devices)):
+        adapted, named = parallel.adapted(devices), run.mesh.size
+        outcome = "accumulating" if devices < named else "sharing it out"
+        log.warning(
+            f"The layout names {named} device{'s' * (named > 1)}, and this launch has {devices}. "
+            f"The same global batch is trained by {outcome}{f', as {Mesh.of(adapted)}' * (devices > 1)}."
+        )
+        return adapted
     is_folders = document.path and document.path.with_name("record.json").exists()
     if not (is_folders and parallel and record and record.run.parallel) or parallel.over(devices):
         return parallel

@@ -23,9 +23,19 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
     layouts.check(run.parallel, spec, count)
     seq_len = phase.seq_len or sizing.usual_seq_len(spec)
     tokens = phase.tokens or sizing.TOKENS_PER_PARAMETER * spec.parameter_count
-    batch = phase.tokens_per_step or run.tokens_per_step or sizing.usual_batch(tokens, seq_len)
+    batch = (
+        (run.samples_in(phase) or 0) * seq_len
+        or phase.tokens_per_step
+        or run.tokens_per_step
+        or sizing.usual_batch(tokens, seq_len)
+    )
     steps, mix = phase.steps or max(1, tokens // batch), dict.fromkeys(run.sources, 1.0)
-    run = replace(run, phases=(replace(phase, seq_len=seq_len, steps=steps, mix=mix),), tokens_per_step=batch)
+    run = replace(
+        run,
+        phases=(replace(phase, seq_len=seq_len, steps=steps, mix=mix, sources=None),),
+        samples_per_step=None,
+    )
+    run = replace(run, tokens_per_step=batch)
     plan = Plan(run := fill_recipe(run, spec))
     return fill_execution(run, spec, plan, hardware, None), spec, plan, hardware
 

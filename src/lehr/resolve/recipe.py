@@ -50,8 +50,13 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
         given = given or Schedule()
         warmup = (min(40, -(-length // 50)) if uses_muon else min(2000, -(-length // 20))) if cold else 0
         span = Span(share=1.0 if is_tuning or given.decay or given.decay_start is not None else 0.7)
-        given = filled(given, peak=peak, warmup=Span(warmup), decay="linear")
-        return filled(given, decay_span=span, final=0.0) if given.decays else given
+        given = filled(given, peak=peak, decay="linear")
+        given = filled(given, warmup=Span(warmup) if given.warmup_ratio is None else None)
+        return (
+            filled(given, decay_span=span, final=0.0 if given.floor is None else None)
+            if given.decays
+            else given
+        )
 
     phases = tuple(
         replace(
@@ -95,6 +100,10 @@ def _optimizer(given: Optimizer, parameters: Parameters, steps: int, peak: float
     given = replace(given, multiples=usual | given.multiples)
     if given.uses_muon:
         given = filled(given, momentum=0.95, momentum_warmup=200, muon_scaling="aspect")
+    if given.name == "sgd":
+        return filled(
+            given, betas=(0.9, 0.95) if any(rule.name for rule in given.rules) else None, weight_decay=0.0
+        )
     if given.name == "adamw":
         return filled(given, betas=(0.9, 0.95), weight_decay=0.1)
     # Decay forgets within 1 / (rate x decay) steps, which should be no less than a fifth of the run.

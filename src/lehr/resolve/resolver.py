@@ -1,9 +1,10 @@
 """Run → Job, one decision after another. It writes to the cache only, and never to the run folder."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
@@ -14,8 +15,9 @@ from lehr.config.schema import locate
 from lehr.config.trainable import trainable
 from lehr.config.treatment import treatments_in
 from lehr.errors import Refusal
+from lehr.interop.trainer_checkpoint import STATE
 from lehr.parallel.hardware import Hardware, detect, detect_several, named_gpus
-from lehr.resolve import edits, execution, fine_tuning, layouts, sizing
+from lehr.resolve import edits, execution, fine_tuning, layouts, sizing, take_over
 from lehr.resolve.architecture import continuing, in_model, warn_of_architecture, with_architecture
 from lehr.resolve.carry import carry_choices
 from lehr.resolve.corpus import Corpus
@@ -32,21 +34,26 @@ log = logging.getLogger(__name__)
 Purpose = Literal["train", "read", "plan"]
 
 
-def resolve(run: Run, purpose: Purpose, devices: Devices = ONE_DEVICE) -> Job:
+def resolve(
+    run: Run, purpose: Purpose, devices: Devices = ONE_DEVICE, given: Mapping[str, Any] | None = None
+) -> Job:
+    """`given` has the sources that a program passes."""
     assert run.output
     folder = RunFolder(Path(run.output))
     try:
         if purpose == "train":
             folder.check_ours()
-        run = with_architecture(run)
+        for note in run.document.notes:
+            log.warning(note)
+        run = take_over.with_checkpoint(with_architecture(run))
         try:
-            return _Resolver(run, folder, Past.of(folder), purpose, devices).job()
+            return _Resolver(run, folder, Past.of(folder), purpose, devices, given).job()
         except edits.PastChanged as refusal:
             if purpose == "train":
                 raise
             reason = locate(refusal, run.document)
             log.warning(f"This is shown as a new run. `lehr train` would refuse it: {reason}")
-            return _Resolver(run, folder, None, purpose, devices).job()
+            return _Resolver(run, folder, None, purpose, devices, given).job()
     except Refusal as refusal:
         if refusal.key:
             refusal.args, refusal.key = locate(refusal, run.document).args, None
@@ -61,12 +68,14 @@ class _Resolver:
         past: Past | None,
         purpose: Purpose,
         devices: Devices = ONE_DEVICE,
+        given: Mapping[str, Any] | None = None,
     ) -> None:
         self.asked, self.folder, self.past, self.purpose = asked, folder, past, purpose
         self.run = self.earlier = asked
         if past:
             written, self.earlier = edits.baseline(asked, past.record)
             self.run = carry_choices(asked, written, self.earlier, past.step)
+        self.run = take_over.with_budget(self.run)
         self.warnings: list[str] = []
         self.base: SavedModel | None = None
         self.most_tokens: int | None = None  # bounds the budget, if lehr has sized the model
@@ -76,7 +85,7 @@ class _Resolver:
             except Refusal as lack:
                 self._lacks(lack)
         self.hardware = self._hardware(devices)
-        self.corpus = Corpus(self.run, may_estimate=purpose == "plan")
+        self.corpus = Corpus(self.run, purpose == "plan", given)
 
     def job(self) -> Job:
         past, corpus = self.past, self.corpus
@@ -85,8 +94,11 @@ class _Resolver:
         model = self._model()
         misfit = self._check_layout(model)
         self._open_text(model)
-        model = self._fit_for_tuning(model)
+        model = self._fit_for_tuning(self._with_vocabulary(model))
         spec = model.spec(corpus.vocab_size)
+        corpus.admit(self.run, spec.vocab_size)
+        if (self.run.padding_id or 0) >= spec.vocab_size:
+            raise Refusal(f"the model's table has only {spec.vocab_size} rows. Correct it.", "padding_id")
         request = self._request(Model.of(spec, model.pretrained), spec)
 
         run = self._with_past(request)
@@ -96,6 +108,7 @@ class _Resolver:
         step = 0 if not past else past.step if finished else past.step_to_resume(self.folder)
         if model.pretrained and not step and not self.base:
             self._open_base(model)
+        handover = take_over.handover(run, self.asked, spec, plan) if run.take_over and not step else None
         if not finished:
             if misfit and self.purpose != "read":
                 raise misfit
@@ -118,7 +131,7 @@ class _Resolver:
             check_vocabulary(corpus.tokenizer, spec.vocab_size, corpus.all)
 
         record, warnings = self._record(run, request), self.warnings + corpus.warnings
-        chosen = _left_open(self.asked)
+        chosen = _left_open(self.asked, corpus.has_text)
         return Job(
             record,
             spec,
@@ -131,6 +144,7 @@ class _Resolver:
             finished,
             chosen,
             warnings,
+            handover,
         )
 
     def _lacks(self, lack: Refusal) -> None:
@@ -139,7 +153,7 @@ class _Resolver:
         self.warnings.append(str(locate(lack, self.asked.document)))
 
     def _hardware(self, devices: Devices) -> Hardware:
-        count = devices.count or self.run.mesh.size
+        count = devices.count or (1 if self.run.parallel and self.run.parallel.adapt else self.run.mesh.size)
         if devices.name:
             return named_gpus(devices.name, count)
         try:
@@ -181,15 +195,31 @@ class _Resolver:
         assert model.pretrained
         with about("model"):
             self.base = base = SavedModel.open(model.pretrained)
-        return continuing(model, base)
+        if (base.folder / STATE).exists() and not self.run.take_over:
+            log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")
+        return continuing(model, base, self.run.init.surplus_layers == "drop")
+
+    def _with_vocabulary(self, model: Model) -> Model:
+        """Without a tokenizer it is the user's, the files', or that of a preset that the user named."""
+        if model.vocab_size or self.corpus.vocab_size:
+            return model
+        if recorded := max((data.vocab_size or 0 for data in self.corpus.ready), default=0):
+            return replace(model, vocab_size=recorded)
+        if not (self.run.model and self.run.model.base):
+            way_out = "Add it, like model.vocab_size=50257, or name the tokenizer with --tokenizer."
+            raise Refusal(f"is not known, as token ids do not tell it. {way_out}", "model.vocab_size")
+        return model
 
     def _open_text(self, model: Model) -> None:
         past, corpus = self.past, self.corpus
-        setting = choose_tokenizer(self.run.tokenizer, model, self.base)
+        written = next((data.key for data in corpus.ready if not data.source.random), None)
+        if self.run.take_over and self.base and self.run.tokenizer and self.run.tokenizer.train:
+            raise Refusal("a newly trained one would not fit the checkpoint. Name its own.", "tokenizer")
+        setting = choose_tokenizer(self.run.tokenizer, model, self.base, corpus.has_text, written)
         self.run = corpus.pinned(replace(self.run, tokenizer=setting))
         is_kept = past and setting in (past.record.run.tokenizer, past.record.request.tokenizer)
         corpus.open(self.run, self.folder.tokenizer if is_kept and self.folder.tokenizer.exists() else None)
-        if past and corpus.tokenizer and corpus.tokenizer.fingerprint != past.record.tokenizer:
+        if past and corpus.tokenizer and past.record.tokenizer not in ("", corpus.tokenizer.fingerprint):
             if corpus.chat and corpus.chat.template == "chatml" and not past.record.run.chat:
                 raise edits.PastChanged("chat", "ChatML adds tokens (`chat: human` does not)", past.step)
             raise edits.PastChanged("tokenizer", "this is another tokenizer", past.step)
@@ -211,7 +241,7 @@ class _Resolver:
         brings_template = corpus.chat and corpus.chat.template in ("roles", "chatml")
         has_new = bool(corpus.added_tokens or size > rows or brings_template)
         spec = model.spec(corpus.vocab_size)
-        self.run = fine_tuning.with_lora(self.run, spec, has_new)
+        self.run = fine_tuning.with_lora(fine_tuning.with_frozen(self.run, spec), spec, has_new)
         if has_new and not any(part.role == "head" for part in trainable(self.run, spec).values()):
             log.warning(
                 "The head is frozen, so the model cannot learn to write new tokens, or to stop with one."
@@ -250,8 +280,7 @@ class _Resolver:
             context_length = old.base_context_length
             if all(getattr(asked, key) == getattr(old.run, key) for key in ("phases", "lr", "sources")):
                 asked, request = old.asked, old.request  # the folder's run.yaml says nothing new
-        tokenizer = self.corpus.tokenizer.fingerprint if self.corpus.tokenizer else ""
-        fingerprints = self.corpus.fingerprints, tokenizer
+        fingerprints = self.corpus.fingerprints, self.corpus.tokenizer_fingerprint
         template = self.corpus.template_fingerprint
         return Record(run, asked, request, *fingerprints, self.hardware.name, context_length, template)
 
@@ -259,19 +288,22 @@ class _Resolver:
 def _without_unused(run: Run, asked: Run) -> Run:
     """A top-level key is only the default of the phases, which may all have their own."""
     unused = [key for key in ("lr", "tokens_per_step") if all(getattr(phase, key) for phase in run.phases)]
+    if all(phase.tokens_per_step or phase.samples_per_step for phase in run.phases):
+        unused += ["tokens_per_step", "samples_per_step"]
     for key in (key for key in unused if getattr(asked, key)):
         log.warning(f"The top-level `{key}` has no effect, since every phase has its own.")
     return replace(run, **dict.fromkeys(unused))  # type: ignore[arg-type]
 
 
-def _left_open(asked: Run) -> list[str]:
+def _left_open(asked: Run, has_text: bool = True) -> list[str]:
     model, tokenizer = asked.model or Model(), asked.tokenizer or TokenizerSetting()
     given = {
         "model": model.has_size,
-        "tokenizer": tokenizer.path or tokenizer.train or model.pretrained,
+        "tokenizer": tokenizer.path or tokenizer.train or model.pretrained or not has_text,
         "budget": asked.phases[0].has_budget,
         "seq_len": all(phase.seq_len for phase in asked.phases),
-        "tokens_per_step": asked.tokens_per_step or all(phase.tokens_per_step for phase in asked.phases),
+        "tokens_per_step": asked.tokens_per_step
+        or all(phase.tokens_per_step or asked.samples_in(phase) for phase in asked.phases),
         "lr": asked.lr or all(phase.lr for phase in asked.phases),
     }
     return [name for name, value in given.items() if not value]

@@ -100,15 +100,19 @@ class SavedModel:
 
     def tokenizer(self) -> Tokenizer:
         path = self.named_tokenizer or self.tokenizer_folder
-        if not path and self.hermes_weights:
+        if not path:
             raise Refusal(f"{self.folder} has no tokenizer.json. Name the model's own with --tokenizer.")
-        tokenizer = Tokenizer.load(path or self.folder)
+        tokenizer = Tokenizer.load(path)
         if self.named_tokenizer and tokenizer.size > self.spec.vocab_size:
             sizes = f"{tokenizer.size} tokens, and the model's table {self.spec.vocab_size} rows"
             raise Refusal(f"{path} has {sizes}. Name the tokenizer that it was trained with.")
-        if self.hermes_weights and tokenizer.leading_ids and self.packing.get("separators") != "bos_eos":
+        if self.hermes_weights and tokenizer.leading_ids and self.packing.get("separators", "eos") == "eos":
             return tokenizer.without_leading_ids()  # hermes adds none, in training or to a prompt
         return tokenizer
+
+    def tokenizer_if_any(self) -> Tokenizer | None:
+        """A model that was trained on token ids alone may have none."""
+        return self.tokenizer() if self.named_tokenizer or self.tokenizer_folder else None
 
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
         """As they are stored, one at a time; a checkpoint's adapters are merged."""
@@ -126,7 +130,7 @@ class SavedModel:
         """Rows for new tokens start as the mean of the others, so they hardly change a prediction."""
         import torch
 
-        for name, tensor in self.tensors():
+        for name, tensor in (pair for pair in self.tensors() if pair[0] in parameters):
             if added := parameters[name].shape[0] - len(tensor):
                 tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(added, *tensor.shape[1:])])
             yield name, tensor
@@ -158,15 +162,16 @@ class SavedModel:
             if dtype not in (None, "fp32") or shard_bytes:
                 raise Refusal("hermes reads one file in fp32. Leave out --dtype and --shard-bytes.")
             to_config(self.spec, self.context_length)  # refuses before the weights are read
-        tokenizer = self.tokenizer()
+        is_from_ids = bool(self.packing) and not self.hermes_weights and format != "hermes"
+        tokenizer = self.tokenizer_if_any() if is_from_ids else self.tokenizer()
         if (self.folder / DESCRIPTION).exists():  # it may be larger than memory
             weights, dtype = _checkpoint_weights(Checkpoint(self.folder), self.spec), dtype or "fp32"
         else:
             weights = dict(self.tensors())
-        model = self.spec, weights, tokenizer, self.context_length, self.packing
-        if format == "hermes":
-            hermes.export(path, *model)
+        if tokenizer and format == "hermes":
+            hermes.export(path, self.spec, weights, tokenizer, self.context_length, self.packing)
             return
+        model = self.spec, weights, tokenizer, self.context_length, self.packing
         size, card = shard_bytes or Export.shard_bytes, self._card(in_transformers=format == "hf")
         hf_weights.export(path, *model, dtype=dtype, shard_bytes=size, card=card, own_format=format == "lehr")
 

@@ -46,7 +46,9 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
     sizes = {name: data.size for name, data in sources.items()}
     is_pretrained = bool(run.model and run.model.pretrained)
     epochs = MAX_EPOCHS if all(data.source.repeat for data in sources.values()) and not is_pretrained else 1
-    phases = [replace(phase, mix=phase.mix or _by_size(sizes)) for phase in run.phases]
+    phases = [
+        replace(phase, mix=phase.mix or _by_size(sizes, phase.sources), sources=None) for phase in run.phases
+    ]
     usual = min(TOKENS_PER_PARAMETER * spec.parameter_count, most_tokens or math.inf)
     open_budget = int(min(usual, epochs * _epoch_tokens(phases[0], sizes)))
     total = sum(
@@ -57,7 +59,7 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
         phases[index] = phase = _with_rows(replace(phase, name=name), run, spec, sources)
         if not run.phases[index].mix:  # an epoch then takes every row of every source
             rows = fine_tuning.pass_tokens(phase, phase.seq_len or 1, sources)
-            phases[index] = replace(phase, mix=_by_size(sizes | rows))
+            phases[index] = replace(phase, mix=_by_size(sizes | rows, run.phases[index].sources))
         if (phase.seq_len or 0) > (spec.longest_row or math.inf):
             limit = "position_table" if spec.longest_row == spec.position_table else "context_length"
             problem = f"{phase.seq_len} is more than the model's {limit}, {spec.longest_row}."
@@ -73,18 +75,22 @@ def fill_phases(run: Run, spec: ModelSpec, sources: Mapping[str, SourceData], mo
         steps = open_budget // (phases[0].tokens_per_step or batch or 1)
         phases[0] = replace(phases[0], steps=max(steps, MIN_STEPS if epochs > 1 else 1))
     longest = max(phase.seq_len or 1 for phase in phases)
+    run = replace(run, samples_per_step=None)  # each phase has its own now
     return replace(run, phases=tuple(phases), tokens_per_step=batch, chunk_length=run.chunk_length or longest)
 
 
 def _with_rows(phase: Phase, run: Run, spec: ModelSpec, sources: Mapping[str, SourceData]) -> Phase:
     """With its row length and, if it has samples alone, a batch that suits them."""
-    batch, parts = phase.tokens_per_step or run.tokens_per_step, fine_tuning.samples_of(phase, sources)
+    samples, parts = run.samples_in(phase), fine_tuning.samples_of(phase, sources)
+    batch = None if samples else phase.tokens_per_step or run.tokens_per_step
     lengths = [fine_tuning.row_length(parts, spec.longest_row)] if parts else []
     if not (is_all_samples := fine_tuning.is_all_samples(phase, sources)):
         tokens = sum(data.size for data in sources.values())
         lengths.append(min(usual_seq_len(spec), max(16, 2 ** int(math.log2(max(1, tokens / 16))))))
     dividing = (length for length in range(max(lengths), 0, -1) if (batch or length) % length == 0)
     seq_len = phase.seq_len or next(dividing)
+    if samples:
+        return replace(phase, seq_len=seq_len, samples_per_step=samples, tokens_per_step=samples * seq_len)
     own_batch = fine_tuning.tokens_per_step(parts, seq_len) if is_all_samples and not batch else None
     return replace(phase, seq_len=seq_len, tokens_per_step=phase.tokens_per_step or own_batch)
 
@@ -105,16 +111,15 @@ def in_steps(
             budgets["epochs"] = math.ceil(whole) if rows and may_repeat else math.floor(whole)
         steps, key = min((steps, key) for key, steps in budgets.items() if steps is not None)
         if steps == 0:
-            raise Refusal(
-                f"this is less than one step of {batch:,} tokens. Raise it, or lower tokens_per_step.",
-                f"phases.{index}.{key}",
-            )
+            size, unit = (phase.samples_per_step, "samples") if phase.samples_per_step else (batch, "tokens")
+            problem = f"this is less than one step of {size:,} {unit}. Raise it, or lower {unit}_per_step."
+            raise Refusal(problem, f"phases.{index}.{key}")
         phases.append(replace(phase, steps=steps, tokens=None, epochs=None))
     return replace(run, phases=tuple(phases))
 
 
-def _by_size(sizes: Mapping[str, int]) -> dict[str, float]:
-    return {name: float(size) if len(sizes) > 1 else 1.0 for name, size in sizes.items()}
+def _by_size(sizes: Mapping[str, int], names: tuple[str, ...] | None = None) -> dict[str, float]:
+    return {name: float(sizes[name]) if len(names or sizes) > 1 else 1.0 for name in names or sizes}
 
 
 def _epoch_tokens(phase: Phase, sizes: Mapping[str, int]) -> int:

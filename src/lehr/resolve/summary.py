@@ -23,7 +23,7 @@ SUGGESTIONS = 5
 def summarise(job: Job) -> dict[str, Any]:
     run, spec, plan, hardware = job.run, job.spec, job.plan, job.hardware
     assert run.chunk_length
-    taken, so_far = plan.taken(plan.steps), plan.taken(job.step)
+    taken, so_far = plan.taken(plan.steps), plan.taken(job.steps_done)
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
@@ -38,7 +38,7 @@ def summarise(job: Job) -> dict[str, Any]:
         "optimizer": to_plain(run.optimizer),
         "steps": plan.steps,
         "tokens": plan.tokens(plan.steps),
-        "steps_done": job.step,
+        "steps_done": job.steps_done,
         "chosen": job.chosen,
         "phases": [
             {
@@ -47,6 +47,7 @@ def summarise(job: Job) -> dict[str, Any]:
                 "tokens": phase.steps * phase.tokens_per_step,
                 "seq_len": phase.seq_len,
                 "tokens_per_step": phase.tokens_per_step,
+                "samples_per_step": phase.rows_per_step if phase.by_sample else None,
                 "mix": phase.mix.shares,
                 "lr": to_plain(phase.schedule),
                 "reset_optimizer": phase.reset_optimizer,
@@ -68,7 +69,7 @@ def summarise(job: Job) -> dict[str, Any]:
             "disk_bytes": estimates.disk_bytes(run, spec, plan, hardware),
             "seconds": round(
                 layouts.slowdown(run, spec, plan, hardware)
-                * estimates.seconds(spec, plan, hardware, run.precision, job.step)
+                * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done)
             ),
         },
         "warnings": job.warnings,
@@ -118,18 +119,11 @@ def compare_layouts(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -
 
 
 def describe_source(data: SourceData) -> dict[str, Any]:
-    manifests = [store.manifest for store in data.stores]
     if not data.is_exact:
         return {"exact": False, "documents": None, "tokens": data.pass_tokens(1) or None}
     held_out = [data.samples.held_out] if data.samples else [part.held_out for part in data.splits]
-    return {
-        "exact": True,
-        "documents": sum(manifest.documents for manifest in manifests),
-        "tokens": sum(manifest.tokens - manifest.documents * manifest.separators for manifest in manifests),
-        "separator_tokens": sum(manifest.documents * manifest.separators for manifest in manifests),
-        "held_out_tokens": sum(part.tokens for part in held_out),
-        "skipped_records": sum(manifest.bad_records for manifest in manifests),
-    }
+    counts = {"separator_tokens": 0, "skipped_records": 0} | data.counts
+    return {"exact": True, "held_out_tokens": sum(part.tokens for part in held_out)} | counts
 
 
 def _use(job: Job, name: str, planned: int, so_far: int) -> dict[str, Any]:
@@ -145,8 +139,8 @@ def _use(job: Job, name: str, planned: int, so_far: int) -> dict[str, Any]:
 
 
 def _describe_samples(job: Job, name: str, split: SampleSplit) -> dict[str, Any]:
-    samples, lengths = split.training, (phase.seq_len for phase in job.plan.phases if name in phase.mix.names)
-    tables = {seq_len: samples.table(seq_len) for seq_len in lengths}
+    samples, phases = split.training, (phase for phase in job.plan.phases if name in phase.mix.names)
+    tables = {phase.seq_len: samples.table(phase.seq_len, phase.by_sample) for phase in phases}
     return {
         "count": len(samples),
         "held_out": len(split.held_out),
@@ -172,17 +166,17 @@ def describe_step(job: Job, step: int) -> dict[str, Any]:
     plan = job.plan
     if step > plan.steps:
         raise Refusal(f"There is no step {step:,}. The run has steps 1 to {plan.steps:,}.")
-    phase, streams = plan.phase(step), job.corpus.streams(job.run)
-    batches = job.corpus.batches(job.run, plan)
+    phase, batches = plan.phase(step), job.corpus.batches(job.run, plan)
     batch = batches.fetch(step)
     rows = [
         {
             "source": row.source,
-            "has_samples": job.run.sources[row.source].has_samples,
-            "origins": [str(origin) for origin in streams[row.source].origins(row.start, phase.seq_len)],
+            "has_samples": job.corpus.training[row.source].samples is not None,
+            "origins": [str(origin) for origin in batches.origins(row, phase.seq_len)],
             "input_ids": input_ids.tolist(),
             "labels": labels.tolist(),
         }
         for row, input_ids, labels in zip(batches.rows(step), batch.input_ids, batch.labels, strict=True)
     ]
-    return {"step": step, "phase": phase.name, "lr": plan.rate(step), "rows": rows}
+    counts = {"input_tokens": batches.tokens(step), "target_tokens": batch.supervised}
+    return {"step": step, "phase": phase.name, "lr": plan.rate(step), **counts, "rows": rows}

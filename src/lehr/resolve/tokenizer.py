@@ -19,11 +19,28 @@ log = logging.getLogger(__name__)
 
 
 def choose_tokenizer(
-    given: settings.Tokenizer | None, model: Model, base: SavedModel | None
+    given: settings.Tokenizer | None,
+    model: Model,
+    base: SavedModel | None,
+    has_text: bool = True,
+    written: str | None = None,
 ) -> settings.Tokenizer:
+    """It stays empty where there is no text. `written` is the key of a source of token ids."""
     given = given or settings.Tokenizer()
-    if given.path or given.train:
+    if given.path or (given.train and has_text and not written):
         return given
+    if not (has_text or given.train or (base and base.tokenizer_folder)):
+        if given != settings.Tokenizer():
+            raise Refusal("has no effect without its `path`, as no source is text. Remove it.", "tokenizer")
+        return given
+    if given.train or (written and not base):
+        problem = (
+            f"a newly trained one would not fit the ids of {written}" if written else "no source is text"
+        )
+        way_out = (
+            "Name the one that they were made with" if has_text else "Leave it out, and set model.vocab_size"
+        )
+        raise Refusal(f"{problem}. {way_out}.", "tokenizer")
     if base:
         if base.hermes_weights and not base.tokenizer_folder:
             raise Refusal(f"{base.reference} comes without one. Name it with --tokenizer.", "tokenizer")
@@ -44,6 +61,8 @@ def open_tokenizer(
     """`kept` is the copy in a run folder whose setting is unchanged. None if it is yet to be trained."""
     chosen = run.tokenizer
     assert chosen
+    if not (chosen.path or chosen.train):
+        return None
     if kept and not (chosen.path and Path(chosen.path).exists()):
         tokenizer = Tokenizer.load(kept)
     elif chosen.path and chosen.path != "bytes":
@@ -59,7 +78,11 @@ def open_tokenizer(
         return None
     if run.separators == "bos_eos":
         return tokenizer.with_leading_bos()
-    if tokenizer.leading_ids and not all(data.source.has_samples for data in sources):
+    if (
+        run.separators == "eos"
+        and tokenizer.leading_ids
+        and not all(data.source.has_samples for data in sources)
+    ):
         log.warning(
             "This tokenizer starts every prompt with a token that training does not add. "
             "`separators: bos_eos` trains on it too."

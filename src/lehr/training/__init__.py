@@ -1,6 +1,7 @@
 """The one loop, and what stands around it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lehr.config import Run
 from lehr.training.callbacks import Callback, Outcome
@@ -10,6 +11,11 @@ from lehr.training.trainer import Trainer
 __all__ = ["Callback", "Display", "Outcome", "Trainer", "train"]
 
 
-def train(run: Run, stop_after: int | None = None, callbacks: Sequence[Callback] = ()) -> Outcome:
+def train(
+    run: Run,
+    stop_after: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    sources: Mapping[str, Any] | None = None,
+) -> Outcome:
     """Trains or resumes as `lehr train` does, showing the plan and the progress."""
-    return Trainer(run, [Display(), *callbacks]).train(stop_after)
+    return Trainer(run, [Display(), *callbacks], sources=sources).train(stop_after)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from lehr.report import metrics, tables
 from lehr.report.progress import Progress
-from lehr.resolve.summary import summarise
+from lehr.report.rows import print_rows
+from lehr.resolve.summary import describe_step, summarise
 from lehr.text import printable, shell_word
 from lehr.training.callbacks import Callback, Outcome
 
@@ -41,6 +42,7 @@ class Display(Callback):
             print()
             tables.print_results(metrics.read(folder.metrics), folder.status()["peak_memory"])
             option = "--chat" if trainer.run.has_samples else '--prompt "The"'
+            option += "" if trainer.job.corpus.tokenizer else " --tokenizer FILE"
             message = (
                 f"Finished. The model is in {folder.final}\n"
                 f"Try it: lehr generate {shell_word(folder.path)} {option}"
@@ -51,3 +53,19 @@ class Display(Callback):
         else:
             return
         print(printable(message), flush=True)
+
+
+class RowDisplay(Callback):
+    """Prints the rows of the first step, and of each one `every` steps later."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+
+    def on_step(self, trainer: "Trainer", metrics: metrics.Metrics) -> None:
+        if (
+            trainer.team.is_first
+            and (metrics["step"] - 1) % self._every == 0
+            and not trainer.plan.skips(metrics["step"])
+        ):
+            with suppress(OSError):
+                print_rows(describe_step(trainer.job, metrics["step"]), trainer.job.corpus.tokenizer)

@@ -26,8 +26,8 @@ def export(
     """`weights` are the whole ones, where the model has only this device's parts."""
     context_length = job.record.context_length(step)
     card = model_card(job.run, job.spec, step, in_transformers=not mismatch(job.spec))
-    content = job.spec, weights or merged_weights(model), job.tokenizer, context_length, packing_of(job.run)
-    hf_weights.export(path, *content, **vars(job.run.export), card=card)
+    content = job.spec, weights or merged_weights(model), job.corpus.tokenizer, context_length
+    hf_weights.export(path, *content, packing_of(job.run), **vars(job.run.export), card=card)
 
 
 def check_export(
@@ -37,19 +37,20 @@ def check_export(
     weights, dtype = weights or merged_weights(model), hf_weights.DTYPES[job.run.export.dtype]
     try:
         saved = SavedModel.open(str(path))
-        tokenizer, tensors = saved.tokenizer(), hf_weights.read_weights(path, saved.spec)
+        tokenizer = saved.tokenizer() if job.corpus.tokenizer else None
+        tensors = hf_weights.read_weights(path, saved.spec)
         agrees = {
             "architecture or tying": saved.spec.without_dropout() == job.spec.without_dropout(),
             "context length": saved.context_length
             == (job.spec.position_table or job.record.context_length(job.plan.steps)),
-            "tokenizer": tokenizer.fingerprint == job.tokenizer.fingerprint,
+            "tokenizer": not tokenizer or tokenizer.fingerprint == job.tokenizer.fingerprint,
             "weights": all(torch.equal(tensor, weights[name].to("cpu", dtype)) for name, tensor in tensors),
         }
     except Refusal as refusal:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
-    if job.run.has_samples or job.hardware.count > 1:
+    if not tokenizer or job.run.has_samples or job.hardware.count > 1:
         log.info(f"The export reads back whole, with a context of {saved.context_length:,}.")
         return
     sample = "".join(generate(model, tokenizer, "", Sampling(max_tokens=16, temperature=0)))

@@ -54,7 +54,7 @@ class Journal:
             folder.write_record(job.record)
             folder.clear_after(step)
             folder.prune(job.run.checkpoint.keep)
-            if not step or not folder.tokenizer.exists():
+            if job.corpus.tokenizer and not (job.step and folder.tokenizer.exists()):
                 with writing_folder(folder.tokenizer) as path:
                     job.tokenizer.save(path)
             last = metrics.keep_until(folder.metrics, step)
@@ -76,7 +76,7 @@ class Journal:
             self.is_open = False
             self.write_status(state, step)
 
-    def measure(self, step: int, result: StepResult | str) -> Metrics:
+    def measure(self, step: int, result: StepResult | str, tokens: int | None = None) -> Metrics:
         """The step's line. A step that was not run has the reason in place of a result."""
         plan = self._job.plan
         phase = plan.phase(step)
@@ -91,7 +91,7 @@ class Journal:
         if isinstance(result, str):
             return line | {"skipped": result}
         line |= {"loss": finite(result.loss), "grad_norm": finite(result.grad_norm)}
-        line |= {"tokens_per_second": round(phase.tokens_per_step / result.seconds, 1)}
+        line |= {"tokens_per_second": round((tokens or phase.tokens_per_step) / result.seconds, 1)}
         if result.spike:
             line["spike"] = True
         if not result.accepted:

@@ -24,6 +24,11 @@ def start_engine(job: Job, team: Team, may_shrink: bool) -> Engine:
         checkpoint.load(OPTIMIZER, engine.optimizer.state(), engine.boxes)
     else:
         _fill(job, engine)
+    if job.handover:
+        state = engine.optimizer.state()
+        for key, whole in job.handover.checkpoint.moments(job.spec):
+            if key in state:
+                state[key].copy_(whole[engine.boxes.get(key, ())])
     return engine
 
 
@@ -32,7 +37,7 @@ def _fill(job: Job, engine: Engine) -> None:
     given = job.spec.parameters() if job.base else {}
     new = {name: part for name, part in parameters.items() if name in weights and name not in given}
     for name, whole in chain(
-        job.base.fitted(given) if job.base else (), initial_weights(job.spec, new, job.run.seed)
+        job.base.fitted(given) if job.base else (), initial_weights(job.spec, new, job.run.seed, job.run.init)
     ):
         if name in weights:
             weights[name].copy_(whole[engine.boxes.get(name, ())])

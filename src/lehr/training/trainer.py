@@ -4,7 +4,7 @@ Its only state besides the tensors is `step`. A checkpoint is taken after all el
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from lehr.checkpoint.folder import State
 from lehr.checkpoint.saver import Saver
 from lehr.config import Run
 from lehr.config.values import Duration
+from lehr.data.batches import Batch
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
@@ -27,6 +28,7 @@ from lehr.report.metrics import Metrics
 from lehr.resolve import estimates
 from lehr.resolve.saved import SavedModel
 from lehr.resolve.together import resolve_in_team
+from lehr.resolve.token_sources import with_own_sources
 from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.exports import check_export, export
@@ -39,6 +41,7 @@ class Trainer:
     """`started` is when the clock of `time_limit` began, as `time.time` gives it; by default now.
 
     Under a launcher, processes that name the same `output` train together. `team=Team()` trains alone.
+    `sources` has a program's own data by the names of sources: ids, or a sequence of samples.
     """
 
     def __init__(
@@ -47,14 +50,16 @@ class Trainer:
         callbacks: Sequence[Callback] | None = None,
         started: float | None = None,
         team: Team | None = None,
+        sources: Mapping[str, Any] | None = None,
     ) -> None:
+        run = with_own_sources(run, sources or {})
         started, self.team = started or time.time(), team or join_team()
         if not team and len(set(self.team.collect(run.output))) == self.team.size:
             self.team = Team()
         self.team.watch(run.parallel)
         with interrupting(run.time_limit, started):
-            self.job = job = resolve_in_team(run, self.team)
-        self.run, self.plan, self.step = job.run, job.plan, job.step
+            self.job = job = resolve_in_team(run, self.team, sources)
+        self.run, self.plan, self.step = job.run, job.plan, job.steps_done
         self._callbacks, self._record, self._finished = callbacks or (), job.record, job.finished
         with self.team.reporting():
             if not job.finished:
@@ -66,8 +71,8 @@ class Trainer:
                 self._batches = job.corpus.batches(job.run, job.plan, self.engine.share)
                 self._evaluator = Evaluator(job)
                 boxes = None if job.run.mesh.is_whole else self.engine.boxes
-                self._saver = Saver(job.folder, job.tokenizer, job.run.checkpoint.keep, self.team, boxes)
-                self._saved_step, self._saved_at = job.step, time.monotonic()
+                self._saver = Saver(job.folder, job.corpus.tokenizer, run.checkpoint.keep, self.team, boxes)
+                self._saved_step, self._saved_at = self.step, time.monotonic()
                 self._unread: tuple[int, QueuedStep | str] | None = None
             self._tell("on_setup")
 
@@ -117,10 +122,7 @@ class Trainer:
         step, phase = self.step + 1, self.plan.phase(self.step + 1)
         if step == phase.steps_before + 1:
             self.engine.optimizer.begin_phase(phase.reset_optimizer)
-        batch = self._batches[step]
-        supervised = self.team.total(batch.supervised) // self.run.mesh.count("pipeline", "context", "tensor")
-        skipped = "skip_steps" if self.plan.skips(step) else None if supervised else "no targets"
-        queued = skipped or self.engine.step(batch, self.plan.rate(step), supervised)
+        queued = "skip_steps" if self.plan.skips(step) else self._train_on(self._fetch(step), step)
         self._log_unread()  # the step before, while the device works on this one
         self.step, self._unread = step, (step, queued)
 
@@ -137,10 +139,27 @@ class Trainer:
             self.engine.restart_clock()  # throughput counts training alone
         self._collect_save(wait=False)
 
+    def _fetch(self, step: int) -> Batch:
+        """A large token file is checked only as it is read."""
+        try:
+            return self._batches[step]
+        except Refusal as fault:
+            if self.team.size == 1:  # else the others are in the step already
+                self._log_unread()
+                self._save(wait=True)
+            raise Refusal(
+                f"Step {step}: {fault} To pass over it, run again with skip_steps={step}."
+            ) from None
+
+    def _train_on(self, batch: Batch, step: int) -> QueuedStep | str:
+        supervised = self.team.total(batch.supervised) // self.run.mesh.count("pipeline", "context", "tensor")
+        return self.engine.step(batch, self.plan.rate(step), supervised) if supervised else "no targets"
+
     def _log_unread(self, evaluate: bool = False) -> None:
         if self._unread:
             (step, queued), self._unread = self._unread, None
-            line = self._journal.measure(step, queued if isinstance(queued, str) else queued.read())
+            result = queued if isinstance(queued, str) else queued.read()
+            line = self._journal.measure(step, result, self._batches.tokens(step))
             self._log(line | self._evaluate() if evaluate else line)
 
     def _log(self, line: Metrics, again: bool = False) -> None:

@@ -15,6 +15,10 @@ def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
     """A model that hermes cannot express is refused."""
     if not all(block.ffn for block in spec.cycle):
         raise Refusal("MAL cannot express this model: every block of hermes has a feed-forward part.")
+    for block in spec.cycle:
+        if block.mixer.kind == "deltanet" or "rms_offset" in (block.norm.kind, spec.output_norm.kind):
+            lacking = "mixer: deltanet" if block.mixer.kind == "deltanet" else "norm: rms_offset"
+            raise Refusal(f"MAL cannot express this model: hermes has no `{lacking}`.")
     blocks = [_block_config(block) for block in spec.cycle]
     config = {
         "name": spec.name or "lehr",
@@ -43,7 +47,7 @@ def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
 
 def _block_config(block: BlockSpec) -> dict[str, Any]:
     mixer, ffn = block.mixer, block.ffn
-    assert ffn
+    assert ffn and isinstance(mixer, AttentionSpec | MambaSpec)
     attention, ssm = (AttentionSpec(0, 0, 0), mixer) if isinstance(mixer, MambaSpec) else (mixer, None)
     scaling = None if attention.rope_scaling.factor == 1 else attention.rope_scaling.factor
     rope = {"Rope": {"theta": attention.rope_base, "scaling": scaling}}

@@ -43,7 +43,7 @@ class MeshScorer(Scorer):
         device: torch.device,
     ) -> None:
         assert run.precision and run.micro_batch
-        super().__init__(model, run.precision, run.micro_batch, device)
+        super().__init__(model, run.precision, run.micro_batch, device, run.z_loss)
         self.mesh, self._stages, self._split = groups.mesh, stages, split
         self._everyone, self._line = groups(*AXES), groups("pipeline")
         data = "replicate", "shard"
@@ -51,7 +51,9 @@ class MeshScorer(Scorer):
         tensor, vocabulary = split.tensor, model.spec.vocab_size
         self._chunk_rows = chunk_rows(-(-vocabulary // tensor.size), device.type)  # the same on all devices
         if tensor.size > 1:
-            self.chunk_loss = VocabularyLoss(tensor, cut(vocabulary, tensor.index, tensor.size).start)
+            first = cut(vocabulary, tensor.index, tensor.size).start
+            self.chunk_loss = VocabularyLoss(tensor, first)
+            self._z_loss = VocabularyLoss(tensor, first, run.z_loss) if run.z_loss else None
         if device.type == "cpu" and not self.mesh.is_whole and model.spec.parameter_count > SMALL_MODEL:
             # Gathered weights would riddle the heap, until it is as large as the model.
             keep_freed_memory(2**20)
@@ -161,7 +163,7 @@ class MeshScorer(Scorer):
 
     def _loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return head_loss(
-            hidden, weight, labels, self.dtype, self.chunk_loss, bias, self._chunk_rows, self._pending
+            hidden, weight, labels, self.dtype, self.loss_of, bias, self._chunk_rows, self._pending
         )
 
     def _sparse_loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

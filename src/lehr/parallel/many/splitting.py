@@ -13,10 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.config.blocks import DeltaNetSpec
+from lehr.config.optimizer import ZLoss
 from lehr.config.sharding import TABLE, Sharding, cut, extent
 from lehr.kernels.dropout import dropout
+from lehr.kernels.head_loss import z_terms
 from lehr.model import Layout, Transformer
 from lehr.model.attention import Attention
+from lehr.model.deltanet import DeltaNet
 from lehr.model.layers import Dropout, Embedding, FeedForward, Linear
 from lehr.model.mamba import Mamba
 from lehr.parallel.many.axes import Axis
@@ -91,6 +95,28 @@ class SplitMamba(Mamba):
         return self.split.both.own(weight, dim)
 
 
+class SplitDeltaNet(DeltaNet):
+    """Split as Mamba is, by heads."""
+
+    split: Split
+    repeats: int  # of each key head, where there are too few to go round
+
+    def mix(
+        self, inputs: tuple[Tensor, ...], filters: tuple[Tensor, ...], layout: Layout, cache: Any
+    ) -> Tensor:
+        both, length = self.split.both, layout.positions.shape[1]
+        inputs = tuple(both.exchange(x, split=2, join=1)[:, :length] for x in self._repeated(inputs, 2))
+        mixed = super().mix(inputs, tuple(both.own(x, 0) for x in self._repeated(filters, 0)), layout, cache)
+        return both.exchange(self.split.padded(mixed), split=1, join=2)
+
+    def _repeated(self, parts: tuple[Tensor, ...], dim: int) -> tuple[Tensor, ...]:
+        """The first two are of queries and keys."""
+        if self.repeats == 1:
+            return parts
+        heads = (x.unflatten(dim, (-1, self.key_dim)).repeat_interleave(self.repeats, dim) for x in parts[:2])
+        return *(x.flatten(dim, dim + 1) for x in heads), *parts[2:]
+
+
 class SplitEmbedding(Embedding):
     """Has the rows of the vocabulary from `first` on."""
 
@@ -119,16 +145,21 @@ class VocabularyLoss:
 
     tensor: Axis
     first: int
+    z_loss: ZLoss | None = None
 
     def __call__(self, logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
         wide = logits.float()
         is_target = torch.arange(self.first, self.first + wide.shape[1], device=wide.device) == targets
-        own = torch.stack([wide.logsumexp(1), torch.where(is_target, wide, 0.0).sum(1)], 1)
-        sums, target_logits = self.tensor.gather(own[:, None]).unbind(2)
+        own = [wide.logsumexp(1), torch.where(is_target, wide, 0.0).sum(1)]
+        own += [wide.amax(1)] if self.z_loss else []
+        sums, target_logits, *largest = self.tensor.gather(torch.stack(own, 1)[:, None]).unbind(2)
         total = sums.logsumexp(1, keepdim=True)
-        losses = (total - target_logits.sum(1, keepdim=True)) * supervised
+        losses, probabilities = total - target_logits.sum(1, keepdim=True), (wide - total).exp()
+        if self.z_loss:
+            extra, factor = z_terms(self.z_loss, total, largest[0].amax(1, keepdim=True))
+            losses, probabilities = losses + extra, probabilities * factor
         # Each device reports a share, as they are all added up.
-        return losses / self.tensor.size, ((wide - total).exp() - is_target.float()).to(logits.dtype)
+        return losses * supervised / self.tensor.size, (probabilities - is_target.float()).to(logits.dtype)
 
 
 def split_model(model: Transformer, sharding: Sharding, rank: int, split: Split) -> None:
@@ -139,13 +170,18 @@ def split_model(model: Transformer, sharding: Sharding, rank: int, split: Split)
         own = weight.new_empty(extent(sharding.tensor_box(name, rank)))
         setattr(model.get_submodule(module), key, nn.Parameter(own, weight.requires_grad))
     if tensor.size > 1:
-        become(SplitEmbedding, model.embedding, split=split, first=sharding.tensor_box(TABLE, rank)[0].start)
+        rows, padding = sharding.tensor_box(TABLE, rank)[0], model.embedding.padding_id
+        padding = padding - rows.start if padding is not None and rows.start <= padding < rows.stop else None
+        become(SplitEmbedding, model.embedding, split=split, first=rows.start, padding_id=padding)
     become(SplitDropout, model.dropout, piece=both.index, first_channel=0)
     block: Any
     for block, spec in zip(model.blocks, model.spec.blocks, strict=True):
         become(SplitDropout, block.dropout, piece=both.index, first_channel=0)
         if isinstance(block.mixer, Mamba):
             become(SplitMamba, block.mixer, split=split)
+        elif isinstance(spec.mixer, DeltaNetSpec):
+            repeats = _repeats(spec.mixer.value_heads, spec.mixer.key_heads, both.size)
+            become(SplitDeltaNet, block.mixer, split=split, repeats=repeats)
         else:
             _split_attention(block.mixer, spec.mixer, split)
         if spec.ffn:
@@ -157,8 +193,8 @@ def split_model(model: Transformer, sharding: Sharding, rank: int, split: Split)
 
 
 def _split_attention(attention: Attention, spec: Any, split: Split) -> None:
-    tensor, context, queries_per_key = split.tensor, split.context, spec.heads // spec.kv_heads
-    repeats = queries_per_key // math.gcd(queries_per_key, spec.heads // split.both.size)
+    tensor, context = split.tensor, split.context
+    repeats = _repeats(spec.heads, spec.kv_heads, split.both.size)
     has_all_keys = bool(spec.kv_heads % tensor.size)
     become(SplitAttention, attention, split=split, repeats=repeats, has_all_keys=has_all_keys)
     become(
@@ -166,6 +202,12 @@ def _split_attention(attention: Attention, spec: Any, split: Split) -> None:
     )
     if tensor.size > 1:
         become(SummingLinear, attention.out, split=split)
+
+
+def _repeats(heads: int, key_heads: int, devices: int) -> int:
+    """How often each key head is needed for every device to have whole ones."""
+    served = heads // key_heads
+    return served // math.gcd(served, heads // devices)
 
 
 def become(subclass: type[nn.Module], module: nn.Module, **attributes: Any) -> None:

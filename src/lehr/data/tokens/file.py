@@ -1,0 +1,85 @@
+"""One file of ids, and the arrays in a file, by memory map."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from lehr.errors import Refusal
+
+NO_STARTS = np.zeros(0, np.int64)
+DAMAGED = "Copy or write the set again."
+
+
+class Mapped:
+    """A set may have thousands of files, so only the last few that were read stay open."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.path, self.size = path, path.stat().st_size
+        except OSError as error:
+            raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+    def array(self, dtype: str | np.dtype, count: int, offset: int = 0) -> np.ndarray:
+        """The caller has checked that the file is long enough."""
+        return np.frombuffer(_bytes_of(self), dtype, count, offset) if count else np.zeros(0, dtype)
+
+    def refusal(self, problem: str, way_out: str = DAMAGED) -> Refusal:
+        return Refusal(f"{self.path} {problem}. {way_out}")
+
+
+@lru_cache(maxsize=64)
+def _bytes_of(file: Mapped) -> np.ndarray:
+    try:
+        return np.memmap(file.path, np.uint8, "r", shape=file.size)
+    except ValueError:
+        raise file.refusal("has become shorter since it was opened") from None
+    except OSError as error:
+        raise Refusal(f"Cannot read {file.path}: {error.strerror}. Check the path.") from None
+
+
+@dataclass
+class TokenFile:
+    """With no index. Positions count tokens from the start of the file's ids."""
+
+    data: Mapped
+    dtype: np.dtype
+    tokens: int
+    offset: int = 0  # of the first id, in bytes
+    documents: int | None = None
+    vocab_size: int | None = None  # if the format records it
+
+    @property
+    def label(self) -> str:
+        return str(self.data.path)
+
+    @property
+    def has_boundaries(self) -> bool:
+        return self.documents is not None
+
+    @property
+    def has_mask(self) -> bool:
+        return False
+
+    def ids(self, low: int, high: int) -> np.ndarray:
+        return self.data.array(self.dtype, high - low, self.offset + low * self.dtype.itemsize)
+
+    def starts(self, low: int, high: int) -> np.ndarray:
+        """The positions in this range at which a document opens."""
+        return NO_STARTS
+
+    def counted(self, low: int, high: int) -> np.ndarray:
+        """Which of these tokens are targets."""
+        return np.ones(high - low, bool)
+
+    def check_index(self, entries: int) -> None:
+        """Up to this many of its first entries."""
+
+
+def whole_ids(data: Mapped, dtype: np.dtype) -> int:
+    """How many there are in a file that holds nothing else."""
+    count, rest = divmod(data.size, dtype.itemsize)
+    if rest:
+        raise data.refusal(f"is truncated, or its ids are not {dtype.name}: it has {data.size:,} bytes")
+    return count

@@ -1,0 +1,38 @@
+"""What the recurrent mixers share: a short causal convolution, and a cache that never grows."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lehr.model.layout import Layout
+
+
+@dataclass
+class RecurrentState:
+    """All that generation keeps, however long the text."""
+
+    recent: Tensor | None = None  # [rows, conv_size - 1, channels]: the convolution's last inputs
+    scan: Tensor | None = None  # the mixer's own state
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout, cache: RecurrentState | None
+) -> Tensor:
+    """As a sum of shifted copies, so that each can stop at a document's start."""
+    length, taps = x.shape[1], weight[:, 0].T.contiguous()
+    reach = len(taps) - 1
+    if cache is None or cache.recent is None:
+        padded = F.pad(x, (0, 0, reach, 0))
+    else:
+        padded = torch.cat([cache.recent, x], 1)
+    if cache is not None:
+        cache.recent = padded[:, length:].clone()
+    total = x * taps[reach] if bias is None else torch.addcmul(bias, x, taps[reach])
+    for tap in range(reach):
+        earlier = padded[:, tap : tap + length]
+        if layout.documents is not None:
+            earlier = earlier * (layout.positions >= reach - tap)[..., None]
+        total = torch.addcmul(total, earlier, taps[tap])
+    return total

@@ -1,0 +1,15 @@
+"""Plain gradient descent with weight decay. It keeps no state."""
+
+import torch
+from torch import Tensor
+
+
+class SGD:
+    def __init__(self, parameters: dict[str, Tensor], weight_decay: float) -> None:
+        self.parameters, self.weight_decay = parameters, weight_decay
+        self.state: dict[str, dict[str, Tensor]] = {}
+
+    def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
+        for weight, gradient in zip(self.parameters.values(), gradients, strict=True):
+            change = gradient.add(weight, alpha=self.weight_decay)
+            weight.add_(torch.where(accepted, change, 0.0), alpha=-rate)

@@ -1,0 +1,96 @@
+"""Carries on a run that transformers' Trainer has begun, from one of its checkpoints."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lehr.config import ModelSpec, Plan, Run
+from lehr.config.model import Model
+from lehr.config.presets import find_preset
+from lehr.config.schema import build
+from lehr.errors import Refusal, suggest
+from lehr.interop.trainer_checkpoint import TrainerCheckpoint
+from lehr.resolve.sources import about
+
+log = logging.getLogger(__name__)
+
+RATE_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Handover:
+    checkpoint: TrainerCheckpoint
+    step: int  # of this run
+
+
+def with_checkpoint(run: Run) -> Run:
+    """The checkpoint's weights stand in for any that the Trainer's run began with."""
+    if not run.take_over:
+        return run
+    optimizer = replace(run.optimizer, name="adamw") if run.optimizer.is_left_open else run.optimizer
+    if {optimizer.name, *(rule.name or "adamw" for rule in optimizer.rules)} != {"adamw"} or run.lora:
+        raise Refusal(
+            "carries on with AdamW on all weights. Set `optimizer: adamw`, and no `lora`.", "take_over"
+        )
+    model = run.model or Model()
+    if preset := find_preset(model.base or ""):
+        model = replace(build(Model, preset | {"vocab_size": None}, ("model",), run.document), **model.given)
+    return replace(run, model=replace(model, base=run.take_over.path), optimizer=optimizer)
+
+
+def with_budget(run: Run) -> Run:
+    """The Trainer's, where the run has none."""
+    if not run.take_over or run.phases[0].has_budget:
+        return run
+    return replace(run, phases=(replace(run.phases[0], steps=_opened(run).last_step),))
+
+
+def handover(run: Run, asked: Run, spec: ModelSpec, plan: Plan) -> Handover:
+    checkpoint = _opened(run)
+    before, length = _place(run, plan, checkpoint)
+    if checkpoint.step >= plan.steps - before or checkpoint.step > length:
+        problem = f"the Trainer has made {checkpoint.step:,} steps, and this run leaves it {length:,}."
+        raise Refusal(f"{problem} Raise the budget.", "take_over")
+    with about("take_over"):
+        theirs, step = checkpoint.settings(spec), before + checkpoint.step
+    if not (asked.lr or all(phase.lr for phase in asked.phases)):
+        problem = f"a checkpoint does not hold its schedule, whose next rate is {theirs['lr']:.4g}."
+        raise Refusal(f"{problem} Describe it with `lr`, with `start_at_zero: true`.", "take_over")
+    notes = [f"Taking over after step {step:,}, with AdamW's moments. From here the data order differs."]
+    if length != checkpoint.last_step:
+        notes.append(f"steps: {checkpoint.last_step:,} → {length:,}")
+    if checkpoint.step < length and not math.isclose(
+        theirs["lr"], plan.rate(step + 1), rel_tol=RATE_TOLERANCE
+    ):
+        notes.append(f"the next rate: {theirs['lr']:.4g} → {plan.rate(step + 1):.4g}")
+    for key in ("betas", "eps", "weight_decay"):
+        if theirs[key] != (ours := getattr(run.optimizer, key)):
+            notes.append(f"optimizer.{key}: {theirs[key]} → {ours}")
+    log.warning("\n  ".join([notes[0] + " So do these settings:" * (len(notes) > 1), *notes[1:]]))
+    return Handover(checkpoint, step)
+
+
+def _opened(run: Run) -> TrainerCheckpoint:
+    assert run.take_over
+    with about("take_over"):
+        return TrainerCheckpoint.open(Path(run.take_over.path))
+
+
+def _place(run: Run, plan: Plan, checkpoint: TrainerCheckpoint) -> tuple[int, int]:
+    """The run's steps before the Trainer began to count, and those that it was to make."""
+    assert run.take_over
+    places, name = (
+        {phase.name: (phase.steps_before, phase.steps) for phase in plan.phases},
+        run.take_over.phase,
+    )
+    if name:
+        if name not in places:
+            raise Refusal(f"no phase has this name. {suggest(name, places)}", "take_over.phase")
+        return places[name]
+    candidates = {(0, plan.steps), *places.values()}
+    fitting = [place for place in candidates if place[1] == checkpoint.last_step or len(candidates) == 1]
+    if len(fitting) != 1:
+        problem = f"the Trainer's {checkpoint.last_step:,} steps do not tell which phase it was in."
+        raise Refusal(f"{problem} Set take_over.phase to one of: {', '.join(places)}.", "take_over")
+    return fitting[0]
