@@ -41,7 +41,7 @@ def test_the_chunked_rule_equals_a_plain_loop(device, length, key_heads, decay, 
         return outputs
 
     inputs = [q, k, torch.randn(2, length, 2, 3), *gates, torch.randn(2, 2, 5, 3)]
-    assert_twins(run(delta_rule, device), run(plain_delta_rule, "cpu"), inputs, 2e-4 if decay > 1 else 2e-5)
+    assert_twins(run(delta_rule, device), run(plain_delta_rule, "cpu"), inputs)
 
 
 def test_logits_and_gradients_equal_transformerss():

@@ -177,7 +177,7 @@ def test_preset_batches_end_the_run_within_a_longer_schedule(space):
 
 def test_weights_bring_their_config_and_freezing_goes_by_substrings(space):
     save_theirs("qwen3.5")
-    model = "{weights_path: hf, freeze_modules: [q_proj, in_proj_a, lm_head], num_hidden_layers: 2}"
+    model = "{weights_path: hf, freeze_modules: [q_proj.w, in_proj_a, lm_head], num_hidden_layers: 2}"
     Path("run.yaml").write_text(f"model: {model}\n" + CONFIG[CONFIG.index("data:") :])
     result = space.lehr("plan", "run.yaml", "--parameters", "--json")
     table = {

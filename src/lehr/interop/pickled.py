@@ -17,7 +17,7 @@ def load_plain(path: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can raise anything
-        if asked := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+        if asked := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise Refusal(
                 f"{path} holds `{asked[1]:.80}`, and lehr unpickles no code. "
                 "Save it again with only lists, dicts, numbers and tensors."

@@ -60,7 +60,8 @@ def converted(path: str, overrides: Sequence[str], data: Sequence[str], names: d
 
 def _is_theirs(override: str, sections: Sequence[str]) -> bool:
     key = override.partition("=")[0].strip().split(".")
-    return key[0] in sections and not is_key(".".join(key[:2]))
+    is_family = key == ["model", "name"]  # to lehr only a label
+    return key[0] in sections and (is_family or not is_key(".".join(key[:2])))
 
 
 def _completed(document: Document, overrides: Sequence[str], data: str | Sequence[str], names: dict) -> Run:

@@ -78,18 +78,14 @@ def _decays(g: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
     """What each position keeps of each one before it in its chunk, and of the state before the chunk."""
     size = g.shape[-2]
     sees = torch.ones(size, size, dtype=torch.bool, device=g.device).tril()
-    if starts is None:
-        total = g.cumsum(-2)
-        sees_state = total > FORGOTTEN
-    else:
+    # Each stretch is summed by itself: a difference of running sums would round by what came before it.
+    between, total = (g * sees.tril(-1)).cumsum(-2), g.cumsum(-2)
+    sees, sees_state = sees & (between > FORGOTTEN), total > FORGOTTEN
+    if starts is not None:
         padded = F.pad(starts, (0, -starts.shape[1] % size)).unflatten(1, (-1, size))
         documents = padded.cumsum(2).transpose(0, 1)[:, :, None, None, :, None]
-        sees = sees & (documents == documents.mT)
-        total = (sees * g.mT).sum(-1, keepdim=True)  # a running sum would round by what other documents hold
-        sees_state = (total > FORGOTTEN) & (documents == 0)
-    between = total - total.mT
-    between = between.masked_fill(~sees | (between < FORGOTTEN), -torch.inf)
-    return between.exp(), total.masked_fill(~sees_state, -torch.inf).exp()
+        sees, sees_state = sees & (documents == documents.mT), sees_state & (documents == 0)
+    return between.clamp(min=FORGOTTEN).exp() * sees, total.clamp(min=FORGOTTEN).exp() * sees_state
 
 
 def _carry(own: Tensor, read: Tensor, written: Tensor, kept: Tensor, first: Tensor) -> tuple[Tensor, ...]:

@@ -45,6 +45,7 @@ class DatatroveFile(TokenFile):
     def starts(self, low: int, high: int) -> np.ndarray:
         if not self._index:
             return NO_STARTS
+        self._index.let_go()
         ends = self._ends()
         first, last = (bisect_left(ends, edge) for edge in (low, high))
         self._check(max(0, first - 1), last + 1)

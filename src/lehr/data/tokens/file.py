@@ -1,5 +1,6 @@
 """One file of ids, and the arrays in a file, by memory map."""
 
+import mmap
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from lehr.errors import Refusal
 
 NO_STARTS = np.zeros(0, np.int64)
+HELD_BYTES = 2**22
 DAMAGED = "Copy or write the set again."
 
 
@@ -23,16 +25,22 @@ class Mapped:
 
     def array(self, dtype: str | np.dtype, count: int, offset: int = 0) -> np.ndarray:
         """The caller has checked that the file is long enough."""
-        return np.frombuffer(_bytes_of(self), dtype, count, offset) if count else np.zeros(0, dtype)
+        return np.frombuffer(_map_of(self), dtype, count, offset) if count else np.zeros(0, dtype)
+
+    def let_go(self) -> None:
+        """Of the pages that were read. They stay in the system's cache, but no longer swell the process."""
+        if self.size > HELD_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            _map_of(self).madvise(mmap.MADV_DONTNEED)
 
     def refusal(self, problem: str, way_out: str = DAMAGED) -> Refusal:
         return Refusal(f"{self.path} {problem}. {way_out}")
 
 
 @lru_cache(maxsize=64)
-def _bytes_of(file: Mapped) -> np.ndarray:
+def _map_of(file: Mapped) -> mmap.mmap:
     try:
-        return np.memmap(file.path, np.uint8, "r", shape=file.size)
+        with file.path.open("rb") as opened:
+            return mmap.mmap(opened.fileno(), file.size, access=mmap.ACCESS_READ)
     except ValueError:
         raise file.refusal("has become shorter since it was opened") from None
     except OSError as error:
@@ -63,6 +71,7 @@ class TokenFile:
         return False
 
     def ids(self, low: int, high: int) -> np.ndarray:
+        self.data.let_go()
         return self.data.array(self.dtype, high - low, self.offset + low * self.dtype.itemsize)
 
     def starts(self, low: int, high: int) -> np.ndarray:

@@ -43,6 +43,7 @@ class MegatronFile(TokenFile):
             raise data.refusal(f"{state}: {sizes}")
 
     def starts(self, low: int, high: int) -> np.ndarray:
+        self._index.let_go()
         _, places, edges = self._columns()
         first, last = (bisect_left(places, edge * self.dtype.itemsize) for edge in (low, high))
         self._check_sequences(max(0, first - 1), last + 1)
