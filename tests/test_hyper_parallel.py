@@ -212,7 +212,8 @@ def test_a_program_passes_its_own_source_and_hears_every_event(space):
 
 
 def test_execution_keys_map_and_an_unknown_key_is_noted(space):
-    accelerator = "train.accelerator={dp: 4, dp_shard: -1, dp_replicate: 2, tp: 2, pp_vpp: 2, colour: red}"
+    Path("run.yaml").write_text(CONFIG.replace("max_steps: 4", "eval_batch_size: 4"))
+    accelerator = "train.accelerator={dp: 4, dp_shard: -1, dp_replicate: 2, tp: 2, pp_vpp: 2}"
     others = (
         "train.mixed_precision.enabled=on",
         "train.gradient_checkpointing.activation_checkpoint=selective",
@@ -225,7 +226,23 @@ def test_execution_keys_map_and_an_unknown_key_is_noted(space):
         1,
         True,
     )
-    assert "colour: unknown key" in run.document.notes[0] and "accelerator.pp_vpp" in run.document.notes[1]
+    assert (
+        "eval_batch_size: unknown key" in run.document.notes[0]
+        and "accelerator.pp_vpp" in run.document.notes[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {steps: 3}", "train: unknown key"),
+        ("train: {max_steps: 3, global_batch_sise: 2}", "Did you mean `global_batch_size`?"),
+        ("model: {name: glm5}", "not all 24 layers are dense"),
+    ],
+)
+def test_a_file_is_told_from_lehrs_own(space, text, message):
+    Path("run.yaml").write_text(text)
+    assert message in space.refusal()
 
 
 GLM5 = "model.name=glm5", f"{OVERRIDES}={{head_dim: 16}}"
@@ -249,6 +266,7 @@ GLM5 = "model.name=glm5", f"{OVERRIDES}={{head_dim: 16}}"
         (["train.checkpoint.load_path=step_5"], "hyper_parallel's own format"),
         (["train.mixed_precision={enabled: true, param_dtype: float16}"], "param_dtype: "),
         (["train.optimizer.weight_decy=0.1"], "Did you mean `weight_decay`?"),
+        (["train.steps=3"], "train.steps: unknown key"),
         (["model._target_=some.Class"], "a later hyper_parallel"),
         (["data.type=megatron", "data.train_path='30 a 70'"], "train_path: a blend has"),
         (["data.type=json_file", "data.train_path=data.jsonl", "model.tokenizer_path="], "needs a tokenizer"),

@@ -216,6 +216,8 @@ def test_notices_come_once_and_convert_needs_no_data(space):
         ("model.dtype=float16", "model.dtype: "),
         ("checkpoints.resume_checkpoint_path=theirs", "nanotron's own format"),
         ("checkpoints.checkpoints_path=s3://bucket", "checkpoints_path: lehr reads nothing from s3://"),
+        ("checkpoints.resume_checkpoint_path=.", "Name the run's folder in both"),
+        (stages(*((n, {"dataset_folder": "a", "dataset_max_tokens": [n]}) for n in (1, 2))), "`max_tokens`"),
         ("checkpoints.load_optimizer=false", "load_optimizer: "),
         ("tokens.train_stepz=3", "Did you mean `train_steps`?"),
         ("tokens.train_steps=many", "tokens.train_steps: expected a whole number"),

@@ -142,7 +142,12 @@ def test_a_bad_preset_is_refused_by_name(space, entries, message):
 
 def test_a_programs_ids_train_as_the_same_ids_in_a_file_do(space):
     ids = flat(documents())
-    space.write(sources={"data": write_bare("set", [ids])}, tokenizer=None, model=TINY | {"vocab_size": 100})
+    space.write(
+        tokenizer=None,
+        model=TINY | {"vocab_size": 100},
+        sources={"data": {"path": write_bare("set", [ids]), "ignore_id": 2}},
+        eval={"sources": {"data": write_bare("held", documents(seed=1))}},
+    )
     space.train("output=file")
     run = lehr.load_run("run.yaml")
     lehr.train(run, stop_after=3, sources={"data": ids})

@@ -52,8 +52,13 @@ def test_a_later_phase_is_found_by_its_length_or_its_name(space):
 
     other = "output=other", "phases.1.steps=9"
     assert "take_over.phase to one of: base, cool" in space.refusal(*other)
-    notice = space.lehr("plan", "run.yaml", *other, "take_over.phase=cool", "optimizer.eps=0.1").err
-    assert all(part in notice for part in ("steps: 8 → 9", "the next rate", "optimizer.eps: 1e-08 → 0.1"))
+    notice = space.lehr(
+        "plan", "run.yaml", *other, "take_over.phase=cool", "optimizer={eps: 0.1, no_decay: []}"
+    ).err
+    assert all(
+        part in notice
+        for part in ("steps: 8 → 9", "the next rate", "optimizer.eps: 1e-08 → 0.1", "norms: 0.0 → 0.1")
+    )
     assert "carries on with AdamW" in space.refusal("output=other", "optimizer=muon")
     assert "hidden_size: the weights of" in space.refusal("output=other", "model=5m")
     assert "does not hold its schedule" in space.refusal("output=other", "lr=", "phases=[{steps: 8}]")
@@ -64,6 +69,11 @@ def test_a_later_phase_is_found_by_its_length_or_its_name(space):
 
     path = Path("theirs/checkpoint-4/optimizer.pt")
     state = torch.load(path)
+    other_rule, broken = torch.load(path), torch.load(path)
+    other_rule["param_groups"][0]["amsgrad"], broken["state"][0]["exp_avg_sq"][0] = True, torch.nan
+    for content, message in ((other_rule, "without AMSGrad"), (broken, "are not finite")):
+        torch.save(content, path)
+        assert message in space.refusal("output=other")
     state["param_groups"][0]["params"].pop()
     for content, message in (
         (state, "Were some frozen?"),

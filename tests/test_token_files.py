@@ -35,6 +35,7 @@ from lehr.data.tokens import sets
 from lehr.interop.preset_batches import read_preset
 
 DOCS = documents()
+SHARD = "set/00000_unshuffled.ds"
 WRITERS = [write_megatron, write_datatrove, write_hanse, write_llmc, write_bare]
 
 
@@ -115,9 +116,45 @@ def test_a_folder_of_text_stays_text_and_a_validation_file_stays_out(space):
     use(space, "both")
     result = space.lehr("plan", "run.yaml", "--json")
     assert json.loads(result.out)["sources"]["data"]["tokens"] == len(flat(DOCS)) and "val.bin" in result.err
+    held_out = space.json("plan", "run.yaml", "eval={sources: {held: both}}")["eval_sources"]["held"]
+    assert held_out["tokens"] == 99
     Path("both/input.txt").write_text("glass " * 100)
     space.write(sources={"data": "both"})
     assert space.json("plan", "run.yaml")["sources"]["data"]["tokens"] == 600
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_text"),
+    [
+        ("LICENSE.txt", "Free.", False),
+        ("logs/task.txt", "Done.", False),
+        ("stats.json", '{"count": 1}', False),
+        ("a.json", '[{"text": "glass"}]', True),
+        ("readme_1.md", "glass", True),
+    ],
+)
+def test_text_beside_token_files_wins_unless_it_only_tells_of_them(space, name, content, is_text):
+    Path("set/logs").mkdir(parents=True)
+    write_llmc("set/a_1", DOCS)
+    write_llmc("set/logs/draft", DOCS)
+    Path("set", name).write_text(content)
+    space.write(sources={"data": "set"}, eval="off")
+    result = space.lehr("plan", "run.yaml", "--json")
+    assert json.loads(result.out)["sources"]["data"]["tokens"] == (5 if is_text else len(flat(DOCS)))
+    assert "draft.bin" in result.err and ("`kind: tokens`" in result.err) == is_text
+
+
+def test_a_bin_of_text_is_text(space):
+    Path("enwik.bin").write_text("glass " * 100)
+    assert space.json("plan", "run.yaml", "--data", "enwik.bin")["sources"]["enwik"]["separator_tokens"] == 1
+
+
+@pytest.mark.parametrize("sidecar", ["index", "loss"])
+def test_changed_boundaries_or_masks_are_noticed_on_resume(space, sidecar):
+    use(space, write_datatrove("set", DOCS, sidecars=(sidecar,)))
+    space.train("--stop-after", 2)
+    overwrite(f"{SHARD}.{sidecar}", 0, b"\0")
+    assert "have changed" in space.refusal()
 
 
 def overwrite(name, offset, content):
@@ -130,7 +167,10 @@ def shorten(name, count):
     os.truncate(name, Path(name).stat().st_size - count)
 
 
-SHARD = "set/00000_unshuffled.ds"
+def widen(name):
+    np.fromfile(name, "<u2").astype("<u4").tofile(name)
+
+
 DAMAGE = [
     (write_megatron, lambda: shorten("set.bin", 2), "set.bin is truncated"),
     (write_megatron, lambda: shorten("set.idx", 8), "set.idx is truncated"),
@@ -149,6 +189,11 @@ DAMAGE = [
     (write_datatrove, lambda: Path(SHARD + ".metadata").write_text("x"), "does not give a token width"),
     (write_datatrove, lambda: Path(SHARD + ".loss").write_text("x"), "ds.loss has 1 entries"),
     (write_datatrove, lambda: Path(SHARD).unlink(), "unshuffled.ds is missing"),
+    (write_datatrove, lambda: [Path(SHARD + end).unlink() for end in ("", ".index")], "ds is missing"),
+    (write_datatrove, lambda: [Path(SHARD).unlink(), Path(SHARD).symlink_to("gone")], "ds is missing"),
+    (write_datatrove, lambda: Path("set/more.ds").touch(), "more.ds holds no tokens"),
+    (write_datatrove, lambda: [Path(SHARD + ".metadata").unlink(), widen(SHARD)], "another token width than"),
+    (write_hanse, lambda: os.truncate("set.json", 0), "set.json:1: not valid JSON"),
     (write_llmc, lambda: shorten("set.bin", 2), "set.bin is a truncated llm.c shard"),
     (write_llmc, lambda: os.truncate("set.bin", 100), "truncated within its header"),
     (write_hanse, lambda: shorten("set.bin", 2), "set.bin is truncated"),
@@ -229,6 +274,7 @@ def test_a_run_on_ids_alone_resumes_exports_and_is_scored(space):
     assert not Path("cache/stores").exists() and load_strictly("out/final").config.vocab_size == 120
     assert space.json("eval", "out", "--data", "set")["documents"] == len(DOCS)
     assert "--tokenizer" in space.lehr("generate", "out", expect=2).err
+    assert "257 tokens" in space.lehr("generate", "out", "--tokenizer", "bytes", expect=2).err
     space.lehr("export", "out/checkpoints/step-8", "again")
     assert "set.bin:" in space.lehr("batch", "out").out
     overwrite("set.bin", 500, b"\0\0")

@@ -105,7 +105,7 @@ def evaluate_model(
     chat: Chat | None = None,
 ) -> dict[str, Any]:
     """In fp32, on the source's documents joined as they were in training, or on its samples' answers."""
-    if ready := TokenData.find_tokens("--data", source, 0, 0, None):
+    if ready := TokenData.find_tokens("--data", source, 0, 0, None, for_evaluation=True):
         return _evaluate_ids(saved, ready, seq_len, tokens, device)
     tokenizer, cache, chat = saved.tokenizer(), Cache(), chat or Chat()
     bos = tokenizer.leading_ids if saved.packing.get("separators", "eos") != "eos" else []

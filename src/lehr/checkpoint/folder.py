@@ -32,6 +32,7 @@ class RunFolder:
         self.phases = path / "phases"
         self.tokenizer = path / "tokenizer"
         self.metrics = path / "metrics.jsonl"
+        self.events = path / "events.jsonl"
         self._record = path / "record.json"
         self._status = path / "status.json"
         self._lock = path / ".lock"

@@ -191,7 +191,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", metavar="FOLDER", help="default: RUN-anneal-STEP, beside the run")
     add("--nproc", type=processes, metavar="N", help=NPROC_HELP)
 
+    add = command("report", "Write one HTML page with the curves of a run, or of several side by side.")
+    add("folders", nargs="+", metavar="RUN_FOLDER")
+    add("--output", metavar="FILE", help="default: report.html in the first folder")
+
     add_hermes(commands)
+
+    add = command("schema", "Print the run file's JSON Schema, for editors.")
+    add("--markdown", action="store_true", help="print a table of every key instead")
 
     add = command("cache", "List the token stores, or remove some.")
     add("--remove", nargs="+", default=[], metavar="ID", help="ids from the list, or their beginnings")

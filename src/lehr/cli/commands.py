@@ -241,6 +241,22 @@ def export(arguments: Namespace) -> Result:
     return {"output": str(folder)}
 
 
+def report(arguments: Namespace) -> Result:
+    from lehr.resolve.reports import write_report
+
+    path = write_report(arguments.folders, arguments.output)
+    print(printable(f"Wrote {path}"))
+    return {"output": str(path)}
+
+
+def schema(arguments: Namespace) -> Result:
+    from lehr.config.reference import json_schema, markdown, schema_text
+
+    if not arguments.json:
+        print(markdown() if arguments.markdown else schema_text(), end="")
+    return json_schema()
+
+
 def cache(arguments: Namespace) -> Result:
     from lehr.data.cache import Cache
     from lehr.report.tables import print_table

@@ -44,42 +44,42 @@ _UNSTATED = {"attention_gate": False, "rope_share": 1.0}
 class Block:
     shorthand: ClassVar[str] = "mixer"
 
-    heads: Size | None = None
-    kv_heads: Size | None = None
-    head_dim: Size | None = None
-    ffn_size: SizeOrZero | None = None  # 0 for no feed-forward part
-    qk_norm: bool | None = None
-    rope_base: Positive | None = None
-    norm_eps: Positive | None = None
-    mixer: Literal["attention", "mamba", "deltanet"] | None = None
-    positions: Literal["rope", "none"] | None = None
-    rope_scaling: RopeScaling | None = None
-    window: SizeOrZero | None = None  # 0 for none
-    causal: bool | None = None
-    attention_bias: bool | None = None
-    attention_out_bias: bool | None = None
-    attention_dropout: BelowOne | None = None
-    state_size: SmallSize | None = None
-    conv_size: SmallSize | None = None
-    expand: SmallSize | None = None
-    dt_rank: Size | None = None
-    mamba_norms: bool | None = None
-    activation: Activation | None = None
-    gated: bool | None = None
-    ffn_bias: bool | None = None
-    ffn_dropout: BelowOne | None = None
-    norm: NormKind | None = None
-    norm_position: Literal["pre", "post"] | None = None
-    residual: bool | None = None
-    dropout: BelowOne | None = None
+    heads: Size | None = None  # of attention
+    kv_heads: Size | None = None  # of keys and values; by default as many
+    head_dim: Size | None = None  # by default the width / heads
+    ffn_size: SizeOrZero | None = None  # the inner width; 0 for no feed-forward part
+    qk_norm: bool | None = None  # a norm on each query and key
+    rope_base: Positive | None = None  # the base of RoPE's frequencies
+    norm_eps: Positive | None = None  # the norms' epsilon
+    mixer: Literal["attention", "mamba", "deltanet"] | None = None  # what looks across positions
+    positions: Literal["rope", "none"] | None = None  # attention's
+    rope_scaling: RopeScaling | None = None  # for rows longer than the model was made for
+    window: SizeOrZero | None = None  # the tokens that a query sees; 0 for all
+    causal: bool | None = None  # without it, the model sees its targets
+    attention_bias: bool | None = None  # on queries, keys and values
+    attention_out_bias: bool | None = None  # by default as attention_bias
+    attention_dropout: BelowOne | None = None  # on the attention weights
+    state_size: SmallSize | None = None  # Mamba's, for each channel
+    conv_size: SmallSize | None = None  # taps of a recurrent mixer's convolution
+    expand: SmallSize | None = None  # Mamba's channels / the width
+    dt_rank: Size | None = None  # of Mamba's time step
+    mamba_norms: bool | None = None  # norms on the scan's inputs, as in Jamba
+    activation: Activation | None = None  # of the feed-forward part
+    gated: bool | None = None  # whether that part has a gate
+    ffn_bias: bool | None = None  # biases in that part
+    ffn_dropout: BelowOne | None = None  # within that part
+    norm: NormKind | None = None  # the gain of `rms_offset` is 1 + weight
+    norm_position: Literal["pre", "post"] | None = None  # before or after each part
+    residual: bool | None = None  # each part adds to its input
+    dropout: BelowOne | None = None  # on each part's output
     # By keyword only, so that the other keys keep their places as arguments.
     _: KW_ONLY
-    attention_gate: bool | None = None
-    rope_share: Share | None = None
-    key_heads: Size | None = None
-    value_heads: Size | None = None
-    key_dim: SmallSize | None = None
-    value_dim: SmallSize | None = None
+    attention_gate: bool | None = None  # a sigmoid of the input scales the heads' output
+    rope_share: Share | None = None  # of a head's channels that RoPE turns
+    key_heads: Size | None = None  # DeltaNet's
+    value_heads: Size | None = None  # DeltaNet's; a key head serves several
+    key_dim: SmallSize | None = None  # of one of DeltaNet's heads
+    value_dim: SmallSize | None = None  # likewise
 
     @property
     def block_keys(self) -> dict[str, Any]:

@@ -51,11 +51,11 @@ class RopeScaling:
 
     shorthand: ClassVar[str] = "factor"
 
-    factor: Positive = 1.0
-    kind: Literal["linear", "llama3"] = "linear"
-    original_context: Count | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
+    factor: Positive = 1.0  # what frequencies are divided by
+    kind: Literal["linear", "llama3"] = "linear"  # all of them, or only the low ones
+    original_context: Count | None = None  # Llama 3's setting
+    low_freq_factor: Positive | None = None  # likewise
+    high_freq_factor: Positive | None = None  # likewise
 
     def __post_init__(self) -> None:
         for key in ("original_context", "low_freq_factor", "high_freq_factor"):

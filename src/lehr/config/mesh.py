@@ -20,12 +20,12 @@ PipelineSchedule = Literal["1f1b", "interleaved", "afab"]
 class Parallel:
     """The run file's `parallel`: devices along each axis. `shard`, or else `replicate`, takes the rest."""
 
-    replicate: Count | None = None
-    shard: Count | None = None
-    tensor: Count | None = None
-    pipeline: Count | None = None
-    context: Count | None = None
-    schedule: PipelineSchedule | None = None
+    replicate: Count | None = None  # devices that each have a copy of the state
+    shard: Count | None = None  # devices that each have a share of it
+    tensor: Count | None = None  # devices that split each layer
+    pipeline: Count | None = None  # devices that split the layers
+    context: Count | None = None  # devices that split each row
+    schedule: PipelineSchedule | None = None  # the pipeline's
     stages_per_device: Count | None = None  # of the interleaved schedule
     timeout: Duration | None = None  # the longest wait for the others within a step
     heartbeat: Duration | None = None  # a process that gives no sign of life for this long is taken as lost

@@ -27,9 +27,9 @@ _LLAMA_KEYS = ("heads", "kv_heads", "head_dim", "ffn_size", "qk_norm", "rope_bas
 @dataclass(frozen=True)
 class _Outline:
     base: Reference | None = None  # a preset, a file that describes a model, or weights to start from
-    vocab_size: Size | None = None
-    hidden_size: Size | None = None
-    layers: Depth | None = None
+    vocab_size: Size | None = None  # by default the tokenizer's
+    hidden_size: Size | None = None  # the width
+    layers: Depth | None = None  # the number of blocks
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,18 @@ class Model(Block, _Outline):
 
     shorthand: ClassVar[str] = "base"
 
-    tie_embeddings: bool | None = None
-    embedding_scale: Factor | None = None
-    embedding_dropout: BelowOne | None = None
-    position_table: SizeOrZero | None = None
-    final_norm: NormKind | None = None
-    final_norm_eps: Positive | None = None
-    head_bias: bool | None = None
-    context_length: Size | None = None
-    name: str | None = None
-    description: str | None = None
-    family: Literal["llama", "mistral"] | None = None
-    pattern: tuple[Block, ...] | None = None  # repeated over the layers
+    tie_embeddings: bool | None = None  # the head is the embedding
+    embedding_scale: Factor | None = None  # a factor on the embedding
+    embedding_dropout: BelowOne | None = None  # after the embedding
+    position_table: SizeOrZero | None = None  # rows of learned positions
+    final_norm: NormKind | None = None  # by default the first block's
+    final_norm_eps: Positive | None = None  # likewise
+    head_bias: bool | None = None  # a bias on the logits
+    context_length: Size | None = None  # the longest seq_len allowed
+    name: str | None = None  # for hermes's config.json
+    description: str | None = None  # likewise
+    family: Literal["llama", "mistral"] | None = None  # the architecture of an export, where several fit
+    pattern: tuple[Block, ...] | None = None  # blocks, repeated over the layers
 
     def __post_init__(self) -> None:
         name = self.pretrained or ""

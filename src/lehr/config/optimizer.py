@@ -24,10 +24,10 @@ class _Usual(str):
 class Rule:
     """Settings for the parameters whose names match a glob. Later rules win."""
 
-    match: str  # alternatives are separated by |
-    name: OptimizerName | None = None
-    multiple: NonNegative | None = None
-    weight_decay: NonNegative | None = None
+    match: str  # globs, with | between them
+    name: OptimizerName | None = None  # their optimizer
+    multiple: NonNegative | None = None  # of the base rate
+    weight_decay: NonNegative | None = None  # their decay
     join: bool | None = None  # Muon takes those of one mixer or feed-forward part as one matrix
     transpose: bool | None = None  # Muon's scaling takes a matrix's outputs for its inputs
 
@@ -36,16 +36,18 @@ class Rule:
 class Optimizer:
     shorthand: ClassVar[str] = "name"
 
+    # `muon` takes AdamW for all but the blocks' matrices.
     name: OptimizerName = cast(OptimizerName, _Usual("muon"))  # noqa: RUF009, a str
     weight_decay: NonNegative | None = None  # of matrices; norm gains never decay
     clip: NonNegative = 1.0  # the largest global gradient norm; 0 for none
-    betas: tuple[BelowOne, ...] | None = None
-    eps: Positive = 1e-8
+    betas: tuple[BelowOne, ...] | None = None  # AdamW's
+    eps: Positive = 1e-8  # AdamW's
     momentum: BelowOne | None = None  # Muon's
     momentum_warmup: Natural | None = None  # steps over which it rises from two thirds of its value
+    # The factor on a matrix's rate, by its shape.
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
     multiples: dict[str, NonNegative] = field(default_factory=dict)  # of the base rate, by role
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule, ...] = ()  # settings by name; later ones win
     no_decay: tuple[str, ...] | None = None  # globs of the parameters that do not decay, in place of roles
 
     def __post_init__(self) -> None:
@@ -76,16 +78,16 @@ class ZLoss:
 
     shorthand: ClassVar[str] = "weight"
 
-    weight: Positive
-    shifted: bool = False  # z is taken less the largest logit, which the gradient treats as a constant
+    weight: Positive  # on the square of each target's log-sum-exp
+    shifted: bool = False  # that is taken less the largest logit, as in nanotron
 
 
 @dataclass(frozen=True)
 class Lora:
     shorthand: ClassVar[str] = "rank"
 
-    rank: Annotated[int, whole_number(1, 4096)] = 16
-    alpha: Positive | None = None  # twice the rank
+    rank: Annotated[int, whole_number(1, 4096)] = 16  # of each adapter
+    alpha: Positive | None = None  # by default twice the rank
     targets: tuple[str, ...] = ()  # patterns of the matrices that get an adapter; by default the blocks'
     train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole
 

@@ -16,9 +16,8 @@ def matches(pattern: str) -> list[Path]:
             if not (path.is_file() or path.is_dir()):
                 raise Refusal(f"{path} is a pipe or device, and lehr reads data twice. Save it to a file.")
             return [path]
-        pair = (path.with_name(path.name + suffix) for suffix in (".bin", ".idx") if path.name)
-        if prefixed := next((file for file in pair if file.is_file()), None):  # as Megatron names a set
-            return [prefixed]
+        if pair := megatron_pair(path):
+            return [pair]
         # The part that exists is taken literally, as it may hold brackets.
         root = next((parent for parent in path.parents if parent.exists()), Path())
     except OSError as error:
@@ -32,6 +31,12 @@ def matches(pattern: str) -> list[Path]:
             "and on the command line to the working folder."
         )
     return [root / name for name in names]
+
+
+def megatron_pair(prefix: Path) -> Path | None:
+    """One of the two files that Megatron names by their common prefix."""
+    pair = (Path(f"{prefix}{suffix}") for suffix in (".bin", ".idx"))
+    return next((file for file in pair if file.is_file()), None)
 
 
 def check_paths(run: Run) -> None:

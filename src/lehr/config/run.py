@@ -40,21 +40,21 @@ HOLDOUT_BUCKETS = 10_000
 class Export:
     shorthand: ClassVar[str] = "dtype"
 
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    shard_bytes: Count = 5_000_000_000
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
+    shard_bytes: Count = 5_000_000_000  # the most in one file
 
 
 @dataclass(frozen=True)
 class Phase:
-    name: Name | None = None
+    name: Name | None = None  # also that of its model in phases/
     tokens: Count | None = None  # the budget is the smallest of tokens, steps and epochs
-    steps: Count | None = None
-    epochs: Positive | None = None
-    seq_len: SeqLen | None = None
-    tokens_per_step: Count | None = None
+    steps: Count | None = None  # a budget in steps
+    epochs: Positive | None = None  # a budget in passes over the source that ends first
+    seq_len: SeqLen | None = None  # tokens in a row
+    tokens_per_step: Count | None = None  # if not the run's
     mix: dict[str, NonNegative] | None = None  # shares of tokens; by default the sources' sizes
-    lr: Schedule | None = None
-    reset_optimizer: bool = False
+    lr: Schedule | None = None  # a schedule over this phase
+    reset_optimizer: bool = False  # it starts with fresh optimizer state
     samples_per_step: Count | None = None  # in place of tokens_per_step
     sources: tuple[str, ...] | None = None  # in place of `mix`: these alone, by their sizes
     round_epochs: Literal["up", "down"] = "up"  # whether the short step that ends a pass over samples counts
@@ -80,11 +80,11 @@ class Phase:
 class Evaluation:
     shorthand: ClassVar[str] = "enabled"
 
-    enabled: bool = True
-    every: Count | None = None
-    tokens: Count | None = None
-    holdout: BelowOne | None = None
-    sources: dict[str, Source] = field(default_factory=dict)
+    enabled: bool = True  # `eval: off` also holds nothing out
+    every: Count | None = None  # steps between evaluations
+    tokens: Count | None = None  # scored in each
+    holdout: BelowOne | None = None  # the share of each source that is never trained on
+    sources: dict[str, Source] = field(default_factory=dict)  # to evaluate on, in place of a holdout
     mix: dict[str, NonNegative] | None = None  # weights in the overall loss; by default the first phase's
     choices: dict[str, Source] = field(default_factory=dict)  # files of multiple-choice questions
 
@@ -109,8 +109,9 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Checkpointing:
+    # Between saves.
     every: Interval = Duration(600)  # noqa: RUF009, frozen
-    keep: Count = 3
+    keep: Count = 3  # the newest so many
     background: bool = True  # training goes on while a copy of the state is written
 
 
@@ -122,16 +123,18 @@ class Guard:
 
 @dataclass(frozen=True)
 class Reporting:
-    tensorboard: bool = True
+    tensorboard: bool = True  # writes event files
     wandb: str | None = None  # a Weights & Biases project
+    prompts: tuple[str, ...] = ()  # the model continues them at each evaluation, for the report
+    sample_tokens: Natural = 32  # in each such sample; 0 for none
 
 
 @dataclass(frozen=True)
 class Kernels:
     """Which implementation computes what. `portable` runs everywhere."""
 
-    scan: Literal["portable", "triton"] | None = None
-    attention: Literal["portable", "flash", "cudnn"] | None = None
+    scan: Literal["portable", "triton"] | None = None  # Mamba's
+    attention: Literal["portable", "flash", "cudnn"] | None = None  # plain causal attention in bf16
     masked_attention: Literal["portable", "flex"] | None = None  # with isolated documents or a window
 
 
@@ -143,43 +146,43 @@ def _device(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    output: FilePath | None = None
-    seed: Natural = 42
-    tokenizer: Tokenizer | None = None
-    model: Model | None = None
-    init: Init = field(default_factory=Init)
-    take_over: TakeOver | None = None
-    sources: dict[str, Source]
-    separators: Literal["eos", "bos_eos", "own"] = "eos"
-    isolate_documents: bool = False
-    chat: Chat | None = None
+    output: FilePath | None = None  # the run folder
+    seed: Natural = 42  # of the initial weights and the order of the data
+    tokenizer: Tokenizer | None = None  # by default one is trained, or the model's is taken
+    model: Model | None = None  # a preset, a file, trained weights, or sizes
+    init: Init = field(default_factory=Init)  # the initial weights
+    take_over: TakeOver | None = None  # a checkpoint of transformers' Trainer to carry on from
+    sources: dict[str, Source]  # the data, by name
+    separators: Literal["eos", "bos_eos", "own"] = "eos"  # the tokens around each document
+    isolate_documents: bool = False  # documents in one row do not see each other
+    chat: Chat | None = None  # how samples become rows
     chunk_length: SeqLen | None = None  # tokens that stay together in the shuffle; the longest row
-    tokens_per_step: Count | None = None
-    samples_per_step: Count | None = None
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    z_loss: ZLoss | None = None
+    tokens_per_step: Count | None = None  # the batch, a multiple of seq_len
+    samples_per_step: Count | None = None  # the batch as a number of samples instead
+    optimizer: Optimizer = field(default_factory=Optimizer)  # how weights are updated
+    z_loss: ZLoss | None = None  # keeps the logits small
     freeze: tuple[str, ...] = ()  # patterns of parameters that are not trained
-    freeze_hf: tuple[str, ...] = ()  # likewise, as parts of their names in transformers
+    freeze_hf: tuple[str, ...] = ()  # parts of their names in transformers, likewise
     padding_id: Natural | None = None  # its row of the embedding learns nothing from being looked up
-    lora: Lora | None = None
+    lora: Lora | None = None  # adapters, trained in place of the weights
     lr: Schedule | None = None  # spans the whole run, for phases without their own
-    phases: tuple[Phase, ...] = (Phase(),)
-    skip_steps: tuple[Steps, ...] = ()
-    guard: Guard = field(default_factory=Guard)
-    eval: Evaluation = field(default_factory=Evaluation)
-    checkpoint: Checkpointing = field(default_factory=Checkpointing)
-    export: Export = field(default_factory=Export)
-    report: Reporting = field(default_factory=Reporting)
-    time_limit: Duration | None = None
-    device: Annotated[str, _device] | None = None
-    parallel: Parallel | None = None
-    precision: Literal["bf16", "fp32"] | None = None
-    compile: bool | None = None
-    micro_batch: MicroBatch | None = None
+    phases: tuple[Phase, ...] = (Phase(),)  # trained one after another
+    skip_steps: tuple[Steps, ...] = ()  # whose data is passed over
+    guard: Guard = field(default_factory=Guard)  # against bad steps
+    eval: Evaluation = field(default_factory=Evaluation)  # held-out loss
+    checkpoint: Checkpointing = field(default_factory=Checkpointing)  # when to save
+    export: Export = field(default_factory=Export)  # the models in final/ and phases/
+    report: Reporting = field(default_factory=Reporting)  # copies of the metrics, and samples
+    time_limit: Duration | None = None  # it saves and exits before this has passed
+    device: Annotated[str, _device] | None = None  # by default the fastest
+    parallel: Parallel | None = None  # the layout over devices
+    precision: Literal["bf16", "fp32"] | None = None  # of products; weights stay in fp32
+    compile: bool | None = None  # by default where it pays
+    micro_batch: MicroBatch | None = None  # what one forward pass takes
     recompute: Recompute | None = None  # of activations, in the backward pass
-    kernels: Kernels = field(default_factory=Kernels)
-    deterministic: bool = False
-    cache: FilePath | None = None
+    kernels: Kernels = field(default_factory=Kernels)  # which implementation computes what
+    deterministic: bool = False  # bit-for-bit results on a GPU
+    cache: FilePath | None = None  # the folder of token stores
     document: Document = field(default_factory=Document, compare=False, repr=False)  # for lines in messages
 
     def __post_init__(self) -> None:

@@ -20,9 +20,9 @@ _SHAPES: dict[str, Callable[[float], float]] = {
 class Schedule:
     shorthand: ClassVar[str] = "peak"
 
-    peak: Positive | None = None
-    warmup: Span | None = None
-    decay: Literal["none", "constant", "linear", "cosine", "1-sqrt"] | None = None
+    peak: Positive | None = None  # the base rate
+    warmup: Span | None = None  # rounded up
+    decay: Literal["none", "constant", "linear", "cosine", "1-sqrt"] | None = None  # its shape
     decay_span: Span | None = None  # a share is one of the steps after the warm-up
     decay_start: Natural | None = None  # steps before the decay; by default it ends with the schedule
     final: Share | None = None  # the floor, as a share of the peak

@@ -33,8 +33,8 @@ def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         left_open = value is None or (isinstance(value, str) and value.lower() == "auto")
-        return None if left_open else build(_required(hint), value, key, document)
-    if _is_section(hint):
+        return None if left_open else build(required(hint), value, key, document)
+    if is_section(hint):
         return _build_section(hint, value, key, document)
     if origin is dict:
         if not isinstance(value, dict) or SHORTHAND in value:
@@ -47,16 +47,16 @@ def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
         return tuple(build(arguments[0], item, (*key, str(n)), document) for n, item in enumerate(items))
     try:
         # Anything but a scalar goes in as text that no parser takes, so the parser says what it expects.
-        return _parser(hint, document.origin(key).folder)("" if _is_structure(value) else str(value))
+        return parser_of(hint, document.origin(key).folder)("" if _is_structure(value) else str(value))
     except ValueError as expected:
         raise _wrong(str(expected), value, key, document) from None
 
 
 def to_plain(value: Any, brief: bool = False) -> Any:
     """The inverse of `build`: dicts, lists and scalars. Open keys are left out and, if `brief`, defaults."""
-    if _is_section(section := value.__class__):
-        usual = {field.name: _default(field) for field in fields(section)} if brief else {}
-        given = {name: item for name in _hints(section) if (item := getattr(value, name)) is not None}
+    if is_section(section := value.__class__):
+        usual = {field.name: default_of(field) for field in fields(section)} if brief else {}
+        given = {name: item for name in hints_of(section) if (item := getattr(value, name)) is not None}
         return {
             name: to_plain(item, brief) for name, item in given.items() if not brief or item != usual[name]
         }
@@ -65,6 +65,17 @@ def to_plain(value: Any, brief: bool = False) -> Any:
     if isinstance(value, tuple):
         return [to_plain(item, brief) for item in value]
     return str(value) if is_dataclass(value) or isinstance(value, str) else value
+
+
+def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Plain values by their dotted keys."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from flattened(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
 
 
 def is_key(dotted: str) -> bool:
@@ -80,7 +91,7 @@ def locate(refusal: Refusal, document: Document, parent: Key = ()) -> Refusal:
 
 
 def _build_section(section: Any, value: Any, key: Key, document: Document) -> Any:
-    hints = _hints(section)
+    hints = hints_of(section)
     given = dict(value) if isinstance(value, dict) else {} if value is None else {SHORTHAND: value}
     if SHORTHAND in given and not hasattr(section, "shorthand"):
         raise _wrong(f"a mapping with keys such as `{next(iter(hints))}`", given[SHORTHAND], key, document)
@@ -93,7 +104,7 @@ def _build_section(section: Any, value: Any, key: Key, document: Document) -> An
         else:
             raise locate(Refusal(f"unknown key. {_way_out(name, section)}"), document, (*key, name))
     for field in fields(section):
-        if field.name not in values and _default(field) is MISSING:
+        if field.name not in values and default_of(field) is MISSING:
             raise locate(Refusal(f"`{field.name}` is missing. Add it."), document, key)
     try:
         return section(**values)
@@ -109,22 +120,22 @@ def _way_out(name: str, section: Any) -> str:
     homes = [f"`{home}`" for home in _dotted_keys(Run) if home.rpartition(".")[2] == name]
     if homes:
         return f"It belongs at {' or '.join(homes[:3])}."
-    return suggest(name, _hints(section))
+    return suggest(name, hints_of(section))
 
 
 def _dotted_keys(hint: Any, prefix: str = "") -> Iterator[str]:
-    hint = _required(hint)
+    hint = required(hint)
     if get_origin(hint) is dict:
         yield from _dotted_keys(get_args(hint)[1], f"{prefix}NAME.")
     elif get_origin(hint) is tuple:
         yield from _dotted_keys(get_args(hint)[0], f"{prefix}0.")
-    elif _is_section(hint):
-        yield from (prefix + name for name in _hints(hint))
-        for name, child in _hints(hint).items():
+    elif is_section(hint):
+        yield from (prefix + name for name in hints_of(hint))
+        for name, child in hints_of(hint).items():
             yield from _dotted_keys(child, f"{prefix}{name}.")
 
 
-def _parser(hint: Any, folder: Path) -> Callable[[str], Any]:
+def parser_of(hint: Any, folder: Path) -> Callable[[str], Any]:
     if get_origin(hint) is Literal:
         return lambda text: _choice(text, get_args(hint))
     if get_origin(hint) is Annotated:
@@ -160,7 +171,7 @@ def _wrong(expected: str, value: Any, key: Key, document: Document) -> Refusal:
     return locate(Refusal(f"expected {expected}, found {found}.{hint}"), document, key)
 
 
-def _default(field: Field) -> Any:
+def default_of(field: Field) -> Any:
     return field.default if field.default_factory is MISSING else field.default_factory()
 
 
@@ -168,15 +179,15 @@ def _is_structure(value: Any) -> bool:
     return value is None or isinstance(value, dict | list)
 
 
-def _is_section(hint: Any) -> bool:
+def is_section(hint: Any) -> bool:
     return is_dataclass(hint) and not hasattr(hint, "parse")
 
 
-def _required(hint: Any) -> Any:
+def required(hint: Any) -> Any:
     return get_args(hint)[0] if get_origin(hint) in (Union, UnionType) else hint
 
 
 @cache
-def _hints(section: Any) -> dict[str, Any]:
+def hints_of(section: Any) -> dict[str, Any]:
     hints = get_type_hints(section, include_extras=True)
     return {field.name: hints[field.name] for field in fields(section) if field.compare}

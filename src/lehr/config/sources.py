@@ -39,11 +39,10 @@ class Tokenizer:
     shorthand: ClassVar[str] = "path"
 
     path: Reference | None = None  # a tokenizer.json, a Hugging Face folder or hub id, or `bytes`
-    train: Annotated[int, whole_number(MIN_TRAINED_VOCABULARY, 2**22)] | None = (
-        None  # ids of a BPE trained on the sources
-    )
-    eos: str | None = None
-    bos: str | None = None
+    # The size of a BPE that is trained on the sources.
+    train: Annotated[int, whole_number(MIN_TRAINED_VOCABULARY, 2**22)] | None = None
+    eos: str | None = None  # the token that ends a document
+    bos: str | None = None  # the token that starts one
     add: tuple[str, ...] = ()  # new tokens
 
     def __post_init__(self) -> None:
@@ -56,31 +55,30 @@ class Source:
     shorthand: ClassVar[str] = "path"
 
     path: tuple[FilePath, ...] | None = None  # files, folders and globs
-    hub: str | None = None  # or a data set on the Hugging Face hub, with the next three keys
-    config: str | None = None
-    split: str | None = None
-    revision: str | None = None
+    hub: str | None = None  # a data set on the Hugging Face hub, in place of `path`
+    config: str | None = None  # of a data set
+    split: str | None = None  # of a data set; by default train
+    revision: str | None = None  # of a data set on the hub
     format: Literal[Format, TokenFormat] | None = None  # by default each file's suffix decides
-    field: str = "text"
-    encoding: str = "utf-8"
+    field: str = "text"  # the one with the text
+    encoding: str = "utf-8"  # of text files; it is never guessed
     strip: bool = False  # drop white space around each text; a record left with none is a bad record
-    bad_records: Literal["refuse", "skip"] = "refuse"
-    shuffle: bool = True
+    bad_records: Literal["refuse", "skip"] = "refuse"  # skipped ones are counted
+    shuffle: bool = True  # each pass has a new order
     repeat: bool = True  # whether the plan may take more than one pass
     shuffle_window: Count | None = None  # chunks move only within groups of this many
     tokens_per_pass: Count | None = None  # a pass ends here, and leaves out the rest of its order
     kind: Kind | None = None  # by default the first records' fields decide
     fields: dict[str, str] = dataclasses.field(default_factory=dict)  # a sample's field → its name here
-    dataset: FilePath | None = None  # or a folder that is laid out like a data set on the hub
-    random: Annotated[int, whole_number(2, 10**15)] | None = None  # or so many uniform ids
-    python: bool = False  # or what a program passes to the Trainer
+    dataset: FilePath | None = None  # a folder that is laid out like a data set on the hub
+    random: Annotated[int, whole_number(2, 10**15)] | None = None  # so many uniform ids, in place of `path`
+    python: bool = False  # a program passes it to the Trainer
     seed: Natural | None = None  # of its order, if not the run's
     first: Span | None = None  # only so many of its first records, or such a share
-    # For token files:
-    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    max_tokens: Count | None = None  # only its first ones
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None  # of bare ids
+    max_tokens: Count | None = None  # only the first of token files
     eos_id: Natural | None = None  # ends a document, where the files do not record them
-    ignore_id: Natural | None = None  # is never a target
+    ignore_id: Natural | None = None  # an id of token files that is never a target
     predict_starts: bool = True  # whether a document's first token is a target
 
     def __post_init__(self) -> None:
@@ -152,9 +150,11 @@ class Chat:
 
     shorthand: ClassVar[str] = "template"
 
+    # By default the tokenizer's.
     template: Literal["own", "roles", "chatml", "bare", "human", "apart"] | None = None
-    template_file: FilePath | None = None  # in Jinja
-    loss: Literal["answers", "all"] = "answers"
+    template_file: FilePath | None = None  # a template in Jinja
+    loss: Literal["answers", "all"] = "answers"  # which tokens count
+    # For a sample that is longer than a row.
     overlong: Literal["truncate", "drop", "refuse", "end", "proportional"] = "truncate"
 
     def __post_init__(self) -> None:

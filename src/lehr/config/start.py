@@ -26,5 +26,5 @@ class TakeOver:
 
     shorthand: ClassVar[str] = "path"
 
-    path: FilePath
+    path: FilePath  # a checkpoint-N folder
     phase: str | None = None  # in which the Trainer began to count its steps

@@ -22,6 +22,9 @@ class Treatment:
     joined: str | None = None  # the first of the parameters that Muon takes as one matrix
 
 
+FROZEN = Treatment("frozen", 0.0, 0.0)
+
+
 def treatments_in(run: Run, spec: ModelSpec) -> dict[str, Treatment]:
     return treatments(run.optimizer, spec, trainable(run, spec))
 

@@ -25,6 +25,7 @@ class Batch:
     labels: np.ndarray
     starts: np.ndarray | None  # where documents open, if they are isolated
     keys: np.ndarray | None = None  # [rows], which seed dropout; none outside training
+    sources: np.ndarray | None = None  # [rows, sources], 1 where a row is from it; none for a single one
 
     @classmethod
     def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
@@ -46,7 +47,9 @@ class Batch:
                 return array
             return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), value, array.dtype)])
 
-        return Batch(pad(self.input_ids), pad(self.labels, IGNORED), pad(self.starts), pad(self.keys))
+        return Batch(
+            pad(self.input_ids), pad(self.labels, IGNORED), *map(pad, (self.starts, self.keys, self.sources))
+        )
 
     @property
     def supervised(self) -> int:
@@ -119,7 +122,9 @@ class Batches:
         )
         batch = Batch.of(rows, self._isolate) if rows else Batch(nothing, nothing, None)
         keys = np.random.SeedSequence([self._seed, step]).generate_state(len(planned)).astype(np.int64)
-        return replace(batch, keys=keys[own]).padded(size)
+        names = self._plan.phase(step).mix.names
+        sources = np.eye(len(names), dtype=np.float32)[[names.index(row.source) for row in planned[own]]]
+        return replace(batch, keys=keys[own], sources=sources if len(names) > 1 else None).padded(size)
 
     def tokens(self, step: int) -> int:
         """The plan's or, where it counts samples, as many as they have."""

@@ -79,8 +79,10 @@ def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Without hidden ones, and lehr's own."""
-    return [] if _is_lehrs_own(folder) else list(_walk(folder, []))
+    """With broken links, and without hidden files and lehr's own."""
+    others: list[Path] = []
+    files = [] if _is_lehrs_own(folder) else list(_walk(folder, others))
+    return files + [path for path in others if not path.exists() and not path.name.startswith(".")]
 
 
 def _folders_matched(match: Path, pattern: str) -> Iterator[Path]:

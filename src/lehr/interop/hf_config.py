@@ -145,6 +145,10 @@ def _to_spec(config: dict[str, Any], path: Path) -> ModelSpec:
         experts = ", and no mixture of experts at all" * ("moe" in model_type or model_type == "mixtral")
         raise Refusal(f"{path}: lehr has no `{model_type}` architecture{experts}. It reads {known}.")
     family = FAMILIES[model_type]
+    for key in (
+        key for key in ("rope_parameters", "rope_scaling") if not isinstance(config.get(key) or {}, dict)
+    ):
+        raise Refusal(f"{path}: `{key}` is not a mapping. Restore the file.")
     rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
     fixed, scaling = family.fixed, rope.get("rope_type", rope.get("type", "default"))
     unsupported = [f"{key}: {config[key]}" for key, only in fixed.items() if config.get(key, only) != only]

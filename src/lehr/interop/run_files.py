@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from lehr.config import Run
+from lehr.config.blend import is_blend
 from lehr.config.document import Document
 from lehr.config.load import complete, read_run_file
 from lehr.config.schema import is_key, to_plain
@@ -68,6 +69,13 @@ def _completed(document: Document, overrides: Sequence[str], data: str | Sequenc
     """Other weights or data take the place of the file's, whose sizes and phases stay."""
     if base := names.pop("model"):
         document.set(("model", "base"), base)
-    for phase in document.tree["phases"] if data else ():
+    paths, own = (
+        [data] if isinstance(data, str) else list(map(str, data)),
+        document.tree["sources"].get("data", {}),
+    )
+    if paths and "path" in own and not is_blend(" ".join(paths).split()):
+        document.set(("sources", "data", "path"), paths)  # they are read as the file says
+        return complete(document, overrides, (), names)
+    for phase in document.tree["phases"] if paths else ():
         phase.update(mix=None, sources=None)
     return complete(document, overrides, data, names)

@@ -53,6 +53,10 @@ class TrainerCheckpoint:
         _, names, states = self._read(spec)
         for key, state in states.items():
             for ours, theirs in _MOMENTS.items():
+                if not state[theirs].isfinite().all():
+                    raise Refusal(
+                        f"{self.path / OPTIMIZER}: the moments of `{key}` are not finite. {_WAY_OUT}"
+                    )
                 yield from ((f"{name}/{ours}", part) for name, part in names.split(key, state[theirs]))
             steps = state["exp_avg"].new_zeros((), dtype=float) + state["step"]
             yield from ((f"{name}/steps", steps) for name in names.parts[key])
@@ -68,11 +72,17 @@ class TrainerCheckpoint:
             states = [content["state"][number] for group in groups for number in group["params"]]
             shapes = [{tuple(state[moment].shape) for moment in _MOMENTS.values()} for state in states]
             settings = {key: float(groups[0][key]) for key in ("lr", "eps", "weight_decay")}
-            described = settings | {"betas": tuple(map(float, groups[0]["betas"]))}
+            described: dict[str, Any] = settings | {"betas": tuple(map(float, groups[0]["betas"]))}
+            is_coupled = groups[0].get("decoupled_weight_decay") is False and settings["weight_decay"]
+            described["norm_decay"] = float(groups[-1]["weight_decay"])
+            if is_coupled or any(group.get("amsgrad") or group.get("maximize") for group in groups):
+                raise ValueError
             if min(float(state["step"]) for state in states) < 0:
                 raise ValueError
         except (KeyError, IndexError, TypeError, AttributeError, ValueError, RuntimeError):
-            raise Refusal(f"{path} does not hold the state of torch's AdamW. {_WAY_OUT}") from None
+            raise Refusal(
+                f"{path} does not hold the state of torch's AdamW, without AMSGrad. {_WAY_OUT}"
+            ) from None
         keys = _in_module_order(
             list(names.parts), FAMILIES[model_type].order if model_type in FAMILIES else ()
         )

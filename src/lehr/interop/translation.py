@@ -152,8 +152,10 @@ class Translation:
             self._sources[identity] = source_name(label, [own for own, _ in self._sources.values()]), keys
             at.gives(f"sources.{self._sources[identity][0]}", name, keys)
         own, earlier = self._sources[identity]
-        if earlier | {"seed": 0} != keys | {"seed": 0}:
-            raise at.refusal(name, f"{label} is read otherwise in an earlier stage. Give both the same keys.")
+        for key in sorted((earlier.keys() | keys.keys()) - {"seed", "dtype"}):
+            if earlier.get(key) != keys.get(key):
+                problem = f"{label} carries on from an earlier stage, which has another `{key}` for it."
+                raise at.refusal(name, f"{problem} Give both the same.")
         return own
 
     def departs(self, *ways: str) -> None:
@@ -198,7 +200,7 @@ class Translation:
 
 def is_near(name: str, known: Iterable[str]) -> bool:
     """So near that it is a slip of the hand."""
-    return bool(get_close_matches(name.lower(), list(known), cutoff=0.8))
+    return bool(get_close_matches(name.lower(), list(known), cutoff=0.8 if len(name) < 8 else 0.88))
 
 
 def precision(section: Section, name: str) -> str:

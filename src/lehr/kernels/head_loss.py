@@ -75,11 +75,13 @@ def head_loss(
     bias: Tensor | None = None,
     rows_per_chunk: int | None = None,
     pending: list[Tensor] | None = None,
+    each: list[Tensor] | None = None,
 ) -> Tensor:
     """The summed loss of all positions whose label is not IGNORED, with products in `dtype`.
 
     Passes whose losses are scaled alike may share a list `pending`. While they wait for their backward
-    passes, they then add up one gradient of the weight, which the first of those hands on.
+    passes, they then add up one gradient of the weight, which the first of those hands on. A list `each`
+    gets the losses of the single positions.
     """
     if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
         hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
@@ -87,7 +89,12 @@ def head_loss(
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     rows = min(len(hidden), rows_per_chunk or chunk_rows(len(weight), hidden.device.type))
-    return _HeadLoss.apply(hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows), pending)
+    total, losses = _HeadLoss.apply(
+        hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows), pending
+    )
+    if each is not None:
+        each.append(losses)
+    return total
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -102,7 +109,7 @@ class _HeadLoss(torch.autograd.Function):
         wants_gradient: bool,
         rows: int,
         pending: list[Tensor] | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         supervised, targets = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
         # An ignored row is zeroed here and in the result, which is cheaper than in its logits.
         inputs, table = (hidden * supervised).to(dtype), weight.to(dtype)
@@ -133,10 +140,11 @@ class _HeadLoss(torch.autograd.Function):
         if wants_gradient:
             own = weight_gradient if pending is None else None
             ctx.save_for_backward(input_gradient.to(hidden.dtype).mul_(supervised), own)
-        return losses.sum()
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         input_gradient, own = ctx.saved_tensors
         weight_gradient = ctx.pending.pop() if ctx.pending else own
         return (

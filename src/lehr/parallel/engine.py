@@ -53,10 +53,15 @@ class QueuedStep:
         self._began, self.ended = began, _now(figures.device)
 
     def read(self) -> StepResult:
+        own = len(StepResult._fields) - 1
         if isinstance(self.ended, float):
-            return StepResult(self.ended - self._began, *self._figures.tolist())
+            return StepResult(self.ended - self._began, *self._figures[:own].tolist())
         self.ended.synchronize()
-        return StepResult(self._began.elapsed_time(self.ended) / 1000, *self._figures.tolist())
+        return StepResult(self._began.elapsed_time(self.ended) / 1000, *self._figures[:own].tolist())
+
+    def by_source(self) -> list[float]:
+        """After `read`: each source's mean loss, where the step has several. One without targets has NaN."""
+        return self._figures[len(StepResult._fields) - 1 :].tolist()
 
 
 class Engine:
@@ -76,6 +81,7 @@ class Engine:
         self.share = ALL_ROWS  # of a step, that this device trains on
         self.boxes: dict[str, Box] = {}  # where its tensors lie in the whole ones, if they are parts
         self._flex_fault: str | None = None
+        self._tally: list[Tensor] = []  # of the last step's passes
         with explaining_memory():
             self._build(run, spec)
         self.restart_clock()
@@ -116,7 +122,10 @@ class Engine:
         """`supervised` counts the targets of the whole step, where `batch` is a share of it."""
         with _determinism() if self._deterministic else nullcontext():
             loss, verdict = self._train(batch, rate, supervised or batch.supervised)
-        queued = QueuedStep(torch.stack([figure.float() for figure in (loss, *verdict)]), self._clock)
+        figures = torch.stack([figure.float() for figure in (loss, *verdict)])
+        if self._tally:
+            figures = torch.cat([figures, torch.div(*torch.stack(self._tally).sum(0).unbind(1))])
+        queued = QueuedStep(figures, self._clock)
         self._clock = queued.ended
         return queued
 
@@ -127,11 +136,11 @@ class Engine:
 
     def _accumulate(self, batch: Batch) -> Tensor:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""
-        rows, seq_len = batch.input_ids.shape
+        (rows, seq_len), self._tally = batch.input_ids.shape, []
         if self._lanes and not self.compiles and rows > self.scorer.rows_per_pass(seq_len):
-            return self._lanes.accumulate(batch)
+            return self._lanes.accumulate(batch, self._tally)
         mean, supervised = torch.zeros((), device=self.device), batch.supervised
-        for loss in self.scorer.losses(batch):
+        for loss in self.scorer.losses(batch, self._tally):
             share = loss / supervised
             share.backward()
             mean += share.detach()

@@ -6,6 +6,7 @@ Rows are dealt out and gradients added in a fixed order, so the result does not 
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -41,21 +42,25 @@ class Lanes:
             lane.submit(torch.set_num_threads, threads // LANES).result()
         torch.set_num_threads(threads)
 
-    def accumulate(self, batch: Batch) -> Tensor:
+    def accumulate(self, batch: Batch, tally: list[Tensor] | None = None) -> Tensor:
         """Sets the gradients of the batch's mean loss, and returns that."""
         size, supervised = -(-len(batch.input_ids) // LANES), batch.supervised
         parts = [batch.rows(slice(n * size, (n + 1) * size)) for n in range(LANES)]
+        tallies: list[list[Tensor]] = [[] for _ in parts]
         work = [
-            lane.submit(self._run, part, supervised) for lane, part in zip(self._lanes, parts, strict=True)
+            lane.submit(self._run, part, supervised, own)
+            for lane, part, own in zip(self._lanes, parts, tallies, strict=True)
         ]
         wait(work)  # also after an error, no lane may be left running
         mean, *gradients = _added(future.result() for future in work)
         for weight, gradient in zip(self._parameters, gradients, strict=True):
             weight.grad = gradient
+        if tally is not None:
+            tally += chain(*tallies)
         return mean
 
-    def _run(self, part: Batch, supervised: int) -> list[Tensor]:
-        shares = (loss / supervised for loss in self._scorer.losses(part))
+    def _run(self, part: Batch, supervised: int, tally: list[Tensor]) -> list[Tensor]:
+        shares = (loss / supervised for loss in self._scorer.losses(part, tally))
         return _added([share.detach(), *torch.autograd.grad(share, self._parameters)] for share in shares)
 
 

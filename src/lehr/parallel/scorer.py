@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +17,22 @@ from lehr.data.batches import Batch
 from lehr.kernels.head_loss import ChunkLoss, chunk_loss, chunk_loss_in_place, chunk_loss_with_z, head_loss
 from lehr.model import Transformer
 from lehr.parallel.hardware import keep_freed_memory
+from lehr.parallel.tally import tallied
 
 SPARSE_SHARE = 0.75  # with fewer targets than this, the head sees only their positions
+
+
+class Rows(NamedTuple):
+    """A batch on the device, with all its positions."""
+
+    ids: Tensor
+    labels: Tensor
+    starts: Tensor | None
+    keys: Tensor | None
+    sources: Tensor | None = None
+
+    def part(self, rows: slice) -> "Rows":
+        return Rows(*(None if tensor is None else tensor[rows] for tensor in self))  # type: ignore[arg-type]
 
 
 class Scorer:
@@ -69,20 +84,23 @@ class Scorer:
     def rows_per_pass(self, seq_len: int) -> int:
         return rows_per_pass(self.micro_batch, seq_len)
 
-    def losses(self, batch: Batch) -> Iterator[Tensor]:
+    def losses(self, batch: Batch, tally: list[Tensor] | None = None) -> Iterator[Tensor]:
+        """Of each pass. `tally` gets them by source, where the batch has several."""
         rows, seq_len = batch.input_ids.shape
-        ids, labels = self._placed(batch.input_ids), self._placed(batch.labels)
-        optional = [None if array is None else self._placed(array) for array in (batch.starts, batch.keys)]
-        model, size = self.model, self.rows_per_pass(seq_len)
+        placed, model, size = self._rows(batch), self.model, self.rows_per_pass(seq_len)
         for part in (slice(first, first + size) for first in range(0, rows, size)):
-            starts, keys = (None if tensor is None else tensor[part] for tensor in optional)
+            own, each = placed.part(part), list[Tensor]()
             with self._precision():
-                hidden = model(ids[part], starts, keys=keys)
-            targets, counted = labels[part], np.flatnonzero(batch.labels[part] != IGNORED)
-            is_sparse = starts is not None and 0 < len(counted) < SPARSE_SHARE * targets.numel()
-            if is_sparse and self.device.type == "cpu":  # a GPU's compiled loss needs one shape
+                hidden = model(own.ids, own.starts, keys=own.keys)
+            targets, counted = own.labels, np.flatnonzero(batch.labels[part] != IGNORED)
+            if own.starts is not None and len(counted) and self._is_sparse(len(counted), targets.numel()):
                 hidden, targets = (x.flatten(0, 1)[self._placed(counted)] for x in (hidden, targets))
-            yield head_loss(hidden, model.head_weight, targets, self.dtype, self.loss_of, model.head_bias)
+            loss = head_loss(
+                hidden, model.head_weight, targets, self.dtype, self.loss_of, model.head_bias, each=each
+            )
+            if tally is not None and own.sources is not None:
+                tally.append(tallied(each[0], own.labels, own.sources))
+            yield loss
 
     def row_losses(self, batch: Batch) -> Tensor:
         """Each row's summed loss, in one pass. It is for rows with few targets."""
@@ -96,6 +114,13 @@ class Scorer:
     def evaluate(self, batch: Batch) -> Tensor:
         with torch.no_grad(), self.uncompiled():
             return torch.stack(list(self.losses(batch))).sum()
+
+    def _is_sparse(self, targets: int, positions: int) -> bool:
+        """Never on a GPU, whose compiled loss needs one shape."""
+        return self.device.type == "cpu" and targets < SPARSE_SHARE * positions
+
+    def _rows(self, batch: Batch) -> Rows:
+        return Rows(*(None if array is None else self._placed(array) for array in vars(batch).values()))  # type: ignore[arg-type]
 
     def _precision(self) -> AbstractContextManager:
         if self.dtype == torch.float32:

@@ -15,7 +15,7 @@ def append(path: Path, metrics: Metrics) -> None:
         file.write(json.dumps(metrics, allow_nan=False).encode() + b"\n")
 
 
-def keep_until(path: Path, step: int) -> Metrics | None:
+def keep_until(path: Path, step: float) -> Metrics | None:
     """Cuts off what follows `step`, reading from the end. Returns the last line that stays."""
     path.touch()
     size, last = 0, None
@@ -46,9 +46,17 @@ def read(path: Path) -> Iterator[Metrics]:
         yield from filter(None, map(_parsed, file))
 
 
+def count_lines(path: Path) -> int:
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
+
+
 def _parsed(line: bytes) -> Metrics | None:
     """None for the torn line that a power cut can leave."""
     try:
-        return json.loads(line)
+        content = json.loads(line)
     except ValueError:
         return None
+    return content if isinstance(content, dict) and type(content.get("step")) is int else None

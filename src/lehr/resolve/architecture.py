@@ -22,7 +22,7 @@ from lehr.resolve.saved import SavedModel
 log = logging.getLogger(__name__)
 
 # Keys that trained weights leave free.
-FREE_KEYS = ("rope_base", "rope_scaling", "norm_eps", "final_norm_eps", "window", *DROPOUTS)
+FREE_KEYS = ("rope_base", "rope_scaling", "rope_share", "norm_eps", "final_norm_eps", "window", *DROPOUTS)
 
 
 @contextmanager

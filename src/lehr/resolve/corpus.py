@@ -49,7 +49,7 @@ class Corpus:
             found = {}
             for name, source in sources.items():
                 listing = f"{section}.{name}", source, buckets, run.seed
-                ready = TokenData.find_tokens(*listing, (given or {}).get(name))
+                ready = TokenData.find_tokens(*listing, (given or {}).get(name), section != "sources")
                 found[name] = ready or SourceData.find(*listing, self.cache, not may_estimate, is_tuning)
             return found
 

@@ -7,12 +7,12 @@ so the folder's run.yaml trains the same model again from nothing.
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from lehr.checkpoint.record import Record
 from lehr.config import Plan, Run, run_to_mapping
 from lehr.config.plan import PlannedPhase
 from lehr.config.run import Phase
+from lehr.config.schema import flattened
 from lehr.config.spec import LABELS
 from lehr.errors import Refusal
 
@@ -57,7 +57,7 @@ def baseline(asked: Run, record: Record) -> tuple[Run, Run]:
 
 def changes(old: Run, new: Run) -> dict[str, str]:
     """By dotted key: "old → new"."""
-    before, after = (dict(_flattened(run_to_mapping(run))) for run in (old, new))
+    before, after = (dict(flattened(run_to_mapping(run))) for run in (old, new))
     keys = [key for key in before | after if before.get(key) != after.get(key) and key != "output"]
     keys = [
         key
@@ -180,13 +180,3 @@ def _check_phase(index: int, earlier: Run, request: Run, step: int) -> None:
     if before.tokens_per_step != after.tokens_per_step:
         change = f"{before.tokens_per_step} → {after.tokens_per_step} (a new phase may have its own)"
         raise PastChanged("tokens_per_step", change, step)
-
-
-def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _flattened(item, f"{key}.{name}" if key else name)
-    else:
-        yield key, value

@@ -13,7 +13,7 @@ from lehr.config.blocks import Parameters
 from lehr.config.presets import find_preset
 from lehr.config.run import Export
 from lehr.config.trainable import all_parameters
-from lehr.data.tokenizer import Tokenizer
+from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
 from lehr.files import read_json, read_text
 from lehr.interop import hf_hub
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from lehr.model import Transformer
 
 log = logging.getLogger(__name__)
+
+BYTES = Path("bytes")  # stands for the built-in tokenizer
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ class SavedModel:
         return cls(reference, weights.parent, spec, context_length, dict(notes.get("packing") or {}), weights)
 
     def with_tokenizer(self, reference: str | None) -> "SavedModel":
-        return replace(self, named_tokenizer=locate_tokenizer(reference)) if reference else self
+        named = BYTES if reference == "bytes" else reference and locate_tokenizer(reference)
+        return replace(self, named_tokenizer=named) if named else self
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -102,7 +105,7 @@ class SavedModel:
         path = self.named_tokenizer or self.tokenizer_folder
         if not path:
             raise Refusal(f"{self.folder} has no tokenizer.json. Name the model's own with --tokenizer.")
-        tokenizer = Tokenizer.load(path)
+        tokenizer = Tokenizer.parse(byte_definition()) if path is BYTES else Tokenizer.load(path)
         if self.named_tokenizer and tokenizer.size > self.spec.vocab_size:
             sizes = f"{tokenizer.size} tokens, and the model's table {self.spec.vocab_size} rows"
             raise Refusal(f"{path} has {sizes}. Name the tokenizer that it was trained with.")

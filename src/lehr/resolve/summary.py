@@ -8,7 +8,7 @@ from lehr.config.model import Model
 from lehr.config.schema import to_plain
 from lehr.config.sharding import Sharding
 from lehr.config.trainable import all_parameters, trainable
-from lehr.config.treatment import Treatment, treatments_in
+from lehr.config.treatment import FROZEN, treatments_in
 from lehr.data.samples import SampleSplit
 from lehr.errors import Refusal
 from lehr.interop.hf_config import mismatch
@@ -155,9 +155,9 @@ def _describe_samples(job: Job, name: str, split: SampleSplit) -> dict[str, Any]
 
 
 def describe_parameters(job: Job) -> list[dict[str, Any]]:
-    table, frozen = treatments_in(job.run, job.spec), Treatment("frozen", 0.0, 0.0)
+    table = treatments_in(job.run, job.spec)
     return [
-        {"parameter": name, "shape": list(part.shape), "role": part.role} | asdict(table.get(name, frozen))
+        {"parameter": name, "shape": list(part.shape), "role": part.role} | asdict(table.get(name, FROZEN))
         for name, part in all_parameters(job.run, job.spec).items()
     ]
 

@@ -9,6 +9,7 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.presets import find_preset
 from lehr.config.schema import build
+from lehr.config.treatment import FROZEN, treatments_in
 from lehr.errors import Refusal, suggest
 from lehr.interop.trainer_checkpoint import TrainerCheckpoint
 from lehr.resolve.sources import about
@@ -67,7 +68,12 @@ def handover(run: Run, asked: Run, spec: ModelSpec, plan: Plan) -> Handover:
     for key in ("betas", "eps", "weight_decay"):
         if theirs[key] != (ours := getattr(run.optimizer, key)):
             notes.append(f"optimizer.{key}: {theirs[key]} → {ours}")
+    if theirs["norm_decay"] != (ours := treatments_in(run, spec).get("norm.weight", FROZEN).weight_decay):
+        notes.append(f"the decay of norms: {theirs['norm_decay']} → {ours}")
     log.warning("\n  ".join([notes[0] + " So do these settings:" * (len(notes) > 1), *notes[1:]]))
+    log.warning(
+        f"Gradients are clipped at {run.optimizer.clip:g}. Check that against the Trainer's max_grad_norm."
+    )
     return Handover(checkpoint, step)
 
 

@@ -12,7 +12,7 @@ from lehr.config import Run
 from lehr.config.sources import Source
 from lehr.data.cache import key_of
 from lehr.data.prepared_rows import Rows
-from lehr.data.tokens.recognise import is_preset, open_file, token_paths
+from lehr.data.tokens.recognise import is_preset, open_files, token_paths
 from lehr.data.tokens.sets import TokenSet
 from lehr.data.tokens.unstored import GivenIds, RandomIds
 from lehr.errors import Refusal, suggest
@@ -20,6 +20,7 @@ from lehr.resolve.sources import SourceData, about
 
 log = logging.getLogger(__name__)
 
+GIVEN = "the program's data"
 _FOR_TOKENS = ("dtype", "eos_id", "ignore_id", "predict_starts", "max_tokens")
 _NOT_FOR_ROWS = (*_FOR_TOKENS, "shuffle_window", "tokens_per_pass")
 
@@ -31,10 +32,21 @@ class TokenData(SourceData):
     content: TokenSet | Rows
 
     @classmethod
-    def find_tokens(cls, key: str, source: Source, buckets: int, seed: int, given: Any) -> "TokenData | None":
+    def find_tokens(
+        cls, key: str, source: Source, buckets: int, seed: int, given: Any, for_evaluation: bool = False
+    ) -> "TokenData | None":
         """None for a source of text. `given` is what a program has passed for it."""
         with about(key):
-            paths, passed_over = token_paths(source) if source.path else ([], [])
+            paths, passed_over = token_paths(source, for_evaluation) if source.path else ([], [])
+            if passed_over:
+                listed = ", ".join(map(str, passed_over[:5])) + f" and {len(passed_over) - 5:,} more" * (
+                    len(passed_over) > 5
+                )
+                reason = (
+                    "as meant for another use or a folder of its own" if paths else "as the source has text"
+                )
+                way_out = "Name them to read them." if paths else "`kind: tokens` reads them in its place."
+                log.warning(f"{key}: token files are passed over, {reason}: {listed}. {way_out}")
             if not (paths or source.has_tokens):
                 source.refuse_keys(_FOR_TOKENS, "is for token files, and this source is text", key)
                 return None
@@ -44,11 +56,6 @@ class TokenData(SourceData):
                 source.refuse_keys(_NOT_FOR_ROWS, "has no effect on prepared rows", key)
             data = cls(key, source, [], buckets, content=content)
             data._split(seed)
-        if passed_over:
-            names = ", ".join(path.name for path in passed_over[:5])
-            log.warning(
-                f"{key}: passed over, as meant for evaluation: {names}. `eval.sources` can name them."
-            )
         return data
 
     @property
@@ -128,7 +135,7 @@ def _content(key: str, source: Source, paths: list[Path], seed: int, given: Any)
     if source.python:
         return _given(key, source, given)
     if not any(is_preset(path, source) for path in paths):
-        return TokenSet([open_file(path, source) for path in paths], source)
+        return TokenSet(open_files(paths, source), source)
     from lehr.interop.preset_batches import read_preset
 
     for path in (path for path in paths if not is_preset(path, source)):
@@ -142,24 +149,25 @@ def _given(key: str, source: Source, given: Any) -> TokenSet | Rows:
         raise Refusal(
             f"comes from a Python program. Start it with lehr.Trainer(run, sources={{{name!r}: ...}})."
         )
-    if isinstance(given, str | dict) or not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
-        raise Refusal("must have a length and take an index, so that any step can be read. Pass a list.")
-    if not len(given):
-        raise Refusal("is empty. Check what the program passes.")
-    is_flat = isinstance(first := given[0], int | np.integer) or getattr(first, "ndim", None) == 0
-    return TokenSet([GivenIds(key, given)], source) if is_flat else Rows({key: given})
+    try:
+        first = given[0] if len(given) and not isinstance(given, str) else None
+    except (TypeError, LookupError):
+        raise Refusal(
+            "must have a length and take an index, so that any step can be read. Pass a list."
+        ) from None
+    if first is None:
+        raise Refusal("holds neither ids nor samples. Check what the program passes.")
+    is_flat = isinstance(first, int | np.integer) or getattr(first, "ndim", None) == 0
+    return TokenSet([GivenIds(GIVEN, given)], source) if is_flat else Rows({GIVEN: given})
 
 
 def with_own_sources(run: Run, given: Mapping[str, Any]) -> Run:
     """Each takes the place of the run's source of that name, in its order."""
 
     def own(source: Source) -> Source:
-        order = {key: getattr(source, key) for key in ("shuffle", "repeat")}
-        return (
-            source
-            if source.python
-            else Source(python=True, seed=source.seed if source.shuffle else None, **order)
-        )
+        kept = ("shuffle", "repeat", "shuffle_window", "tokens_per_pass", *_FOR_TOKENS[1:])
+        seed = source.seed if source.shuffle else None
+        return Source(python=True, seed=seed, **{key: getattr(source, key) for key in kept})
 
     for name in given.keys() - run.sources.keys() - run.eval.sources.keys():
         known = suggest(name, [*run.sources, *run.eval.sources])
@@ -168,10 +176,11 @@ def with_own_sources(run: Run, given: Mapping[str, Any]) -> Run:
         )
     if not given:
         return run
-    sources, held_out = (
-        {name: own(source) if name in given else source for name, source in part.items()}
-        for part in (run.sources, run.eval.sources)
-    )
+    sources = {name: own(source) if name in given else source for name, source in run.sources.items()}
+    held_out = {
+        name: own(source) if name in given.keys() - sources.keys() else source
+        for name, source in run.eval.sources.items()
+    }
     # A template was for the samples that are gone.
     chat = (
         run.chat if any(source.path or source.hub or source.dataset for source in sources.values()) else None

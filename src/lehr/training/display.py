@@ -45,7 +45,8 @@ class Display(Callback):
             option += "" if trainer.job.corpus.tokenizer else " --tokenizer FILE"
             message = (
                 f"Finished. The model is in {folder.final}\n"
-                f"Try it: lehr generate {shell_word(folder.path)} {option}"
+                f"Try it: lehr generate {shell_word(folder.path)} {option}\n"
+                f"See its curves: lehr report {shell_word(folder.path)}"
             )
         elif outcome.state == "stopped":
             cause = f" by {outcome.interrupted_by}" if outcome.interrupted_by else ""

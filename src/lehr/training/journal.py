@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from lehr.evaluation import finite
 from lehr.files import writing_folder
 from lehr.parallel.engine import StepResult
 from lehr.parallel.hardware import peak_memory
-from lehr.report import metrics
+from lehr.report import events, metrics
 from lehr.report.metrics import Metrics
 from lehr.report.trackers import TensorBoard, Tracker, WeightsAndBiases
 from lehr.resolve.job import Job
@@ -68,6 +69,11 @@ class Journal:
             for tracker in self._trackers:
                 held.callback(tracker.close)
             self.write_status("running", step)
+            if not step:
+                folder.events.unlink(missing_ok=True)
+            events.append(
+                folder.events, "launch", step, devices=f"{job.hardware.count} x {job.hardware.name}"
+            )
             self._held, self.is_open = held.pop_all(), True
         return last
 
@@ -76,7 +82,9 @@ class Journal:
             self.is_open = False
             self.write_status(state, step)
 
-    def measure(self, step: int, result: StepResult | str, tokens: int | None = None) -> Metrics:
+    def measure(
+        self, step: int, result: StepResult | str, tokens: int | None = None, by_source: Sequence[float] = ()
+    ) -> Metrics:
         """The step's line. A step that was not run has the reason in place of a result."""
         plan = self._job.plan
         phase = plan.phase(step)
@@ -92,6 +100,8 @@ class Journal:
             return line | {"skipped": result}
         line |= {"loss": finite(result.loss), "grad_norm": finite(result.grad_norm)}
         line |= {"tokens_per_second": round((tokens or phase.tokens_per_step) / result.seconds, 1)}
+        if by_source:
+            line["losses"] = dict(zip(phase.mix.names, map(finite, by_source), strict=True))
         if result.spike:
             line["spike"] = True
         if not result.accepted:
@@ -109,6 +119,10 @@ class Journal:
             with suppress(OSError):  # no reason to end a run
                 self.write_status("running", line["step"])
 
+    def write_samples(self, step: int, samples: Iterable[tuple[str, str]]) -> None:
+        for prompt, text in samples:
+            events.append(self._folder.events, "sample", step, prompt=prompt, text=text)
+
     def amend(self, **actual: Any) -> Record:
         """What the engine had to give up is recorded, or a resume would round differently."""
         if any(getattr(self._record.run, key) != value for key, value in actual.items()):
@@ -124,6 +138,7 @@ class Journal:
         if self.is_open or state != "running":
             peak = peak_memory(torch.device(job.hardware.device))
             self._peak_memory[phase] = max(peak, self._peak_memory.get(phase, 0))
+            events.append(self._folder.events, "memory", step, bytes=peak)
         self._folder.write_status(
             state, step, world_size=job.hardware.count, steps=job.plan.steps, peak_memory=self._peak_memory
         )

@@ -33,6 +33,7 @@ from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.exports import check_export, export
 from lehr.training.journal import Follower, Journal
+from lehr.training.sampling import samples
 from lehr.training.start import start_engine
 from lehr.training.stopping import StopRequests, interrupting
 
@@ -131,6 +132,8 @@ class Trainer:
         saves = step < self.plan.steps and (ends_phase or self._save_is_due())
         if wait or evaluates or saves or ends_phase:
             self._log_unread(evaluates)
+            if (evaluates or ends_phase) and not self._stop.reason:
+                self._journal.write_samples(step, samples(self.job, self.engine.scorer, step))
             if ends_phase:
                 self._end_phase()
             if saves:
@@ -158,8 +161,10 @@ class Trainer:
     def _log_unread(self, evaluate: bool = False) -> None:
         if self._unread:
             (step, queued), self._unread = self._unread, None
-            result = queued if isinstance(queued, str) else queued.read()
-            line = self._journal.measure(step, result, self._batches.tokens(step))
+            result, by_source = (
+                (queued, []) if isinstance(queued, str) else (queued.read(), queued.by_source())
+            )
+            line = self._journal.measure(step, result, self._batches.tokens(step), by_source)
             self._log(line | self._evaluate() if evaluate else line)
 
     def _log(self, line: Metrics, again: bool = False) -> None:

@@ -55,7 +55,8 @@ def hanse_manifest(path: Path) -> dict[str, Any] | None:
     manifest = path.with_suffix(".json")
     if not manifest.is_file() or manifest.stat().st_size > 2**20:
         return None
-    return read_json(manifest) if b'"cache_format_version"' in manifest.read_bytes() else None
+    content = manifest.read_bytes()
+    return read_json(manifest) if b'"cache_format_version"' in content or not content else None
 
 
 def open_hanse(data: Mapped, manifest: dict[str, Any]) -> TokenFile:

@@ -1,15 +1,18 @@
 """Whether a source's paths name token files, and which format each has."""
 
+import os
 import re
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
 
-from lehr.config.paths import matches
+from lehr.config.paths import matches, megatron_pair
 from lehr.config.sources import Source
-from lehr.data.discover import files_under, format_of
+from lehr.data.discover import DataFile, files_under, format_of
+from lehr.data.readers import kinds_in
 from lehr.data.tokens import flat
-from lehr.data.tokens.datatrove import SIDECARS, DatatroveFile
+from lehr.data.tokens.datatrove import DatatroveFile
 from lehr.data.tokens.file import DAMAGED, Mapped, TokenFile
 from lehr.data.tokens.megatron import MegatronFile
 from lehr.errors import Refusal
@@ -17,31 +20,45 @@ from lehr.errors import Refusal
 PRESET_SUFFIXES = (".pt", ".pth")
 _SUFFIXES = {"megatron": (".bin",), "datatrove": (".ds",), "bin": (".bin",), "preset_pt": PRESET_SUFFIXES}
 _FOR_EVALUATION = re.compile(r"(^|[-_.])(val|valid|validation|eval|evaluation|test)[-_.]", re.IGNORECASE)
+_ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e|notice|notes|changelog)(\.\w+)?", re.IGNORECASE)
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
-def token_paths(source: Source) -> tuple[list[Path], list[Path]]:
-    """The files of ids, and those of a folder that are passed over. Both are empty for a source of text."""
+class Found(NamedTuple):
+    paths: list[Path]  # of ids; none for a source of text
+    passed_over: list[Path]
+
+
+def token_paths(source: Source, for_evaluation: bool = False) -> Found:
     if not source.has_tokens and (source.format or source.kind or source.fields):
-        return [], []
-    found = {pattern: _of_pattern(pattern, source) for pattern in source.path or ()}
+        return Found([], [])
+    found = {pattern: _of_pattern(pattern, source, for_evaluation) for pattern in source.path or ()}
     paths = list(dict.fromkeys(path for named, _ in found.values() for path in named))
     for pattern in (pattern for pattern, (named, _) in found.items() if not named):
         if paths or source.has_tokens:
             suffixes = ", ".join(_suffixes(source))
             raise Refusal(f"{pattern} holds no token file ({suffixes}). Text needs a source of its own.")
-    return paths, [path for _, passed_over in found.values() for path in passed_over]
+    return Found(paths, [path for _, passed_over in found.values() for path in passed_over])
 
 
 def is_preset(path: Path, source: Source) -> bool:
     return source.format == "preset_pt" or (not source.format and path.suffix.lower() in PRESET_SUFFIXES)
 
 
-def open_file(path: Path, source: Source) -> TokenFile:
+def open_files(paths: list[Path], source: Source) -> list[TokenFile]:
     stated = np.dtype(source.dtype).newbyteorder("<") if source.dtype else None
-    file = _opened(path, source, stated)
-    if stated and file.dtype.itemsize != stated.itemsize:
-        raise file.data.refusal(f"has a token width of {file.dtype.name}, not {stated.name}", "Correct that.")
-    return file
+    files, widths = [_opened(path, source, stated) for path in paths], dict[Path, TokenFile]()
+    for file in (file for file in files if file.documents != 0):  # a writer's rank may have had none
+        if not file.tokens:
+            raise file.data.refusal("holds no tokens", "Restore or remove it.")
+        if stated and file.dtype.itemsize != stated.itemsize:
+            raise file.data.refusal(
+                f"has a token width of {file.dtype.name}, not {stated.name}", "Correct that."
+            )
+        first = widths.setdefault(file.data.path.parent, file)
+        if isinstance(file, DatatroveFile) and isinstance(first, DatatroveFile) and file.dtype != first.dtype:
+            raise file.data.refusal(f"has another token width than {first.label}, so one may be truncated")
+    return files
 
 
 def _opened(path: Path, source: Source, stated: np.dtype | None) -> TokenFile:
@@ -59,45 +76,77 @@ def _suffixes(source: Source) -> tuple[str, ...]:
     return _SUFFIXES.get(source.format or "", (".bin", ".ds", *PRESET_SUFFIXES))
 
 
-def _of_pattern(pattern: str, source: Source) -> tuple[list[Path], list[Path]]:
-    named, suffixes = matches(pattern), _suffixes(source)
+def _of_pattern(pattern: str, source: Source, for_evaluation: bool) -> Found:
+    pair = megatron_pair(Path(pattern)) if source.format == "megatron" else None
+    named, suffixes = [pair] if pair else matches(pattern), _suffixes(source)
     if len(named) == 1 and named[0].is_file():
-        path = _data_of(named[0])
-        return [path] if source.has_tokens or path.suffix.lower() in suffixes else [], []
-    files = [path for match in named for path in (_in_folder(match, suffixes) if match.is_dir() else [match])]
-    paths = sorted({p for p in map(_data_of, files) if p.suffix.lower() in suffixes}, key=PurePath.as_posix)
-    if not paths or (not source.has_tokens and _is_text(files, paths)):
-        return [], []
+        path = _data_of(named[0], [])
+        is_ids = source.has_tokens or (path.suffix.lower() in suffixes and not _reads_as_text(path))
+        return Found([path] * is_ids, [])
+    files = [path for match in named for path in (files_under(match) if match.is_dir() else [match])]
+    of_data = {_data_of(path, files) for path in files}
+    every = sorted((path for path in of_data if path.suffix.lower() in suffixes), key=PurePath.as_posix)
+    if not source.has_tokens and _is_text(files, every, named):
+        return Found([], list(filter(_is_certain, every)))
+    # Shards that lie directly in a folder make its set, as writers leave their drafts in folders below.
+    with_shards = {path.parent for path in every} & set(named)
+    paths = [path for path in every if path.parent in with_shards or not with_shards & set(path.parents)]
+    meant = [
+        path for path in paths if path in named or bool(_FOR_EVALUATION.search(path.name)) == for_evaluation
+    ]
+    paths = meant or paths
     for path in (path for path in paths if not path.exists()):
-        raise Refusal(f"{path} is missing, though its index is there. {DAMAGED}")
-    apart = [path for path in paths if path not in named and _FOR_EVALUATION.search(path.name)]
-    return ([path for path in paths if path not in apart], apart) if apart != paths else (paths, [])
+        raise Refusal(f"{path} is missing, though its link, index or metadata is there. {DAMAGED}")
+    return Found(paths, sorted(set(every) - set(paths)))
 
 
-def _in_folder(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Shards that lie directly in it make the set, as writers leave their drafts in folders below."""
-    files = files_under(folder)
-    direct = [path for path in files if path.parent == folder]
-    has_shards = any(path.suffix.lower() in suffixes for path in direct)
-    return direct + [path for path in files if path.parent != folder and (format_of(path) or not has_shards)]
-
-
-def _data_of(path: Path) -> Path:
+def _data_of(path: Path, others: list[Path]) -> Path:
     """The file of ids that an index belongs to."""
     if path.suffix.lower() == ".idx":
         return path.with_suffix(".BIN" if path.suffix.isupper() else ".bin")
-    is_index = path.suffix == SIDECARS[0] and path.stem.lower().endswith(".ds")
-    return path.with_suffix("") if is_index else path
+    if not path.stem.lower().endswith(".ds") or path.suffix not in (".index", ".metadata"):
+        return path
+    shard = path.with_suffix("")
+    is_total = path.suffix == ".metadata" and not shard.exists()  # as datatrove's merger writes one
+    return path if is_total and any(other.name.endswith(f"_{shard.name}") for other in others) else shard
 
 
 def _has_index(path: Path) -> bool:
-    return any(path.with_suffix(suffix).exists() for suffix in (".idx", ".IDX"))
+    return any(os.path.lexists(path.with_suffix(suffix)) for suffix in (".idx", ".IDX"))
 
 
-def _is_text(files: list[Path], paths: list[Path]) -> bool:
-    """Text wins over token files beside it, unless it is only what their writers leave there."""
-    texts = [path for path in files if format_of(path) and not path.name.lower().startswith("readme")]
-    if any(format_of(path) != "json" for path in texts):
+def _is_certain(path: Path) -> bool:
+    """Many other files end in .bin or .pt."""
+    if path.suffix.lower() != ".bin":
+        return path.suffix.lower() == ".ds"
+    return _has_index(path) or (
+        path.is_file() and bool(flat.hanse_manifest(path) or flat.is_llmc(Mapped(path)))
+    )
+
+
+def _reads_as_text(path: Path) -> bool:
+    """A .bin of ids has control bytes within its first few."""
+    if path.suffix.lower() != ".bin" or not path.is_file() or _is_certain(path):
+        return False
+    head = (data := Mapped(path)).array("u1", min(4096, data.size)).tobytes()
+    return (
+        b" " in head
+        and not _CONTROL_BYTES.search(head)
+        and "\ufffd" not in head.decode(errors="replace")[:-3]
+    )
+
+
+def _is_text(files: list[Path], paths: list[Path], named: list[Path]) -> bool:
+    """Text wins over token files beside it, unless it only tells of them."""
+    if not paths or _reads_as_text(paths[0]):
         return True
-    is_certain = (p.suffix.lower() == ".ds" or _has_index(p) or flat.hanse_manifest(p) for p in paths)
-    return bool(texts) and not any(is_certain)
+    is_certain = any(map(_is_certain, paths))
+
+    def only_tells(path: Path) -> bool:
+        if format_of(path) == "json" and is_certain:
+            source = Source((str(path),))
+            return not kinds_in(DataFile.at(path, source), source)
+        is_log = is_certain and any(path.is_relative_to(folder / "logs") for folder in named)
+        return is_log or (bool(_ABOUT_THE_SET.fullmatch(path.name)) and (is_certain or path.parent in named))
+
+    return not all(map(only_tells, filter(format_of, files)))

@@ -62,12 +62,15 @@ class TokenSet:
 
     @property
     def fingerprint(self) -> str:
-        """Of each part's size and of both its ends, which in a small set is all of it."""
+        """Of each part's size and of both its ends, boundaries and masks too. In a small set that is all."""
         digest = hashlib.sha256()
         for part, count in zip(self.parts, self._shares(HASHED_TOKENS), strict=True):
             digest.update(repr((part.tokens, part.documents, part.has_mask)).encode())
             for low in (0, part.tokens - (half := -(-count // 2))):
                 digest.update(part.ids(low, low + half).astype("<i8", copy=False).tobytes())
+                digest.update(
+                    part.starts(low, low + half).tobytes() + part.counted(low, low + half).tobytes()
+                )
         return digest.hexdigest()
 
     def check(self, vocab_size: int) -> None:

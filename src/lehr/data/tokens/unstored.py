@@ -50,7 +50,10 @@ class GivenIds(Unstored):
         self._given = given
 
     def ids(self, low: int, high: int) -> np.ndarray:
-        ids = np.asarray(self._given[low:high])
+        try:
+            ids = np.asarray(self._given[low:high])
+        except (TypeError, ValueError):
+            ids = np.zeros(())
         if ids.shape != (high - low,) or (len(ids) and ids.dtype.kind not in "iu"):
-            raise Refusal(f"{self.label}[{low}:{high}] is not that many whole numbers. Give it ids only.")
+            raise Refusal(f"{self.label}: its slice {low}:{high} is not that many ids. Pass a flat array.")
         return ids

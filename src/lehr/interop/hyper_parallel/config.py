@@ -29,8 +29,22 @@ from lehr.interop.translation import (
 SECTIONS = ("model", "data", "train")
 _LATER_SECTIONS = ("training", "dataset")
 _TELLING = {
+    "model": {"config_overrides", "weights_path", "tokenizer_path", "freeze_modules", "_target_"},
     "data": {"type", "train_path", "max_seq_len"},
-    "model": {"config_overrides", "weights_path", "_target_"},
+    "train": {
+        "max_steps",
+        "num_train_epochs",
+        "global_batch_size",
+        "micro_batch_size",
+        "seed",
+        "accelerator",
+        "optimizer",
+        "checkpoint",
+        "mixed_precision",
+        "gradient_checkpointing",
+        "debug",
+        "logging",
+    },
 }
 _RECOMPUTE = choice("full", "selective", "none", off="none", false="none", no="none")
 
@@ -38,8 +52,11 @@ _RECOMPUTE = choice("full", "selective", "none", off="none", false="none", no="n
 def is_hyper_parallel(tree: dict[str, Any]) -> bool:
     sections = {name: value for name, value in tree.items() if isinstance(value, dict)}
     is_telling = any(keys & sections.get(name, {}).keys() for name, keys in _TELLING.items())
-    has_own = "train" in sections or sections.keys() >= set(_LATER_SECTIONS)
-    return not tree.keys() & {"sources", "phases"} and (has_own or is_telling)
+    names_family = sections.get("model", {}).get("name") in ("qwen3_5", "glm5") and tree.keys() <= set(
+        SECTIONS
+    )
+    has_own = tree.get("train", ...) in (None, {}) or sections.keys() >= set(_LATER_SECTIONS)
+    return not tree.keys() & {"sources", "phases"} and (is_telling or names_family or has_own)
 
 
 def translate(document: Document) -> Document:
@@ -71,7 +88,9 @@ def translate(document: Document) -> Document:
 
     for section, name in translation.unknown():
         hint = suggest(name, sorted(section.known))
-        if is_near(name, section.known) or section.key[-1] == "config_overrides":
+        is_typed = document.origin((*section.key, name)).label == "command line"
+        is_slip = is_near(name, section.known) and not name.endswith("_token_id")
+        if is_typed or is_slip or section.key[-1] == "config_overrides":
             raise section.refusal(name, f"unknown key. {hint}")
         translation.ours.notes.append(
             str(section.refusal(name, "unknown key, which hyper_parallel ignores too."))

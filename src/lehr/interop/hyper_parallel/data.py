@@ -43,6 +43,7 @@ def read_data(data: Section, model: Section, train: Section, budget: Budget) -> 
     else:
         phase |= _text(data, kind, order, budget)
     train.gives("phases.0", "max_steps", phase)
+    train.gives("phases.0.epochs", "num_train_epochs", phase.get("epochs"))
     _tokenizer(model, is_text)
     data.ignore(*(() if is_text else _FOR_TEXT), *(() if kind == "megatron" else _FOR_MEGATRON))
     data.ignore("num_workers", "prefetch_factor", "pin_memory", "mmap_bin_files", "pad_token_id")

@@ -139,7 +139,7 @@ def _checkpoints(checkpoints: Section) -> None:
         way_out = "Convert it to a Hugging Face folder with nanotron's script, and name that with --model."
         problem = f"{resume} holds a checkpoint in nanotron's own format, which lehr does not read."
         raise checkpoints.refusal("resume_checkpoint_path", f"{problem} {way_out}")
-    if held & {"record.json", "checkpoint.json"} and resume != output:
+    if held and resume != output:
         problem = (
             "lehr resumes from the newest checkpoint in `checkpoints_path`. Name the run's folder in both."
         )

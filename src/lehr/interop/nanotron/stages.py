@@ -155,7 +155,7 @@ class _Datasets:
                 "A prompt and its completion are tokenized apart, so no token holds a part of both."
             )
         else:
-            keys = {"kind": "text", "field": dataset.get("text_column_name", text), "repeat": False}
+            keys = {"kind": "text", "field": dataset.get("text_column_name", text, "text"), "repeat": False}
             dataset.gives("separators", "", "own")
             translation.departs("Each text is followed by an end token (EOS), and its tail is kept.")
         names = []

@@ -121,8 +121,9 @@ class MeshEngine(Engine):
                 team.send(self._weights[name])
 
     def _train(self, batch: Batch, rate: float, supervised: int) -> tuple[Tensor, Verdict]:
+        self._tally = []
         with nullcontext() if self.compiles else self.scorer.uncompiled():
-            loss = self.scorer.accumulate(batch, supervised)
+            loss = self.scorer.accumulate(batch, supervised, self._tally)
         self._complete_gradients()
         verdict = self.optimizer.step(rate, loss)
         if self._line:  # only the first stage trains a tied table, so the copy cannot come apart

@@ -1,6 +1,6 @@
 """A batch's passes through this device's stages: forward and backward in training, or forward alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,8 +19,9 @@ from lehr.model import Transformer
 from lehr.parallel.hardware import keep_freed_memory
 from lehr.parallel.many.axes import Groups
 from lehr.parallel.many.splitting import Split, VocabularyLoss
-from lehr.parallel.many.stage import Head, Rows, Stage, Work
-from lehr.parallel.scorer import SPARSE_SHARE, Scorer
+from lehr.parallel.many.stage import Head, Stage, Work
+from lehr.parallel.scorer import Scorer
+from lehr.parallel.tally import tallied
 
 SMALL_MODEL = 30_000_000
 SCHEDULES = {
@@ -64,17 +65,27 @@ class MeshScorer(Scorer):
         """Of all devices together."""
         return super().rows_per_pass(seq_len) * self.share.count
 
-    def accumulate(self, own: Batch, supervised: int) -> Tensor:
+    def accumulate(self, own: Batch, supervised: int, tally: list[Tensor] | None = None) -> Tensor:
         """Adds up gradients of the step's mean loss, and returns that. `own` has this device's rows."""
         rows, seq_len = own.input_ids.shape
         count, size = self.mesh.passes(rows, rows_per_pass(self.micro_batch, seq_len))
         placed = self._rows(own.padded(count * size) if self.mesh.pipeline > 1 else own)
         passes = [placed.part(slice(n * size, (n + 1) * size)) for n in range(count)]
         train = self._train_in_pipeline if self.mesh.pipeline > 1 else self._train_in_turn
-        head = self._head(own)
-        return self._summed(
-            train(Work(passes, lambda *inputs: head(*inputs) / supervised, self._precision)), ()
-        )
+        head, waiting, by_source = self._head(own), iter(passes), list[Tensor]()
+
+        def share_of_mean(hidden: Tensor, labels: Tensor, *weights: Any) -> Tensor:
+            each: list[Tensor] = []
+            loss, sources = head(hidden, labels, *weights, each), next(waiting).sources
+            if sources is not None:
+                by_source.append(tallied(each[0], labels, sources))
+                by_source[-1][:, 1] /= self.mesh.tensor  # whose devices all have these targets
+            return loss / supervised
+
+        mean = self._summed(train(Work(passes, share_of_mean, self._precision)), ())
+        if tally is not None and own.sources is not None:
+            tally.append(self._summed(by_source, (own.sources.shape[1], 2)))
+        return mean
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self._summed(self._forward(batch, self._head(batch)), ())
@@ -156,26 +167,22 @@ class MeshScorer(Scorer):
                         module.reshard()  # no backward pass will
         return results
 
-    def _head(self, batch: Batch) -> Head:
-        """A GPU's compiled loss needs one shape."""
-        is_sparse = self.device.type == "cpu" and batch.supervised < SPARSE_SHARE * batch.labels.size
-        return self._sparse_loss if is_sparse else self._loss
+    def _head(self, batch: Batch) -> Callable[..., Tensor]:
+        return self._sparse_loss if self._is_sparse(batch.supervised, batch.labels.size) else self._loss
 
-    def _loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return head_loss(
-            hidden, weight, labels, self.dtype, self.loss_of, bias, self._chunk_rows, self._pending
-        )
+    def _loss(
+        self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None, each: Any = None
+    ) -> Tensor:
+        settings = self.dtype, self.loss_of, bias, self._chunk_rows, self._pending
+        return head_loss(hidden, weight, labels, *settings, each)
 
-    def _sparse_loss(self, hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._loss(hidden[labels != IGNORED], labels[labels != IGNORED], weight, bias)
+    def _sparse_loss(self, hidden: Tensor, labels: Tensor, *rest: Any) -> Tensor:
+        return self._loss(hidden[labels != IGNORED], labels[labels != IGNORED], *rest)
 
     def _summed(self, losses: Iterable[Tensor], shape: tuple[int, ...]) -> Tensor:
         total = sum(losses, torch.zeros(shape, device=self.device))
         dist.all_reduce(total, group=self._everyone)
         return total
-
-    def _rows(self, batch: Batch) -> Rows:
-        return Rows(*(None if array is None else self._placed(array) for array in vars(batch).values()))  # type: ignore[arg-type]
 
     def _hidden(self, rows: int, seq_len: int, device: torch.device | str) -> Tensor:
         """What goes from stage to stage."""

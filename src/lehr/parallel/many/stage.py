@@ -3,28 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from lehr.config.values import IGNORED
 from lehr.model import Transformer
 from lehr.parallel.many.splitting import Split
+from lehr.parallel.scorer import Rows
 
 # (hidden states, labels, the head's weight, its bias) → losses.
 Head = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-
-
-class Rows(NamedTuple):
-    """Of one pass, with all their positions. Every stage has them."""
-
-    ids: Tensor
-    labels: Tensor
-    starts: Tensor | None
-    keys: Tensor | None
-
-    def part(self, rows: slice) -> "Rows":
-        return Rows(*(None if tensor is None else tensor[rows] for tensor in self))  # type: ignore[arg-type]
 
 
 class Work:

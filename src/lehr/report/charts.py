@@ -1,0 +1,96 @@
+"""Curves → the coordinates of an SVG chart. The page's template draws them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WIDTH, HEIGHT = 560, 250
+LEFT, RIGHT, TOP, BOTTOM = 58, 545, 16, 224
+FEW_POINTS = 40  # up to here, each is drawn as a dot too
+SETTLED = 0.03  # of the x axis; a loss falls so steeply before this that it would flatten the rest
+
+
+class Curve(NamedTuple):
+    name: str
+    colour: int
+    points: Sequence[tuple[float, float, float, float]]  # x, mean, lowest, highest
+
+
+class Mark(NamedTuple):
+    x: float
+    kind: str  # phase, resume or skip
+    text: str
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    colour: int
+    path: str
+    band: str  # from the lowest to the highest values
+    dots: list[tuple[float, float, str]]
+    last: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    marks: list[Mark]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def chart(
+    title: str, curves: list[Curve], marks: list[Mark], span: tuple[float, float], from_zero: bool
+) -> Chart:
+    """`span` is that of the x axis, which all charts of a page share."""
+    points = [point for curve in curves for point in curve.points]
+    settled = [point for point in points if point[0] >= span[0] + SETTLED * (span[1] - span[0])] or points
+    low = 0.0 if from_zero else min(point[2] for point in points)
+    high = max(point[3] for point in (points if from_zero else settled))
+    room = 0.04 * ((high - low) or abs(high) or 1)
+    low, high = low - room * (not from_zero), high + room
+    x_of, y_of = _scale(*span, LEFT, RIGHT), _scale(low, high, BOTTOM, TOP)
+
+    def line(curve: Curve) -> Line:
+        def drawn(column: int) -> list[str]:
+            return [f"{x_of(point[0])},{y_of(point[column])}" for point in curve.points]
+
+        has_range = any(point[2] != point[3] for point in curve.points)
+        few = curve.points if len(curve.points) <= FEW_POINTS else ()
+        dots = [(x_of(x), y_of(mean), f"{short(x)}: {short(mean)}") for x, mean, *_ in few]
+        band = " ".join([*drawn(2), *reversed(drawn(3))]) if has_range else ""
+        return Line(curve.name, curve.colour, " ".join(drawn(1)), band, dots, short(curve.points[-1][1]))
+
+    return Chart(
+        title,
+        [line(curve) for curve in curves],
+        [mark._replace(x=x_of(mark.x)) for mark in marks],
+        [(x_of(x), short(x)) for x in _ticks(*span) if x == int(x)],
+        [(y_of(y), short(y)) for y in _ticks(low, high)],
+    )
+
+
+def short(value: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if size <= abs(value) < 1e15:
+            return f"{value / size:.4g}{unit}"
+    return f"{value:.4g}"
+
+
+def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
+    """What lies far outside is brought near, where the chart cuts it off."""
+    return lambda value: round(
+        start + (end - start) * max(-1, min(2, (value - low) / ((high - low) or 1))), 1
+    )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Three to seven round values."""
+    if not 0 < high - low < math.inf:
+        return [low]
+    unit = 10 ** math.floor(math.log10((high - low) / 6))
+    gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= 6.5)
+    return [gap * n for n in range(math.ceil(low / gap), math.floor(high / gap) + 1)]

@@ -1,0 +1,77 @@
+"""A run's metrics in bounded size: each curve as a few hundred points, and the steps that stand out."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lehr.report import metrics
+from lehr.report.metrics import Metrics
+
+FIGURES = ("loss", "eval_loss", "lr", "grad_norm", "tokens_per_second")
+BY_NAME = ("losses", "eval_losses", "eval_choices")
+
+
+class Point(NamedTuple):
+    """Of a stretch of steps. Its extremes keep a single spike in sight."""
+
+    step: float
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass
+class History:
+    # By figure, and by source for a figure that has them.
+    curves: dict[str, dict[str, list[Point]]] = field(default_factory=lambda: defaultdict(dict))
+    tokens: list[tuple[int, int]] = field(default_factory=list)  # at the end of each stretch
+    phases: list[tuple[int, str]] = field(default_factory=list)  # with their first steps
+    skipped: list[tuple[int, Counter[str]]] = field(default_factory=list)  # a stretch's first, and reasons
+    latest: Metrics = field(default_factory=dict)  # each figure's last value
+    stride: int = 1
+
+    @classmethod
+    def read(cls, path: Path, points: int) -> "History":
+        lines, history = metrics.count_lines(path), cls()
+        history.stride = stride = max(1, -(-lines // points))
+        for _, stretch in groupby(
+            enumerate(metrics.read(path) if lines else ()), lambda pair: pair[0] // stride
+        ):
+            history._add([line for _, line in stretch])
+        return history
+
+    def _add(self, lines: list[Metrics]) -> None:
+        trained = [line for line in lines if "skipped" not in line]
+        for figure in FIGURES:
+            having = trained if figure == "tokens_per_second" else lines
+            self._extend(figure, "", [(line["step"], line.get(figure)) for line in having])
+        for figure in BY_NAME:
+            by_name = defaultdict(list)
+            for line in (line for line in lines if line.get(figure)):
+                for name, value in line[figure].items():
+                    by_name[name].append(
+                        (line["step"], value["accuracy"] if isinstance(value, dict) else value)
+                    )
+            for name, values in by_name.items():
+                self._extend(figure, name, values)
+        for name, own in groupby(lines, lambda line: str(line.get("phase", ""))):
+            if not self.phases or self.phases[-1][1] != name:
+                self.phases.append((next(own)["step"], name))
+        if skipped := [line for line in lines if "skipped" in line]:
+            self.skipped.append((skipped[0]["step"], Counter(str(line["skipped"]) for line in skipped)))
+        self.tokens.append((lines[-1]["step"], lines[-1].get("tokens", 0)))
+        self.latest["step"], self.latest["tokens"] = self.tokens[-1]
+
+    def _extend(self, figure: str, name: str, pairs: Iterable[tuple[int, Any]]) -> None:
+        if not (
+            known := [pair for pair in pairs if type(pair[1]) in (int, float) and math.isfinite(pair[1])]
+        ):
+            return
+        steps, values = zip(*known, strict=True)
+        point = Point(sum(steps) / len(steps), sum(values) / len(values), min(values), max(values))
+        self.curves[figure].setdefault(name, []).append(point)
+        self.latest |= {} if name else {figure: values[-1]}

@@ -1,0 +1,163 @@
+"""One run or several as an HTML page that needs no network and no script. All text is escaped."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import jinja2
+import numpy as np
+
+from lehr.report import charts, terminal
+from lehr.report.charts import Chart, Curve, Mark
+from lehr.report.events import Event
+from lehr.report.history import History, Point
+from lehr.text import printable
+
+T = TypeVar("T")
+
+SIGNATURE = '<meta name="generator" content="lehr report">'
+COLOURS = 10
+# What a page shows at most, however long and many its runs are.
+POINTS, MARKS, SAMPLES, SETTINGS, TEXT_CHARS = 600, 150, 48, 300, 600
+# Figure → title, and whether its axis starts at 0.
+_CHARTS = {
+    "loss": ("Training loss", False),
+    "eval_loss": ("Held-out loss", False),
+    "losses": ("Training loss by source", False),
+    "eval_losses": ("Held-out loss by source", False),
+    "eval_choices": ("Multiple-choice accuracy", False),
+    "lr": ("Learning rate", True),
+    "grad_norm": ("Gradient norm, before clipping", True),
+    "tokens_per_second": ("Throughput, in tokens a second", True),
+    "memory": ("Peak memory, in GB", True),
+}
+
+
+@dataclass(frozen=True)
+class Shown:
+    """All that a page has of one run."""
+
+    name: str
+    history: History
+    events: dict[str, list[Event]]
+    facts: dict[str, str]
+    phases: list[dict[str, Any]]  # name, steps, batch and mix
+    settings: dict[str, str]  # by dotted key
+
+
+def points_for(runs: int) -> int:
+    """In each curve."""
+    return max(30, min(POINTS, 3 * POINTS // runs))
+
+
+def render(runs: Sequence[Shown]) -> str:
+    by_tokens = (
+        len({run.history.tokens[-1][1] // run.history.tokens[-1][0] for run in runs if run.history.tokens})
+        > 1
+    )
+    sources = list(dict.fromkeys(name for run in runs for phase in run.phases for name in phase["mix"]))
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_cut)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return template.render(
+        runs=runs,
+        facts=list(dict.fromkeys(key for run in runs for key in run.facts)),
+        axis="tokens" if by_tokens else "steps",
+        charts=_charts(runs, sources, by_tokens),
+        stride=max(run.history.stride for run in runs),
+        source_colours={name: number % COLOURS for number, name in enumerate(sources)},
+        skipped=[sum((reasons for _, reasons in run.history.skipped), Counter()) for run in runs],
+        samples=[_samples(run, max(2, SAMPLES // len(runs))) for run in runs],
+        settings=_settings(runs),
+        limits={"settings": SETTINGS, "sources": COLOURS, "phases": max(4, 60 // len(runs))},
+        frame=charts,
+        colours=COLOURS,
+        count=terminal.count,
+    )
+
+
+def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[Chart]:
+    curves: dict[str, list[Curve]] = defaultdict(list)
+    marks: list[Mark] = []
+    for number, run in enumerate(runs):
+        x_of, own = _axis(run.history, by_tokens), f"{run.name}: " * (len(runs) > 1)
+        memory = _spaced(run.events["memory"], points_for(len(runs)))
+        figures = {
+            "memory": {"": [Point(e["step"], *[e["bytes"] / 1e9] * 3) for e in memory]},
+            **run.history.curves,
+        }
+        for figure, by_name in figures.items():
+            for name, points in by_name.items():
+                is_by_source = bool(name) and len(runs) == 1 and name in sources
+                colour = sources.index(name) if is_by_source else len(curves[figure]) if name else number
+                if placed := [(x_of(step), mean, low, high) for step, mean, low, high in points]:
+                    curves[figure].append(Curve(own + name if name else run.name, colour % COLOURS, placed))
+        marks += [
+            mark._replace(x=x_of(mark.x), text=own + mark.text) for mark in _marks(run, MARKS // len(runs))
+        ]
+    if not (xs := [point[0] for own in curves.values() for curve in own for point in curve.points]):
+        return []
+    span, drawn = (min(xs + [mark.x for mark in marks]), max(xs)), []
+    for figure, (title, from_zero) in _CHARTS.items():
+        own_curves = curves[figure]
+        if figure == "eval_losses" and len(own_curves) <= len(curves["eval_loss"]):
+            continue  # with one source each, it is the held-out loss again
+        if figure in ("losses", "eval_losses", "eval_choices") and len(own_curves) > 2 * COLOURS:
+            title, own_curves = f"{title} ({2 * COLOURS} of {len(own_curves)})", own_curves[: 2 * COLOURS]
+        drawn += [charts.chart(title, own_curves, marks, span, from_zero)] if own_curves else []
+    return drawn
+
+
+def _axis(history: History, by_tokens: bool) -> Callable[[float], float]:
+    steps, tokens = zip((0, 0), *history.tokens, strict=True)
+    return (lambda step: float(np.interp(step, steps, tokens))) if by_tokens else float
+
+
+def _marks(run: Shown, most: int) -> list[Mark]:
+    phases = [
+        Mark(step - 1, "phase", f"phase {name}, from step {step:,}") for step, name in run.history.phases[1:]
+    ]
+    resumes = [
+        Mark(event["step"], "resume", f"resumed after step {event['step']:,} on {event.get('devices')}")
+        for event in run.events["launch"][1:]
+    ]
+    skips = [
+        Mark(
+            step,
+            "skip",
+            f"skipped from step {step:,}: " + ", ".join(f"{n:,} {why}" for why, n in reasons.items()),
+        )
+        for step, reasons in run.history.skipped
+    ]
+    return [mark for own in (phases, resumes, skips) for mark in _spaced(own, max(2, most // 2))]
+
+
+def _samples(run: Shown, most: int) -> dict[str, list[Event]]:
+    """By prompt."""
+    by_prompt = defaultdict(list)
+    for event in run.events["sample"]:
+        by_prompt[event["prompt"]].append(event)
+    shown = list(by_prompt)[: most // 2]
+    return {prompt: _spaced(by_prompt[prompt], min(12, most // len(shown))) for prompt in shown}
+
+
+def _settings(runs: Sequence[Shown]) -> dict[str, list[str]]:
+    """Of one run all, and of several those that differ."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    table = {key: [run.settings.get(key, "") for run in runs] for key in keys}
+    return {key: values for key, values in table.items() if len(runs) == 1 or len(set(values)) > 1}
+
+
+def _spaced(items: Sequence[T], most: int) -> list[T]:
+    """Evenly, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]
+
+
+def _cut(value: Any) -> Any:
+    """For all that the template prints. Coordinates go through `safe`, and so are no plain `str`."""
+    if type(value) is not str:
+        return value
+    return printable(value[:TEXT_CHARS]) + "…" * (len(value) > TEXT_CHARS)

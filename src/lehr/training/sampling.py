@@ -1,0 +1,31 @@
+"""What the model writes as a run goes on, for its report. It changes nothing in the run."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from lehr.data.chat import ChatEncoder
+from lehr.errors import Refusal
+from lehr.generation import Sampling, continuation, prompt_ids
+from lehr.parallel.scorer import Scorer
+from lehr.resolve.job import Job
+
+USUAL_PROMPT, USUAL_QUESTION = "The", "Hello!"
+
+
+def samples(job: Job, scorer: Scorer, step: int) -> Iterator[tuple[str, str]]:
+    """Prompts with their continuations. A model that is split over devices cannot generate."""
+    tokenizer, settings = job.corpus.tokenizer, job.run.report
+    if not (tokenizer and settings.sample_tokens) or job.hardware.count > 1:
+        return
+    is_chat = all(job.run.sources[name].has_samples for name in job.plan.phase(step).mix.names)
+    for prompt in settings.prompts or [USUAL_QUESTION if is_chat else USUAL_PROMPT]:
+        # Neither a model that has diverged nor a prompt that is too long is a reason to end the run.
+        with suppress(RuntimeError, Refusal), scorer.uncompiled():
+            if is_chat:
+                ids = ChatEncoder(tokenizer).prompt_ids([{"role": "user", "content": prompt}])
+            else:
+                ids = prompt_ids(tokenizer, prompt)
+            text = "".join(
+                continuation(scorer.model, tokenizer, ids, Sampling(settings.sample_tokens, top_k=40))
+            )
+            yield prompt, "\n" * is_chat + text
