@@ -53,7 +53,11 @@ class Checkpoint:
 
     def damage(self) -> str | None:
         """What is wrong with it, if anything. This reads every byte."""
-        return self._damage_in([DESCRIPTION]) or self._damage_in(sorted(self.files - {CHECKSUMS}))
+        if damage := self._damage_in([DESCRIPTION]):
+            return damage
+        # A newer one may have other files, and must not be taken for damaged.
+        check_format(self.path / DESCRIPTION, read_json(self.path / DESCRIPTION), FORMAT)
+        return self._damage_in(sorted(self.files - {CHECKSUMS}))
 
     def _damage_in(self, names: list[str]) -> str | None:
         if missing := [name for name in (*names, CHECKSUMS) if not (self.path / name).is_file()]:

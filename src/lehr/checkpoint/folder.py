@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from lehr.checkpoint.checkpoint import FILES, Checkpoint
 from lehr.checkpoint.record import Record
 from lehr.config import Run, dump_run, load_run
+from lehr.config.paths import RECORD, is_run_folder
 from lehr.errors import Refusal
 from lehr.files import PARTIAL_SUFFIX, read_json, remove_folder, write_json, write_text
 
@@ -33,16 +34,13 @@ class RunFolder:
         self.tokenizer = path / "tokenizer"
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
-        self._record = path / "record.json"
+        self._record = path / RECORD
         self._status = path / "status.json"
         self._lock = path / ".lock"
 
     @property
     def is_run(self) -> bool:
-        if not self._record.is_file():
-            return False
-        with self._record.open("rb") as file:
-            return b'"lehr_run"' in file.read(100)  # the name alone could be anybody's
+        return is_run_folder(self.path)
 
     def record(self) -> Record:
         return Record.from_json(read_json(self._record), self._record)

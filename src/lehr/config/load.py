@@ -1,7 +1,6 @@
 """From a file, overrides and shorthand flags to a `Run`, and back to YAML."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +10,14 @@ import yaml
 
 from lehr.config.blend import is_blend, read_blend, source_name
 from lehr.config.document import Document
+from lehr.config.paths import is_run_folder
 from lehr.config.run import Run
 from lehr.config.schema import build, to_plain
+from lehr.config.sources import COMPRESSIONS, FORMATS
 from lehr.errors import Refusal
 
 MAX_NAMED_SOURCES = 8  # more paths than this after --data are one source
-_DATA_NAME = re.compile(r"\.(txt|md|jsonl|ndjson|csv|tsv|parquet|arrow|zst|gz|bin|idx|ds|pt)$", re.IGNORECASE)
+_DATA_SUFFIXES = {*FORMATS, *COMPRESSIONS, ".bin", ".idx", ".ds", ".pt"} - {".json"}  # which is YAML too
 
 
 def load_run(
@@ -37,10 +38,10 @@ def read_run_file(path: str | os.PathLike | None) -> Document:
     if file and file.is_dir():
         if not (file := file / "run.yaml").exists():
             raise Refusal(f"{path} has no run.yaml. To train on the text in it, use --data {path}.")
-    elif file and _DATA_NAME.search(file.name):
+    elif file and file.suffix.lower() in _DATA_SUFFIXES:
         raise Refusal(f"{path} is data, not a run file. To train on it, use --data {path}.")
     document = Document.read(file) if file else Document()
-    if file and file.name == "run.yaml" and file.with_name("record.json").exists():
+    if file and file.name == "run.yaml" and is_run_folder(file.parent):
         document.set(("output",), str(file.parent))  # a run folder may have been moved or copied
     return document
 

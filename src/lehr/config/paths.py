@@ -7,6 +7,8 @@ from lehr.config.run import Run
 from lehr.config.schema import locate
 from lehr.errors import Refusal
 
+RECORD = "record.json"
+
 
 def matches(pattern: str) -> list[Path]:
     """What a path or glob names, which is never nothing."""
@@ -33,6 +35,13 @@ def matches(pattern: str) -> list[Path]:
     return [root / name for name in names]
 
 
+def is_run_folder(folder: Path) -> bool:
+    if not (record := folder / RECORD).is_file():
+        return False
+    with record.open("rb") as file:
+        return b'"lehr_run"' in file.read(100)  # the name alone could be anybody's
+
+
 def megatron_pair(prefix: Path) -> Path | None:
     """One of the two files that Megatron names by their common prefix."""
     pair = (Path(f"{prefix}{suffix}") for suffix in (".bin", ".idx"))
@@ -48,7 +57,7 @@ def check_paths(run: Run) -> None:
         for name, source in sources.items()
         for pattern in source.path or filter(None, [source.dataset])
     ]
-    if not Path(run.output or "", "run.yaml").exists():  # a run that has begun has its own copies of these
+    if not is_run_folder(Path(run.output or "")):  # a run that has begun has its own copies of these
         others = {"tokenizer": run.tokenizer and run.tokenizer.path, "model": run.model and run.model.base}
         named += [(key, place) for key, place in others.items() if place and Path(place).is_absolute()]
     for key, pattern in named:

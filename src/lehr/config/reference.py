@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from lehr.config import values
 from lehr.config.model import Model
 from lehr.config.run import Run
-from lehr.config.schema import default_of, hints_of, is_section, parser_of, required, to_plain
+from lehr.config.schema import default_of, hints_of, is_section, parser_of, required, sections_in, to_plain
 
 _NUMBER = r"^[+-]?[\d_.]+([eE][+-]?\d+)?\s*"
 _AUTO = {"enum": ["auto", None]}
@@ -65,21 +64,9 @@ def markdown() -> str:
 @cache
 def _sections() -> dict[Any, list[str]]:
     """With the keys under which each stands."""
-
-    def walk(hint: Any, place: str) -> Iterator[tuple[Any, str]]:
-        hint = required(hint)
-        if get_origin(hint) is dict:
-            yield from walk(get_args(hint)[1], f"{place}.NAME")
-        elif get_origin(hint) is tuple:
-            yield from walk(get_args(hint)[0], f"{place}.N")
-        elif is_section(hint):
-            yield hint, place
-            for name, child in hints_of(hint).items():
-                yield from walk(child, f"{place}.{name}".lstrip("."))
-
     found: dict[Any, list[str]] = {}
-    for section, place in walk(Run, ""):
-        found.setdefault(section, []).append(place)
+    for section, prefix in sections_in(Run):
+        found.setdefault(section, []).append(prefix.rstrip("."))
     return found
 
 

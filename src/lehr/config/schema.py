@@ -123,16 +123,21 @@ def _way_out(name: str, section: Any) -> str:
     return suggest(name, hints_of(section))
 
 
-def _dotted_keys(hint: Any, prefix: str = "") -> Iterator[str]:
+def sections_in(hint: Any, prefix: str = "") -> Iterator[tuple[Any, str]]:
+    """Each with what stands before its keys, like `phases.0.lr.`."""
     hint = required(hint)
     if get_origin(hint) is dict:
-        yield from _dotted_keys(get_args(hint)[1], f"{prefix}NAME.")
+        yield from sections_in(get_args(hint)[1], f"{prefix}NAME.")
     elif get_origin(hint) is tuple:
-        yield from _dotted_keys(get_args(hint)[0], f"{prefix}0.")
+        yield from sections_in(get_args(hint)[0], f"{prefix}0.")
     elif is_section(hint):
-        yield from (prefix + name for name in hints_of(hint))
+        yield hint, prefix
         for name, child in hints_of(hint).items():
-            yield from _dotted_keys(child, f"{prefix}{name}.")
+            yield from sections_in(child, f"{prefix}{name}.")
+
+
+def _dotted_keys(hint: Any) -> Iterator[str]:
+    return (prefix + name for section, prefix in sections_in(hint) for name in hints_of(section))
 
 
 def parser_of(hint: Any, folder: Path) -> Callable[[str], Any]:

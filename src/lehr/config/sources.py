@@ -19,6 +19,15 @@ from lehr.errors import Refusal, suggest
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "hermes"]
 TokenFormat = Literal["megatron", "datatrove", "bin", "preset_pt"]
 Kind = Literal["text", "samples", "instructions", "tokens"]
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", ".adoc"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    ".json": "json",
+}
+COMPRESSIONS = {".zst": "zstd", ".zstd": "zstd", ".gz": "gzip", ".bz2": "bz2"}
 MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
 SAMPLE_FIELDS = (
     "instruction",

@@ -7,19 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import cast
 
-from lehr.config.paths import matches
-from lehr.config.run import Format, Source
+from lehr.config.paths import is_run_folder, matches
+from lehr.config.sources import COMPRESSIONS, FORMATS, Format, Source
 from lehr.errors import Refusal
-
-FORMATS: dict[str, Format] = {
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", ".adoc"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
-    ".json": "json",
-}
-COMPRESSIONS = {".zst": "zstd", ".zstd": "zstd", ".gz": "gzip", ".bz2": "bz2"}
 
 _OTHER_ARCHIVES = {".xz", ".zip", ".7z", ".tar", ".tgz", ".rar", ".lz4"}
 # What `datasets` and Python keep beside data.
@@ -110,6 +100,4 @@ def _walk(folder: Path, passed_over: list[Path], above: tuple[Path, ...] = ()) -
 
 def _is_lehrs_own(folder: Path) -> bool:
     """A run folder or a cache inside the data, which would otherwise change the data by running."""
-    return ((folder / "run.yaml").exists() and (folder / "record.json").exists()) or (
-        folder / "CACHEDIR.TAG"
-    ).exists()
+    return is_run_folder(folder) or (folder / "CACHEDIR.TAG").exists()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.mesh import AXES, Mesh, Parallel, meshes
+from lehr.config.paths import is_run_folder
 from lehr.config.run import Recompute
 from lehr.config.sharding import misfit
 from lehr.config.values import TokenCount, rows_per_pass
@@ -63,7 +64,7 @@ def wanted(run: Run, devices: int, record: Record | None) -> Parallel | None:
             f"The same global batch is trained by {outcome}{f', as {Mesh.of(adapted)}' * (devices > 1)}."
         )
         return adapted
-    is_folders = document.path and document.path.with_name("record.json").exists()
+    is_folders = document.path and is_run_folder(document.path.parent)
     if not (is_folders and parallel and record and record.run.parallel) or parallel.over(devices):
         return parallel
     own: dict = {

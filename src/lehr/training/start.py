@@ -19,7 +19,6 @@ def start_engine(job: Job, team: Team, may_shrink: bool) -> Engine:
         engine = MeshEngine(job.run, job.spec, team)
     if job.step:
         checkpoint = job.folder.checkpoint(job.step)
-        checkpoint.describe()  # refuses a newer format
         checkpoint.load(WEIGHTS, engine.weights(), engine.boxes)
         checkpoint.load(OPTIMIZER, engine.optimizer.state(), engine.boxes)
     else:

@@ -1,0 +1,50 @@
+output: /tmp/stored/out
+seed: 42
+tokenizer: {path: bytes}
+model: {vocab_size: 257, hidden_size: 8, layers: 1, heads: 2, kv_heads: 2, head_dim: 4,
+  ffn_size: 8, tie_embeddings: true, qk_norm: false, rope_base: 10000.0, norm_eps: 1.0e-05}
+sources:
+  data:
+    path: [/tmp/stored/input.jsonl]
+    field: text
+    encoding: utf-8
+    strip: false
+    bad_records: refuse
+    shuffle: true
+    repeat: true
+separators: eos
+isolate_documents: false
+chunk_length: 32
+tokens_per_step: 64
+optimizer:
+  name: muon
+  weight_decay: 0.1
+  clip: 1.0
+  betas: [0.6, 0.99]
+  eps: 1.0e-08
+  momentum: 0.95
+  momentum_warmup: 200
+  muon_scaling: aspect
+  multiples: {head: 10.0, norm: 10.0, hidden: 10.0}
+  rules: []
+lr: {peak: 0.0057, warmup: '1', decay: linear, decay_span: 70%, final: 0.0, start_at_zero: false,
+  offset: 0}
+phases:
+- name: main
+  steps: 6
+  seq_len: 32
+  mix: {data: 1.0}
+  reset_optimizer: false
+skip_steps: []
+guard: {skip_spikes: false, patience: 10}
+eval:
+  enabled: false
+  sources: {}
+checkpoint: {every: 10min, keep: 3}
+report: {tensorboard: false}
+device: cpu
+precision: fp32
+compile: false
+micro_batch: 2
+deterministic: false
+cache: /tmp/stored/cache

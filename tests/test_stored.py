@@ -1,0 +1,65 @@
+"""What earlier versions stored still opens, and what a later one stores is refused clearly.
+
+Each folder in tests/stored was written by the first release that had its format, and is never written again.
+A run there is stopped after 3 of 6 steps; expected.json has the losses with which that release went on.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, snapshot
+
+STORED = REPOSITORY / "tests/stored"
+RUNS = {"checkpoint-1": 1, "checkpoint-1-samples": 1, "checkpoint-2": 2, "checkpoint-3": 3}
+
+
+def unpack(name):
+    """Its paths lead to where it was made, so they are given anew, as after any move."""
+    shutil.copytree(STORED / name, ".", dirs_exist_ok=True)
+    return "train", "out", f"sources.data.path={next(Path().glob('input.*'))}", "cache=cache"
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_resumes_on_its_stored_tokens(space, name):
+    command = unpack(name)
+    assert json.loads(Path("out/checkpoints/step-3/checkpoint.json").read_text())["format"] == RUNS[name]
+    stores, past = snapshot("cache/stores"), space.metrics()
+    space.lehr("export", "out/checkpoints/step-3", "exported")
+    assert "Training loss" in Path(space.json("report", "out")["output"]).read_text(encoding="utf-8")
+    result = space.lehr(*command)
+    assert "Resuming after step 3" in result.out and "Tokenizing" not in result.err
+    assert snapshot("cache/stores") == stores and space.metrics()[:3] == past
+    assert space.column("loss") == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
+
+
+def test_a_stored_model_in_lehrs_own_format_gives_its_loss(space):
+    unpack("model-1")
+    expected = json.loads(Path("expected.json").read_text())
+    assert space.json("eval", "model", "--data", "input.jsonl")["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "command"),
+    [
+        ("checkpoint-1", "out/record.json", ()),
+        ("checkpoint-1", "out/checkpoints/step-3/checkpoint.json", ()),
+        ("checkpoint-1", "cache/stores/*/store.json", ()),
+        ("checkpoint-3", "out/events.jsonl", ("report", "out")),
+        ("model-1", "model/config.json", ("generate", "model")),
+    ],
+)
+@pytest.mark.parametrize("has_new_files", [False, True])
+def test_a_newer_format_is_refused_and_left_alone(space, name, pattern, command, has_new_files):
+    train, (path,) = unpack(name), Path().glob(pattern)
+    path.write_text(path.read_text().replace('"format": 1', '"format": 99', 1))
+    if (checksums := path.with_name("checksums.json")).exists():
+        changed = {path.name: hashlib.sha256(path.read_bytes()).hexdigest()}
+        checksums.write_text(json.dumps(json.loads(checksums.read_text()) | changed))
+    for file in [*path.parent.glob("*.safetensors"), *path.parent.glob("*.bin")] if has_new_files else ():
+        file.rename(f"{file}.new")
+    before = snapshot("out")
+    message = space.lehr(*command or train, expect=2).err
+    assert "has format 99" in message and "Upgrade lehr" in message and snapshot("out") == before
