@@ -126,3 +126,11 @@ def test_roles_and_rules_decide_and_can_be_listed(space):
     space.write()
     assert "matches no parameter" in space.refusal("optimizer.rules=[{match: nothing, multiple: 1}]")
     assert "matrices only" in space.refusal("optimizer.rules=[{match: 'norm*', name: muon}]")
+
+
+def test_the_estimated_time_counts_muon(space):
+    few_tokens = "plan", "run.yaml", "model=100m", "phases.0.steps=1000"
+    muon, adamw = (
+        space.json(*few_tokens, f"optimizer={n}")["estimates"]["seconds"] for n in ("muon", "adamw")
+    )
+    assert muon > 5 * adamw

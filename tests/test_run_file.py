@@ -218,3 +218,15 @@ def test_a_folder_does_not_shadow_a_preset():
 def test_settings_that_would_not_do_what_they_say_get_a_notice(space, setting, notice):
     assert "Note" not in space.lehr("plan", "run.yaml").err
     assert notice in space.lehr("plan", "run.yaml", setting).err
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("```yaml\nseed: 1\n```", "Markdown fence in line 1"),
+        ("seed:\xa01\noutput: a", "Line 1 has a no-break space"),
+    ],
+)
+def test_what_pasting_brings_along_is_named(space, text, cause):
+    Path("run.yaml").write_text(text, encoding="utf-8")
+    assert cause in space.refusal()

@@ -92,10 +92,7 @@ class Document:
         except yaml.MarkedYAMLError as error:
             label = _origin(path, error.problem_mark).label
             problem = ", ".join(filter(None, (error.context, error.problem)))
-            raise Refusal(
-                f"{label}: not valid YAML ({problem}). Indent with spaces, close every bracket, "
-                "and put single quotes around values with special characters."
-            ) from None
+            raise Refusal(f"{label}: not valid YAML ({problem}). {_way_out(text)}") from None
         except yaml.YAMLError:
             raise Refusal(f"{path or 'An override'} holds control characters. Save it as UTF-8.") from None
         except RecursionError:
@@ -140,6 +137,16 @@ class Document:
                 self.origins[(*key, name.value)] = origin
                 own[name.value] = self._convert(value, (*key, name.value), path, depth + 1)
         return merged | own
+
+
+def _way_out(text: str) -> str:
+    """Text that is pasted from a page brings these along, and an editor hardly shows them."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.startswith("```"):
+            return f"Remove the Markdown fence in line {number}."
+        if "\xa0" in line.partition("#")[0]:
+            return f"Line {number} has a no-break space. Type a plain one in its place."
+    return "Indent with spaces, close every bracket, and put single quotes around special characters."
 
 
 def _origin(path: Path | None, mark: Any) -> Origin:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 WIDTH, HEIGHT = 560, 250
 LEFT, RIGHT, TOP, BOTTOM = 58, 545, 16, 224
 FEW_POINTS = 40  # up to here, each is drawn as a dot too
-SETTLED = 0.03  # of the x axis; a loss falls so steeply before this that it would flatten the rest
+UNSETTLED = 0.03  # of a curve's first points, which may lie above the chart
 
 
 class Curve(NamedTuple):
@@ -47,9 +47,8 @@ def chart(
 ) -> Chart:
     """`span` is that of the x axis, which all charts of a page share."""
     points = [point for curve in curves for point in curve.points]
-    settled = [point for point in points if point[0] >= span[0] + SETTLED * (span[1] - span[0])] or points
     low = 0.0 if from_zero else min(point[2] for point in points)
-    high = max(point[3] for point in (points if from_zero else settled))
+    high = max(point[3] for curve in curves for point in _settled(curve))
     room = 0.04 * ((high - low) or abs(high) or 1)
     low, high = low - room * (not from_zero), high + room
     x_of, y_of = _scale(*span, LEFT, RIGHT), _scale(low, high, BOTTOM, TOP)
@@ -78,6 +77,11 @@ def short(value: float) -> str:
         if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{unit}"
     return f"{value:.4g}"
+
+
+def _settled(curve: Curve) -> Sequence[tuple[float, float, float, float]]:
+    """Losses and gradients start so high that they would flatten the rest."""
+    return curve.points[int(UNSETTLED * len(curve.points)) :]
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:

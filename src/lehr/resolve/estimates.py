@@ -4,6 +4,7 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.trainable import all_parameters
 from lehr.config.treatment import treatments_in
 from lehr.config.values import Duration, rows_per_pass
+from lehr.kernels.newton_schulz import STEPS
 from lehr.parallel.hardware import GPUS_PER_NODE, Hardware
 from lehr.resolve.footprint import (  # noqa: F401
     BYTES_PER_WEIGHT,
@@ -66,6 +67,14 @@ def seconds(spec: ModelSpec, plan: Plan, hardware: Hardware, precision: str | No
     left = ((phase, min(phase.steps, max(0, phase.last_step - done))) for phase in plan.phases)
     flops = sum(steps * phase.tokens_per_step * cost(spec, phase.seq_len) for phase, steps in left)
     return flops / hardware.flops(precision) / hardware.count
+
+
+def muon_seconds(run: Run, spec: ModelSpec, hardware: Hardware) -> float:
+    """Of a step. With few tokens in it, this is most of the work."""
+    parameters, kinds = all_parameters(run, spec), treatments_in(run, spec)
+    shapes = (sorted(parameters[name].shape) for name in kinds if kinds[name].name == "muon")
+    flops = sum(STEPS * short**2 * (4 * long + 2 * short) for short, long in shapes)
+    return flops / hardware.flops(run.precision) / hardware.count
 
 
 def disk_bytes(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int:

@@ -70,6 +70,7 @@ def summarise(job: Job) -> dict[str, Any]:
             "seconds": round(
                 layouts.slowdown(run, spec, plan, hardware)
                 * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done)
+                + (plan.steps - job.steps_done) * estimates.muon_seconds(run, spec, hardware)
             ),
         },
         "warnings": job.warnings,
