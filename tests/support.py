@@ -106,6 +106,7 @@ class Workspace:
         usual = {
             "output": "out",
             "device": "cpu",
+            "precision": "fp32",  # `auto` would make tolerances depend on the CPU
             "tokenizer": "bytes",
             "model": TINY,
             "sources": {"data": "data.jsonl"},

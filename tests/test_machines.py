@@ -83,6 +83,7 @@ def test_two_lanes_follow_one_and_resume_exactly(space, bf16_cpu, monkeypatch, p
 
 
 def test_compilation_is_chosen_where_it_pays(space, bf16_cpu):
+    space.write(precision="auto")
     assert space.json("plan", "run.yaml")["compile"] is False
     assert space.json("plan", "run.yaml", "phases.0.steps=100M")["compile"] is True
 

@@ -142,7 +142,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_one_spike(space, steps):
             line = {
                 "step": step,
                 "phase": f"p{step // 50}",
-                "loss": 9 if step == 12_345 else 2,
+                "loss": 9 if step == steps // 2 + 345 else 2,
                 "tokens": step,
             }
             line |= {"lr": 1e-3, "grad_norm": None} | ({"skipped": "spike"} if step % 7 == 0 else {})

@@ -117,6 +117,7 @@ ELSEWHERE = {
     "test_batches.py": ["sources.NAME.repeat"],
     "test_faults.py": ["guard.skip_spikes", "guard.patience", "time_limit"],
     "test_training.py": ["checkpoint.every", "checkpoint.keep", "report.wandb", "precision", "eval.sources"],
+    "test_report.py": ["report.prompts", "report.sample_tokens"],
     "test_machines.py": ["compile", "device", "micro_batch", "deterministic", "report.tensorboard"],
     "test_blocks.py": ["model.pattern"],
     "test_mal.py": ["model.context_length"],

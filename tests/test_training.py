@@ -86,7 +86,7 @@ def test_a_step_without_targets_changes_nothing(space):
 def test_small_updates_survive_bf16_also_from_bf16_weights(space, bf16_cpu):
     space.train("output=first")
     AutoModelForCausalLM.from_pretrained("first/final", dtype=torch.bfloat16).save_pretrained("half")
-    space.write(model="half", optimizer="adamw", lr={"peak": 1e-5, "decay": "none"})
+    space.write(model="half", precision="auto", optimizer="adamw", lr={"peak": 1e-5, "decay": "none"})
     space.train()
     assert yaml.safe_load(Path("out/run.yaml").read_text())["precision"] == "bf16"
     for name, before in load_file("half/model.safetensors").items():

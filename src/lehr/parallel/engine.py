@@ -140,7 +140,7 @@ class Engine:
         if self._lanes and not self.compiles and rows > self.scorer.rows_per_pass(seq_len):
             return self._lanes.accumulate(batch, self._tally)
         mean, supervised = torch.zeros((), device=self.device), batch.supervised
-        for loss in self.scorer.losses(batch, self._tally):
+        for loss in self.scorer.tallied_losses(batch, self._tally):
             share = loss / supervised
             share.backward()
             mean += share.detach()

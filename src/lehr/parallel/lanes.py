@@ -60,7 +60,7 @@ class Lanes:
         return mean
 
     def _run(self, part: Batch, supervised: int, tally: list[Tensor]) -> list[Tensor]:
-        shares = (loss / supervised for loss in self._scorer.losses(part, tally))
+        shares = (loss / supervised for loss in self._scorer.tallied_losses(part, tally))
         return _added([share.detach(), *torch.autograd.grad(share, self._parameters)] for share in shares)
 
 

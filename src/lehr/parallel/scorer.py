@@ -102,6 +102,9 @@ class Scorer:
                 tally.append(tallied(each[0], own.labels, own.sources))
             yield loss
 
+    def tallied_losses(self, batch: Batch, tally: list[Tensor]) -> Iterator[Tensor]:
+        return self.losses(batch) if batch.sources is None else self.losses(batch, tally)
+
     def row_losses(self, batch: Batch) -> Tensor:
         """Each row's summed loss, in one pass. It is for rows with few targets."""
         ids, labels = self._placed(batch.input_ids), self._placed(batch.labels)
