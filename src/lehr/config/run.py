@@ -136,6 +136,7 @@ class Kernels:
     scan: Literal["portable", "triton"] | None = None  # Mamba's
     attention: Literal["portable", "flash", "cudnn"] | None = None  # plain causal attention in bf16
     masked_attention: Literal["portable", "flex"] | None = None  # with isolated documents or a window
+    cpu: Literal["portable", "native"] | None = None  # a CPU's training step; `native` needs Linux and g++
 
 
 def _device(text: str) -> str:

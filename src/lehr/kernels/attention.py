@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from lehr.kernels.block_attention import block_attention
 from lehr.kernels.masks import causal_mask, document_mask
+from lehr.kernels.native import functions as native
+from lehr.kernels.native.library import takes
 
 __all__ = ["attention", "causal_mask", "document_mask", "plain_attention"]
 
@@ -38,10 +41,12 @@ def attention(
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
     queries, keys = q.shape[2], k.shape[2]
     on_cpu = q.device.type == "cpu"
+    if mask is None and queries == keys and takes(q, k, v) and q.shape[3] % native.HEAD_MULTIPLE == 0:
+        return native.Attention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    if on_cpu and q.dtype == torch.bfloat16 and queries > 1:
+        return block_attention(q, k, v, mask)
     if mask is None and 1 < queries < keys:
         mask = causal_mask(queries, keys, q.device)
-    if on_cpu and q.dtype == torch.bfloat16 and keys <= 256:
-        return _short_attention(q, k, v, mask)
     is_causal = mask is None and queries > 1
     is_fused = kernel in _FUSED and is_causal and q.dtype == torch.bfloat16
     if not (on_cpu or is_fused) and k.shape[1] != q.shape[1]:
@@ -51,14 +56,3 @@ def attention(
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=is_causal, enable_gqa=on_cpu or is_fused
         )
-
-
-def _short_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Two products and a softmax: on CPUs with bf16, torch's fused kernel is slower for short rows."""
-    rows, heads, queries, head_dim = q.shape
-    kv_heads, keys = k.shape[1:3]
-    visible = causal_mask(queries, keys, q.device) if mask is None else mask
-    grouped = (q * head_dim**-0.5).reshape(rows, kv_heads, -1, head_dim)
-    scores = (grouped @ k.mT).view(rows, heads, queries, keys)
-    weights = (scores + torch.where(visible, 0.0, -torch.inf).to(scores.dtype)).softmax(-1)
-    return (weights.view(rows, kv_heads, -1, keys) @ v).view(q.shape)

@@ -12,11 +12,15 @@ from torch import Tensor
 
 from lehr.config.optimizer import ZLoss
 from lehr.config.values import IGNORED
+from lehr.kernels.native import functions as native
+from lehr.kernels.native.library import takes
+from lehr.kernels.products import accumulate, product
 
 # Logits in one chunk. A CPU wants them in its cache; a GPU wants few, large products.
 CPU_CHUNK = 2**22
 GPU_CHUNK = 2**27
 MIN_CHUNK_ROWS = 128
+FEW_CHUNKS = 4  # the weight's gradient of up to so many is summed in the products' own type
 
 # (logits, targets, supervised) → each row's loss, and the gradient of their sum by the logits.
 ChunkLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -37,12 +41,16 @@ def chunk_loss(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Ten
 
 def chunk_loss_in_place(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
     """One pass over the logits, which become the gradient. It branches on values, so it is for CPUs."""
+    if takes(logits):
+        return native.cross_entropy(logits, targets) * supervised, logits
     probabilities = torch.softmax(logits, 1, out=logits)
     likelihood = probabilities.gather(1, targets)
     losses = -likelihood.float().log()
     if losses.max() > 80:
         raise FloatingPointError("a target's probability is too small for its logarithm")
-    return losses * supervised, probabilities.scatter_(1, targets, likelihood - 1)
+    # In bf16, `scatter_` would copy all of them to fp32 and back.
+    probabilities[torch.arange(len(targets))[:, None], targets] = likelihood - 1
+    return losses * supervised, probabilities
 
 
 def chunk_loss_with_z(
@@ -118,23 +126,21 @@ class _HeadLoss(torch.autograd.Function):
         if wants_gradient:
             input_gradient = torch.empty_like(inputs)
         ctx.pending, weight_gradient = pending, None
-        if wants_gradient and ctx.needs_input_grad[1]:
+        wants_weight = wants_gradient and ctx.needs_input_grad[1]
+        if wants_weight and (pending is not None or len(inputs) > FEW_CHUNKS * rows):
             weight_gradient = pending.pop() if pending else torch.zeros_like(weight)
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
             x = inputs[chunk]
             try:
-                logits = torch.mm(x, table.T, out=buffer[: len(x)])
+                logits = product(x, table.T, buffer[: len(x)])
                 losses[chunk], gradient = loss_of(logits, targets[chunk], supervised[chunk])
             except FloatingPointError:
                 losses[chunk], gradient = chunk_loss(x @ table.T, targets[chunk], supervised[chunk])
             if wants_gradient:
-                torch.mm(gradient, table, out=input_gradient[chunk])
-            if weight_gradient is not None:
-                if dtype == weight.dtype:
-                    weight_gradient.addmm_(gradient.T, x)
-                else:
-                    weight_gradient += gradient.T @ x
+                input_gradient[chunk] = product(gradient, table)
+            if wants_weight:
+                weight_gradient = accumulate(weight_gradient, gradient.T, x)
         if pending is not None and weight_gradient is not None:
             pending.append(weight_gradient)
         if wants_gradient:

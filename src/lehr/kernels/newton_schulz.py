@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lehr.kernels.products import add_product, product
+
 A, B, C = 3.4445, -4.775, 2.0315
 STEPS = 5
 EPS = 1e-7
@@ -34,19 +36,19 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _iterate(x: Tensor) -> Tensor:
     for _ in range(STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=B, alpha=C), x, beta=A)
+        gram = product(x, x.mT)
+        x = add_product(x, add_product(gram, gram, gram, B, C), x, A)
     return x
 
 
 def _iterate_on_gram(x: Tensor, steps: int) -> Tensor:
     """Each step multiplies x by a polynomial in its Gram matrix, so the small factors are joined first."""
-    gram, product = x @ x.mT, None
+    gram, joined = product(x, x.mT), None
     for step in range(steps):
-        factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+        factor = add_product(gram, gram, gram, B, C)
         factor.diagonal(dim1=1, dim2=2).add_(A)
-        product = factor if product is None else factor @ product
+        joined = factor if joined is None else product(factor, joined)
         if step < steps - 1:
-            gram = factor @ gram @ factor
-    assert product is not None
-    return product @ x
+            gram = product(product(factor, gram), factor)
+    assert joined is not None
+    return product(joined, x)

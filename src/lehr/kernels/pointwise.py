@@ -1,4 +1,4 @@
-"""RMSNorm and rotary positions with their own backward passes, for CPUs that run uncompiled.
+"""RMSNorm, SwiGLU and rotary positions with their own backward passes, for CPUs that run uncompiled.
 
 Autograd's version of each makes about twice the passes over memory. A compiler fuses the plain form itself.
 """
@@ -8,6 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lehr.kernels.native import functions as native
+from lehr.kernels.native.library import takes
 
 
 def plain_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -20,8 +23,19 @@ def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (x * cos + torch.cat([second, first], -1) * sin).to(x.dtype)
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return _RMSNorm.apply(x, gain, eps) if _is_eager_cpu(x) else plain_rms_norm(x, gain, eps)
+def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
+    """With a result of type `dtype`."""
+    if takes(x) and x.dtype == gain.dtype == torch.float32:
+        return native.RMSNorm.apply(x, gain, eps, dtype or x.dtype)
+    return (_RMSNorm.apply if _is_eager_cpu(x) else plain_rms_norm)(x, gain, eps).to(dtype or x.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return native.SwiGLU.apply(gate, up) if takes(gate, up) else plain_swiglu(gate, up)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -63,6 +77,8 @@ class _Rotate(torch.autograd.Function):
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    if takes(x) and cos.dtype == torch.float32 and cos.shape[1:] == (x.shape[1], 1, x.shape[3]):
+        return native.turn(x, cos, sin, direction)
     half = x.shape[-1] // 2
     wide = x.float()
     turned = wide * cos

@@ -1,7 +1,7 @@
 """Mamba's selective scan: h[t] = exp(delta[t] A) h[t - 1] + delta[t] u[t] B[t], and y[t] = h[t] · C[t].
 
 u and delta are [rows, length, channels], B and C [rows, length, state], and A [channels, state]. The state
-is cleared where `starts` is true. Both fast paths work in chunks of time and keep only the state before each
+is cleared where `starts` is true. The fast paths work in chunks of time and keep only the state before each
 chunk, from which the backward pass recomputes the rest. They are one operator, which a compiler leaves alone.
 """
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from lehr.kernels import portable_scan
+from lehr.kernels.native import scan as native_scan
+from lehr.kernels.native.library import takes
 
 
 def plain_scan(
@@ -36,12 +38,14 @@ def selective_scan(
     path: str = "portable",
 ) -> Tensor:
     """In fp32, with a result of u's type."""
+    if path == "portable" and takes(u) and u.shape[2] % native_scan.CHANNELS == 0:
+        path = "native"
     return torch.ops.lehr.scan(u, delta, A, B, C, starts, path)[0]
 
 
 def _path(name: str) -> ModuleType:
-    if name == "portable":
-        return portable_scan
+    if name != "triton":
+        return native_scan if name == "native" else portable_scan
     from lehr.kernels import triton_scan
 
     return triton_scan

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from lehr.config import ModelSpec
 from lehr.config.blocks import Activation, FeedForwardSpec, NormSpec
 from lehr.kernels.dropout import dropout
-from lehr.kernels.pointwise import rms_norm
+from lehr.kernels.pointwise import rms_norm, swiglu
+from lehr.kernels.products import linear
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -22,6 +23,12 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def empty(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
+
+
+def product_type(x: Tensor) -> torch.dtype:
+    """What autocast would make of x, in a copy for each product."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
 
 def merged(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
@@ -41,7 +48,7 @@ class Linear(nn.Module):
         return self.product(x, self.bias)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = F.linear(x, self.weight, bias)
+        y = linear(x, self.weight, bias)
         if self.lora_a is None or self.lora_b is None:
             return y
         return y + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
@@ -76,16 +83,20 @@ class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight, self.eps = empty(width), eps
+        self.feeds_products = False  # then it gives their type at once
+
+    @property
+    def gain(self) -> Tensor:
+        return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x.float(), self.weight, self.eps).to(x.dtype)
+        return rms_norm(x.float(), self.gain, self.eps, product_type(x) if self.feeds_products else x.dtype)
 
 
 class OffsetRMSNorm(RMSNorm):
-    """Its gain is 1 + weight."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x.float(), 1 + self.weight, self.eps).to(x.dtype)
+    @property
+    def gain(self) -> Tensor:
+        return 1 + self.weight
 
 
 class LayerNorm(nn.Module):
@@ -112,7 +123,12 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
         activate = ACTIVATIONS[self.activation]
-        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        if self.gate is None:
+            hidden = activate(self.up(x))
+        elif self.activation == "silu":
+            hidden = swiglu(self.gate(x), self.up(x))
+        else:
+            hidden = activate(self.gate(x)) * self.up(x)
         return self.down(self.dropout(hidden, keys))
 
 

@@ -15,7 +15,7 @@ from lehr.config.run import Kernels
 from lehr.kernels.dropout import subkeys
 from lehr.model.attention import Attention
 from lehr.model.deltanet import DeltaNet
-from lehr.model.layers import Dropout, Embedding, FeedForward, Linear, empty, make_norm
+from lehr.model.layers import Dropout, Embedding, FeedForward, Linear, RMSNorm, empty, make_norm
 from lehr.model.layout import Layout
 from lehr.model.mamba import Mamba
 
@@ -43,6 +43,9 @@ class Block(nn.Module):
         self.mixer = MIXERS[kind](spec, layer)
         self.ffn_norm = make_norm(own.norm, width) if own.ffn else None
         self.ffn = FeedForward(own.ffn, width) if own.ffn else None
+        for norm in (self.mixer_norm, self.ffn_norm):
+            if isinstance(norm, RMSNorm):
+                norm.feeds_products = not own.post_norm
 
     def forward(self, x: Tensor, layout: Layout, cache: Any = None) -> Tensor:
         x = self._part(x, self.mixer_norm, lambda x: self.mixer(x, layout, cache), layout.keys_at(0))

@@ -17,6 +17,7 @@ from lehr.config.trainable import trainable
 from lehr.config.treatment import treatments_in
 from lehr.config.values import TokenCount
 from lehr.data.batches import ALL_ROWS, Batch
+from lehr.kernels.native import library
 from lehr.model import Transformer
 from lehr.model.lora import add_adapters
 from lehr.optim import Optimizer, Verdict
@@ -120,7 +121,8 @@ class Engine:
 
     def step(self, batch: Batch, rate: float, supervised: int | None = None) -> QueuedStep:
         """`supervised` counts the targets of the whole step, where `batch` is a share of it."""
-        with _determinism() if self._deterministic else nullcontext():
+        is_native = self.model.kernels.cpu == "native"
+        with _determinism() if self._deterministic else nullcontext(), library.using(is_native):
             loss, verdict = self._train(batch, rate, supervised or batch.supervised)
         figures = torch.stack([figure.float() for figure in (loss, *verdict)])
         if self._tally:

@@ -142,10 +142,11 @@ def _described(device: str, name: str, memory: int, bf16: bool) -> Hardware:
 def keep_freed_memory(largest_block: int = 2**25) -> None:
     """glibc hands large blocks back to the kernel, and every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, most_arenas = -1, -3, -8
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, largest_block)
         mallopt(trim_threshold, 2**30)
+        mallopt(most_arenas, 1)  # a thread's own is handed back whenever it is empty
 
 
 def is_out_of_memory(error: BaseException) -> bool:

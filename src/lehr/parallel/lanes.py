@@ -6,6 +6,7 @@ Rows are dealt out and gradients added in a fixed order, so the result does not 
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from itertools import chain
 
 import torch
@@ -48,7 +49,7 @@ class Lanes:
         parts = [batch.rows(slice(n * size, (n + 1) * size)) for n in range(LANES)]
         tallies: list[list[Tensor]] = [[] for _ in parts]
         work = [
-            lane.submit(self._run, part, supervised, own)
+            lane.submit(copy_context().run, self._run, part, supervised, own)
             for lane, part, own in zip(self._lanes, parts, tallies, strict=True)
         ]
         wait(work)  # also after an error, no lane may be left running

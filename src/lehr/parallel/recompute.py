@@ -15,6 +15,8 @@ from lehr.model.transformer import Block
 _COSTLY = (
     "mm",
     "addmm",
+    "_linear_pointwise",
+    "attention",
     "scan",
     "delta_carry",
     "flex_attention",

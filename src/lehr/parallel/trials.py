@@ -14,6 +14,7 @@ from torch import Tensor
 from lehr.config.blocks import AttentionSpec, MambaSpec
 from lehr.kernels.attention import attention
 from lehr.kernels.masks import BLOCK, block_mask, dense_mask
+from lehr.kernels.native import library
 from lehr.kernels.scan import selective_scan
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,20 @@ def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: 
     fast, portable = (partial(selective_scan, starts=starts, path=path) for path in ("triton", "portable"))
     if fault := _fault(fast, portable, [u, delta, A, B, C], dtype):
         log.warning(f"The Triton scan does not work here, so Mamba layers are slower ({fault})")
+    return not fault
+
+
+def native_works(dtype: torch.dtype) -> bool:
+    """Whether the CPU kernels can be built. The test suite compares each with its twin, and this one."""
+
+    def fast(*inputs: Tensor) -> Tensor:
+        with library.using():
+            return attention(*inputs)
+
+    random = _Random("cpu")
+    inputs = [random(dtype, 1, heads, 80, 32) for heads in (2, 1, 1)]
+    if fault := _fault(fast, attention, inputs, dtype) if library.IS_SUPPORTED else "they need Linux":
+        log.warning(f"The native CPU kernels need g++ and do not work here, so training is slower ({fault})")
     return not fault
 
 

@@ -19,9 +19,8 @@ from lehr.resolve.recipe import filled
 
 log = logging.getLogger(__name__)
 
-# Compiling takes up to a minute, and pays in a run longer than this. In fp32 a CPU spends its time in matrix
-# products, which compiling does not speed up.
-COMPILE_FROM_SECONDS = {("cpu", "bf16"): 600.0, ("cuda", "bf16"): 120.0, ("cuda", "fp32"): 600.0}
+# Compiling takes up to a minute, and pays in a run longer than this. A CPU is faster with its own kernels.
+COMPILE_FROM_SECONDS = {("cuda", "bf16"): 120.0, ("cuda", "fp32"): 600.0}
 
 
 def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:

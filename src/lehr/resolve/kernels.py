@@ -7,12 +7,14 @@ import torch
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.run import Kernels
+from lehr.kernels.native.library import IS_SUPPORTED
 from lehr.parallel import trials
 from lehr.parallel.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
 SMALLEST_FLEX_HEAD = 16
+NATIVE_FROM_FLOPS = 2e9  # in a step; a smaller one is mostly Python
 
 
 def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Kernels:
@@ -43,6 +45,12 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         if works and hardware.count > 1:  # one device finds out in its first step, and tries that again
             works = all(trials.flex_works(mixer, hardware.device, dtype) for mixer in masked)
         chosen["masked_attention"] = "flex" if works else "portable"
+
+    if hardware.kind == "cpu":
+        step_flops = max(phase.tokens_per_step * spec.flops_per_token(phase.seq_len) for phase in plan.phases)
+        pays = IS_SUPPORTED and not run.compile and step_flops >= NATIVE_FROM_FLOPS
+        if asked.cpu or pays:
+            chosen["cpu"] = "native" if asked.cpu != "portable" and trials.native_works(dtype) else "portable"
 
     for key, value in vars(asked).items():
         if key not in chosen and value not in (None, "portable"):

@@ -1,0 +1,210 @@
+// Causal attention in tiles that stay in the nearest cache (Dao et al., 2022).
+//
+// Tensors are [rows, length, heads, size]. Scores are [keys, queries], so a softmax runs down the columns and
+// needs no sums across a vector. `size` is a multiple of 32.
+
+const Size TILE = 64;
+
+#if defined(__AVX512F__)
+const int LANES = 16, ROWS = 8;
+#elif defined(__AVX2__)
+const int LANES = 8, ROWS = 4;
+#else
+const int LANES = 4, ROWS = 8;
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// A product's operands are 32-bit words, each of PACK numbers that are neighbours in the sum.
+#if defined(BF16) && defined(__AVX512BF16__)
+#include <immintrin.h>
+const int PACK = 2;
+typedef uint32_t Word;
+static inline Word word(const float* x, Size step) { return upper_half(x[0]) | upper_half(x[step]) << 16; }
+static inline Word word(const T* x, Size step) { return x[0] | Word(x[step]) << 16; }
+static inline Vector add_product(Vector sum, Word a, Vector b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(a), (__m512bh)b);
+}
+#else
+const int PACK = 1;
+typedef float Word;
+static inline Word word(const float* x, Size) { return *x; }
+static inline Word word(const uint16_t* x, Size) { return reinterpret<float>(uint32_t(*x) << 16); }
+static inline Vector add_product(Vector sum, Word a, Vector b) { return sum + a * b; }
+#endif
+
+// c[m, n] = a[m, k] b[k, n], or += with `adds`.
+static void multiply(Size m, Size k, Size n, const Word* a, const Word* b, float* c, bool adds) {
+    const Size words = k / PACK;
+    for (Size j = 0; j < n; j += 2 * LANES)
+        for (Size i = 0; i < m; i += ROWS) {
+            Vector sums[ROWS][2] = {};
+            for (Size w = 0; w < words; w++) {
+                const Vector* right = (const Vector*)(b + w * n + j);
+                for (int r = 0; r < ROWS; r++)
+                    for (int v = 0; v < 2; v++) sums[r][v] = add_product(sums[r][v], a[(i + r) * words + w], right[v]);
+            }
+            for (int r = 0; r < ROWS; r++) {
+                Vector* out = (Vector*)(c + (i + r) * n + j);
+                for (int v = 0; v < 2; v++) out[v] = adds ? out[v] + sums[r][v] : sums[r][v];
+            }
+        }
+}
+
+// x[rows, columns] as the left operand, and as the right one.
+template <class Number> static void as_left(Size rows, Size columns, const Number* x, Word* out) {
+    SIMD for (Size i = 0; i < rows * columns / PACK; i++) out[i] = word(x + i * PACK, 1);
+}
+
+template <class Number> static void as_right(Size rows, Size columns, const Number* x, Word* out) {
+    for (Size i = 0; i < rows / PACK; i++)
+        SIMD for (Size j = 0; j < columns; j++) out[i * columns + j] = word(x + i * PACK * columns + j, columns);
+}
+
+template <class Number> static void transpose(Size rows, Size columns, const Number* x, Number* out) {
+    for (Size j = 0; j < columns; j++)
+        for (Size i = 0; i < rows; i++) out[j * rows + i] = x[i * columns + j];
+}
+
+// One head of one row, tile by tile. Positions past the end are zeros.
+struct Head {
+    Size length, size, stride, words = TILE * size / PACK;
+    Buffer<T> tile{TILE * size};
+    Buffer<Word> packed{words};
+
+    Head(Size length, Size heads, Size size) : length(length), size(size), stride(heads * size) {}
+    Size count(Size n) const { return length - n * TILE < TILE ? length - n * TILE : TILE; }
+
+    const T* read(const T* x, Size n) {
+        for (Size i = 0; i < count(n); i++) memcpy(tile + i * size, x + (n * TILE + i) * stride, size * sizeof(T));
+        memset(tile + count(n) * size, 0, (TILE - count(n)) * size * sizeof(T));
+        return tile;
+    }
+    void left(const T* x, Size n, Word* out) { as_left(TILE, size, read(x, n), out); }
+    void right(const T* x, Size n, Word* out) { as_right(TILE, size, read(x, n), out); }
+    void left_transposed(const T* x, Size n, Word* out) {
+        right(x, n, packed);
+        transpose<Word>(TILE / PACK, size, packed, out);
+    }
+    void right_transposed(const T* x, Size n, Word* out) {
+        left(x, n, packed);
+        transpose<Word>(TILE, size / PACK, packed, out);
+    }
+    void write(const float* values, Size n, float scale, T* x) const {
+        for (Size i = 0; i < count(n); i++)
+            SIMD for (Size j = 0; j < size; j++) x[(n * TILE + i) * stride + j] = narrow(values[i * size + j] * scale);
+    }
+};
+
+static void score(Size size, const Word* keys, const Word* queries, bool is_diagonal, float* scores) {
+    multiply(TILE, size, TILE, keys, queries, scores, false);
+    for (int key = 0; is_diagonal && key < TILE; key++)
+        SIMD for (int i = 0; i < TILE; i++) scores[key * TILE + i] = i < key ? -INF : scores[key * TILE + i];
+}
+
+// `totals` is [rows, heads, whole tiles], and gets the log-sum-exp of each query's scores.
+KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, const T* q, const T* k, const T* v,
+                 T* y, float* totals) {
+    const Size tiles = (length + TILE - 1) / TILE, words = TILE * size / PACK;
+    const float scale = 1 / __builtin_sqrtf(size);
+#pragma omp parallel
+    {
+        Head own(length, heads, size), shared(length, kv_heads, size);
+        Buffer<Word> keys(tiles * words), values(tiles * words), queries(words), weights(TILE * TILE / PACK);
+        Buffer<float> scores(TILE * TILE), mixed(size * TILE), result(TILE * size);
+        Size held = -1;
+#pragma omp for schedule(static)
+        for (Size task = 0; task < rows * heads; task++) {
+            const Size row = task / heads, head = task % heads, at = (row * length * heads + head) * size;
+            const Size kv_at = (row * length * kv_heads + head / (heads / kv_heads)) * size;
+            for (Size n = 0; n < tiles && held != kv_at; n++) {
+                shared.left(k + kv_at, n, keys + n * words);
+                shared.left_transposed(v + kv_at, n, values + n * words);
+            }
+            held = kv_at;
+            for (Size m = 0; m < tiles; m++) {
+                float before[TILE], largest[TILE], sum[TILE] = {}, kept[TILE];
+                for (Size i = 0; i < TILE; i++) largest[i] = -INF;
+                own.right_transposed(q + at, m, queries);
+                for (Size n = 0; n <= m; n++) {
+                    score(size, keys + n * words, queries, n == m, scores);
+                    memcpy(before, largest, sizeof before);
+                    for (float* s = scores; s < scores + TILE * TILE; s += TILE)
+                        SIMD for (Size i = 0; i < TILE; i++) largest[i] = s[i] > largest[i] ? s[i] : largest[i];
+                    SIMD for (Size i = 0; i < TILE; i++) sum[i] *= kept[i] = exponential((before[i] - largest[i]) * scale);
+                    for (float* s = scores; s < scores + TILE * TILE; s += TILE)
+                        SIMD for (Size i = 0; i < TILE; i++) sum[i] += s[i] = exponential((s[i] - largest[i]) * scale);
+                    for (float* x = mixed; n && x < mixed + size * TILE; x += TILE)
+                        SIMD for (Size i = 0; i < TILE; i++) x[i] *= kept[i];
+                    as_right<float>(TILE, TILE, scores, weights);
+                    multiply(size, TILE, TILE, values + n * words, weights, mixed, n > 0);
+                }
+                for (Size i = 0; i < TILE; i++) totals[(task * tiles + m) * TILE + i] = largest[i] * scale + __builtin_logf(sum[i]);
+                for (float* x = mixed; x < mixed + size * TILE; x += TILE)
+                    SIMD for (Size i = 0; i < TILE; i++) x[i] /= sum[i];
+                transpose<float>(size, TILE, mixed, result);
+                own.write(result, m, 1, y + at);
+            }
+        }
+    }
+}
+
+// `dk` and `dv` have `groups` heads, each the sum over a part of those that share a key.
+KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Size groups, Size size, const T* dy,
+                          const T* q, const T* k, const T* v, const T* y, const float* totals, T* dq, T* dk, T* dv) {
+    const Size tiles = (length + TILE - 1) / TILE, words = TILE * size / PACK, area = TILE * size;
+    const float scale = 1 / __builtin_sqrtf(size);
+#pragma omp parallel
+    {
+        Head own(length, heads, size), shared(length, kv_heads, size), grouped(length, groups, size);
+        Buffer<Word> keys(tiles * words), keys_t(tiles * words), values(tiles * words), weights(TILE * TILE / PACK);
+        Buffer<Word> queries(words), queries_t(words), outer(words), outer_t(words);
+        Buffer<float> p(TILE * TILE), ds(TILE * TILE), d_keys(tiles * area), d_values(tiles * area);
+        Buffer<float> d_queries_t(area), d_queries(area);
+#pragma omp for schedule(static)
+        for (Size task = 0; task < rows * groups; task++) {
+            const Size row = task / groups, group = task % groups, members = heads / groups;
+            const Size kv_at = (row * length * kv_heads + group / (groups / kv_heads)) * size;
+            for (Size n = 0; n < tiles; n++) {
+                shared.left(k + kv_at, n, keys + n * words);
+                shared.left_transposed(k + kv_at, n, keys_t + n * words);
+                shared.left(v + kv_at, n, values + n * words);
+            }
+            for (Size head = group * members; head < (group + 1) * members; head++)
+                for (Size m = 0, at = (row * length * heads + head) * size; m < tiles; m++) {
+                    const float* total = totals + ((row * heads + head) * tiles + m) * TILE;
+                    float along[TILE] = {};
+                    for (Size i = 0; i < own.count(m); i++) {
+                        const Size first = at + (m * TILE + i) * own.stride;
+                        float sum = 0;
+#pragma omp simd reduction(+ : sum)
+                        for (Size j = 0; j < size; j++) sum += wide(dy[first + j]) * wide(y[first + j]);
+                        along[i] = sum;
+                    }
+                    own.right(q + at, m, queries), own.right_transposed(q + at, m, queries_t);
+                    own.right(dy + at, m, outer), own.right_transposed(dy + at, m, outer_t);
+                    for (Size n = 0; n <= m; n++) {
+                        const bool is_first = n == m && head == group * members;  // to reach these keys
+                        score(size, keys + n * words, queries_t, n == m, p);
+                        multiply(TILE, size, TILE, values + n * words, outer_t, ds, false);
+                        for (Size key = 0; key < TILE * TILE; key += TILE)
+                            SIMD for (Size i = 0; i < TILE; i++) {
+                                p[key + i] = exponential(p[key + i] * scale - total[i]);
+                                ds[key + i] = p[key + i] * (ds[key + i] - along[i]);
+                            }
+                        as_left<float>(TILE, TILE, p, weights);
+                        multiply(TILE, TILE, size, weights, outer, d_values + n * area, !is_first);
+                        as_left<float>(TILE, TILE, ds, weights);
+                        multiply(TILE, TILE, size, weights, queries, d_keys + n * area, !is_first);
+                        as_right<float>(TILE, TILE, ds, weights);
+                        multiply(size, TILE, TILE, keys_t + n * words, weights, d_queries_t, n > 0);
+                    }
+                    transpose<float>(size, TILE, d_queries_t, d_queries);
+                    own.write(d_queries, m, scale, dq + at);
+                }
+            for (Size n = 0, at = (row * length * groups + group) * size; n < tiles; n++) {
+                grouped.write(d_keys + n * area, n, scale, dk + at);
+                grouped.write(d_values + n * area, n, 1, dv + at);
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+"""The kernels as functions with gradients. Their callers in `lehr.kernels` say what each computes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lehr.kernels.native.library import call
+
+GAIN_PARTS = 16
+TILE, HEAD_MULTIPLE = 64, 32  # as in attention.h
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        x, gain, rows = x.contiguous(), gain.contiguous(), x.numel() // len(gain)
+        y, scales = torch.empty_like(x, dtype=dtype), x.new_empty(rows)
+        call("rms_norm", dtype, rows, len(gain), float(eps), x, gain, y, scales)
+        ctx.save_for_backward(x, gain, scales)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, gain, scales = ctx.saved_tensors
+        dx, d_gains = torch.empty_like(x), x.new_zeros(GAIN_PARTS, len(gain))
+        sizes = len(scales), len(gain), GAIN_PARTS
+        call("rms_norm_backward", dy.dtype, *sizes, dy.contiguous(), x, gain, scales, dx, d_gains)
+        return dx, d_gains.sum(0), None, None
+
+
+def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    (rows, length, heads, size), y = x.shape, x.new_empty(x.shape)
+    sizes = rows * length, cos.numel() // size, heads, size
+    call("rotate", x.dtype, *sizes, float(direction), x.contiguous(), cos.contiguous(), sin.contiguous(), y)
+    return y
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        gate, up, y = gate.contiguous(), up.contiguous(), up.new_empty(up.shape)
+        call("swiglu", y.dtype, y.numel(), gate, up, y)
+        ctx.save_for_backward(gate, up)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
+        call("swiglu_backward", dy.dtype, dy.numel(), dy.contiguous(), gate, up, d_gate, d_up)
+        return d_gate, d_up
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each row's loss. The logits become its gradient."""
+    if len(targets) and not 0 <= int(targets.min()) <= int(targets.max()) < logits.shape[1]:
+        raise IndexError("a target lies outside the vocabulary")
+    losses = torch.empty(len(logits), 1)
+    call("cross_entropy", logits.dtype, *logits.shape, logits, targets.long().contiguous(), losses)
+    return losses
+
+
+class Attention(torch.autograd.Function):
+    """Of [rows, length, heads, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        (rows, length, heads, size), (q, k, v) = q.shape, (x.contiguous() for x in (q, k, v))
+        y, totals = torch.empty_like(q), torch.empty(rows, heads, -(-length // TILE) * TILE)
+        call("attention", q.dtype, rows, length, heads, k.shape[2], size, q, k, v, y, totals)
+        ctx.save_for_backward(q, k, v, y, totals)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, *_ = saved = ctx.saved_tensors
+        (rows, length, heads, size), kv_heads = q.shape, k.shape[2]
+        groups = kv_heads if rows * kv_heads % torch.get_num_threads() == 0 else heads  # work for all threads
+        dq, (dk, dv) = torch.empty_like(q), q.new_empty(2, rows, length, groups, size)
+        sizes = rows, length, heads, kv_heads, groups, size
+        call("attention_backward", q.dtype, *sizes, dy.contiguous(), *saved, dq, dk, dv)
+        if groups > kv_heads:
+            dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in (dk, dv))
+        return dq, dk, dv

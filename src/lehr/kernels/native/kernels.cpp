@@ -1,0 +1,5 @@
+#include "numbers.h"
+
+#include "attention.h"
+#include "pointwise.h"
+#include "scan.h"

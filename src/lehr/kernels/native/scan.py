@@ -1,0 +1,38 @@
+"""The selective scan's path through scan.h."""
+
+import torch
+from torch import Tensor
+
+from lehr.kernels.native.library import call
+
+CHANNELS = 32  # as in scan.h; a scan's channels must be a multiple
+CHUNK = 32
+
+
+def chunk_length(rows: int, state_elements: int) -> int:
+    return CHUNK
+
+
+def _inputs(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None) -> list[Tensor]:
+    keeps = torch.ones(u.shape[:2]) if starts is None else ~starts.expand(u.shape[:2])
+    return [x.float().contiguous() for x in (u, delta, A.T, B, C, keeps)]
+
+
+def forward(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    (rows, length, channels), state = u.shape, A.shape[1]
+    y, states = torch.empty(u.shape), torch.empty(rows, -(-length // CHUNK), state, channels)
+    call("scan", u.dtype, *u.shape, state, CHUNK, *_inputs(u, delta, A, B, C, starts), y, states)
+    return y.to(u.dtype), states
+
+
+def backward(
+    dy: Tensor, states: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
+) -> tuple[Tensor, ...]:
+    (rows, _, channels), state = u.shape, A.shape[1]
+    (du, d_delta), dA = torch.empty(2, *u.shape), torch.zeros(rows, state, channels)
+    dB, dC = torch.empty(2, channels // CHANNELS, *B.shape)
+    inputs = dy.float().contiguous(), states, *_inputs(u, delta, A, B, C, starts)
+    call("scan_backward", u.dtype, *u.shape, state, CHUNK, *inputs, du, d_delta, dA, dB, dC)
+    return du, d_delta, dA.sum(0).T, dB.sum(0), dC.sum(0)
