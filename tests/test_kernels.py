@@ -1,11 +1,15 @@
 """Each fast path against its plain twin, in values and gradients."""
 
+from functools import partial
+from random import Random
+
 import pytest
 import torch
 from support import assert_twins, largest_tensor
 from torch.testing import assert_close
 
 from lehr.kernels import head_loss as head
+from lehr.kernels import products
 from lehr.kernels.attention import attention, document_mask, plain_attention
 from lehr.kernels.newton_schulz import orthogonalise, plain_orthogonalise
 from lehr.kernels.pointwise import plain_rms_norm, plain_rotate, rms_norm, rotate
@@ -47,7 +51,7 @@ def test_full_logits_never_exist():
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
     ("queries", "keys", "isolate"),
-    [(19, 19, False), (19, 19, True), (1, 9, False), (4, 9, False), (260, 260, True)],
+    [(19, 19, False), (19, 19, True), (1, 9, False), (4, 9, False), (260, 260, True), (140, 300, False), (520, 520, False)],
 )
 def test_attention(dtype, queries, keys, isolate):
     mask = document_mask((torch.rand(2, keys) < 0.2).cumsum(1)) if isolate else None
@@ -57,6 +61,25 @@ def test_attention(dtype, queries, keys, isolate):
         [torch.randn(2, 6, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)],
         TOLERANCES[dtype],
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
+def test_products_of_any_shape_and_layout(monkeypatch):
+    monkeypatch.setattr(products, "USES_ONEDNN", True)
+    monkeypatch.setattr(products, "FEWEST_MULTIPLICATIONS", 1)
+    random, close = Random(0), partial(assert_close, rtol=0, atol=1e-3)
+
+    def drawn(*shape):
+        x = torch.randn(shape)
+        return random.choice([x, x.mT.contiguous().mT, x.repeat_interleave(2, -1)[..., ::2]])
+
+    for _ in range(40):
+        m, k, n = (random.choice([1, 2, 7, 64, 130]) for _ in range(3))
+        a, b, base = drawn(2, m, k), drawn(2, k, n), drawn(2, m, n)
+        close(products.product(a, b), a @ b)
+        close(products.add_product(base, a, b, 0.5, -1), base / 2 - a @ b)
+        close(products.accumulate(base[0].clone(), a[0], b[0]), base[0] + a[0] @ b[0])
+        assert_twins(products.linear, torch.nn.functional.linear, [a, b[0].T, torch.randn(n)])
 
 
 def test_rms_norm():

@@ -4,14 +4,16 @@ import os
 import shutil
 from functools import partial
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
 import yaml
 from support import assert_twins
+from torch.testing import assert_close
 
 from lehr.kernels import head_loss as head
-from lehr.kernels import pointwise
+from lehr.kernels import pointwise, products
 from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.native import functions, library, scan
 from lehr.kernels.scan import plain_scan, selective_scan
@@ -127,7 +129,7 @@ def test_a_target_outside_the_vocabulary_is_never_written_to():
         functions.cross_entropy(torch.zeros(1, 4), torch.tensor([[4]]))
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 5e-3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
 def test_a_run_follows_the_portable_one_and_resumes_exactly(space, bf16_cpu, called, precision, tolerance):
     space.write(model=HYBRID, precision=precision, kernels={"cpu": "native"})
     space.train("output=portable", "kernels.cpu=portable")

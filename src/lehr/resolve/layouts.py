@@ -163,11 +163,9 @@ class _Judge:
             size = rows_per_pass(self._run.micro_batch, seq_len)
         else:
             fast = TokenCount(FAST_PASS_TOKENS[self._hardware.kind] * mesh.count("context", "tensor"))
-            most = min(
-                own if mesh.pipeline == 1 else own // (PASSES_PER_STAGE * mesh.pipeline),
-                rows_per_pass(fast, seq_len),
-            )
-            most = max(1, most // self._footprint.lanes(mesh, recompute))
+            passes = self._footprint.lanes(mesh, recompute)
+            passes = passes if mesh.pipeline == 1 else PASSES_PER_STAGE * mesh.pipeline
+            most = max(1, min(own // passes, rows_per_pass(fast, seq_len)))
             most = max(1, bisect_right(range(1, most + 1), self._room, key=memory))
             # Equal passes need one compiled graph.
             size = next((size for size in range(most, most // 2, -1) if own % size == 0), most)

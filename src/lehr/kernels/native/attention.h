@@ -27,8 +27,7 @@ static inline Vector add_product(Vector sum, Word a, Vector b) {
 #else
 const int PACK = 1;
 typedef float Word;
-static inline Word word(const float* x, Size) { return *x; }
-static inline Word word(const uint16_t* x, Size) { return reinterpret<float>(uint32_t(*x) << 16); }
+template <class Number> static inline Word word(const Number* x, Size) { return wide(*x); }
 static inline Vector add_product(Vector sum, Word a, Vector b) { return sum + a * b; }
 #endif
 
@@ -40,12 +39,12 @@ static void multiply(Size m, Size k, Size n, const Word* a, const Word* b, float
             Vector sums[ROWS][2] = {};
             for (Size w = 0; w < words; w++) {
                 const Vector* right = (const Vector*)(b + w * n + j);
-                for (int r = 0; r < ROWS; r++)
-                    for (int v = 0; v < 2; v++) sums[r][v] = add_product(sums[r][v], a[(i + r) * words + w], right[v]);
+                UNROLL for (int r = 0; r < ROWS; r++)
+                    UNROLL for (int v = 0; v < 2; v++) sums[r][v] = add_product(sums[r][v], a[(i + r) * words + w], right[v]);
             }
-            for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int r = 0; r < ROWS; r++) {
                 Vector* out = (Vector*)(c + (i + r) * n + j);
-                for (int v = 0; v < 2; v++) out[v] = adds ? out[v] + sums[r][v] : sums[r][v];
+                UNROLL for (int v = 0; v < 2; v++) out[v] = adds ? out[v] + sums[r][v] : sums[r][v];
             }
         }
 }
@@ -72,7 +71,7 @@ struct Head {
     Buffer<Word> packed{words};
 
     Head(Size length, Size heads, Size size) : length(length), size(size), stride(heads * size) {}
-    Size count(Size n) const { return length - n * TILE < TILE ? length - n * TILE : TILE; }
+    Size count(Size n) const { return least(TILE, length - n * TILE); }
 
     const T* read(const T* x, Size n) {
         for (Size i = 0; i < count(n); i++) memcpy(tile + i * size, x + (n * TILE + i) * stride, size * sizeof(T));

@@ -4,6 +4,7 @@
 
 #define KERNEL extern "C" void
 #define EACH _Pragma("omp parallel for schedule(static)")
+#define UNROLL _Pragma("GCC unroll 8")
 #define SIMD _Pragma("omp simd")
 
 typedef int64_t Size;
@@ -21,13 +22,15 @@ static inline uint32_t upper_half(float x) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+static inline float wide(float x) { return x; }
+static inline float wide(uint16_t x) { return reinterpret<float>(uint32_t(x) << 16); }
+static inline Size least(Size a, Size b) { return a < b ? a : b; }
+
 #ifdef BF16
 typedef uint16_t T;
-static inline float wide(T x) { return reinterpret<float>(uint32_t(x) << 16); }
 static inline T narrow(float x) { return upper_half(x); }
 #else
 typedef float T;
-static inline float wide(T x) { return x; }
 static inline T narrow(float x) { return x; }
 #endif
 

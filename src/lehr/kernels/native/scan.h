@@ -43,7 +43,7 @@ KERNEL scan_backward(Size rows, Size length, Size channels, Size state, Size chu
         const Size row = task / parts, part = task % parts, first = part * CHANNELS;
         Buffer<float> h((chunk + 1) * area), decays(chunk * area), carried(area);
         for (Size index = chunks - 1; index >= 0; index--) {
-            const Size start = row * length + index * chunk, count = index < chunks - 1 ? chunk : length - index * chunk;
+            const Size start = row * length + index * chunk, count = least(chunk, length - index * chunk);
             for (Size n = 0; n < state; n++)
                 memcpy(h + n * CHANNELS, states + ((row * chunks + index) * state + n) * channels + first, 4 * CHANNELS);
             for (Size t = 0, at = start * channels + first; t < count; t++, at += channels)
