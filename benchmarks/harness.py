@@ -30,6 +30,9 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 """
 
 
+deadline: float | None = None  # by `time.monotonic`; it ends every process that is launched
+
+
 @dataclass(frozen=True)
 class Finished:
     seconds: float
@@ -37,7 +40,11 @@ class Finished:
     output: str
 
 
-def launch(module: str, *arguments: object, expect: int = 0) -> Finished:
+def time_left() -> float | None:
+    return deadline and max(0.0, deadline - time.monotonic())
+
+
+def launch(module: str, *arguments: object, expect: int = 0, env: dict[str, str] | None = None) -> Finished:
     """`python -m module`, in a process of its own."""
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     started = time.perf_counter()
@@ -45,7 +52,8 @@ def launch(module: str, *arguments: object, expect: int = 0) -> Finished:
         [sys.executable, "-c", _MEASURED, module, *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
-        env=os.environ | {"PYTHONPATH": paths},
+        timeout=time_left(),
+        env=os.environ | {"PYTHONPATH": paths} | (env or {}),
     )
     seconds = time.perf_counter() - started
     if result.returncode != expect:

@@ -2,15 +2,15 @@
 
     python benchmarks/mamba.py
 
-The model has width 128, 4 layers and 8,192 tokens, and trains on a CPU on 4 rows of made-up text a step.
+The model has width 128, 4 layers and 8,192 tokens, and trains on a CPU in fp32 on 4 made-up rows a step.
 """
 
 import argparse
 from pathlib import Path
 
 import torch
+from contest import Contest, compare_speed
 from harness import scratch, synthetic_run
-from training import Contest, compare_speed
 
 MODEL = {"mixer": "mamba", "hidden_size": 128, "layers": 4, "ffn_size": 0}
 ROWS, LENGTHS = 4, (256, 512, 1024, 2048, 4096)
@@ -45,13 +45,15 @@ def main() -> None:
     options = parser.parse_args()
     with scratch() as name:
         folder, phase = Path(name), {"steps": 300, "seq_len": LENGTHS[0]}
-        run = synthetic_run(folder, 8192, model=MODEL, tokens_per_step=ROWS * LENGTHS[0], phases=[phase])
+        run = synthetic_run(
+            folder, 8192, model=MODEL, tokens_per_step=ROWS * LENGTHS[0], phases=[phase], precision="fp32"
+        )
         contest = Contest(run, folder, "cpu", 1e-3, options.steps)
         job = contest.job
         print(f"{job.spec.parameter_count:,} parameters on {job.hardware.name}, torch {torch.__version__}")
         print(f"lehr: {job.run.precision}, compile {job.run.compile}, {job.run.micro_batch} rows a pass")
         for compiled in (0, 1) if options.rounds else ():  # compiled, the peer has a parallel scan
-            setting = contest.fastest_peer(options.steps, (compiled,))
+            setting = contest.fastest_peer(options.steps, (compiled,), may_narrow=False)
             compare_speed(contest, setting, options.steps, options.rounds)
         compare_lengths(contest, options.steps)
 

@@ -9,8 +9,8 @@ import argparse
 from pathlib import Path
 
 import torch
+from contest import Contest, compare_speed
 from harness import scratch, synthetic_run
-from training import Contest, compare_speed
 
 HYBRID = {"layers": 4, "pattern": ["deltanet"] * 3 + ["attention"], "norm": "rms_offset", "qk_norm": True}
 HYBRID |= {"attention_gate": True, "rope_share": 0.25, "heads": 4, "kv_heads": 2}

@@ -51,7 +51,15 @@ def test_full_logits_never_exist():
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
     ("queries", "keys", "isolate"),
-    [(19, 19, False), (19, 19, True), (1, 9, False), (4, 9, False), (260, 260, True), (140, 300, False), (520, 520, False)],
+    [
+        (19, 19, False),
+        (19, 19, True),
+        (1, 9, False),
+        (4, 9, False),
+        (260, 260, True),
+        (140, 300, False),
+        (520, 520, False),
+    ],
 )
 def test_attention(dtype, queries, keys, isolate):
     mask = document_mask((torch.rand(2, keys) < 0.2).cumsum(1)) if isolate else None
@@ -95,10 +103,19 @@ def test_rotation():
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("shape", [(16, 16), (16, 24), (16, 64), (64, 16), (1, 8)])
-def test_orthogonalisation(dtype, shape):
+@pytest.mark.parametrize("steps", [4, 5])
+def test_orthogonalisation(dtype, shape, steps):
     matrices = torch.randn(3, *shape) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
-    expected = torch.stack([plain_orthogonalise(matrix) for matrix in matrices])
-    assert_close(orthogonalise(matrices, dtype).float(), expected, rtol=0, atol=3 * TOLERANCES[dtype])
+    expected = torch.stack([plain_orthogonalise(matrix, steps) for matrix in matrices])
+    found = orthogonalise(matrices, dtype, steps).float()
+    assert_close(found, expected, rtol=0, atol=(3 if steps == 5 else 10) * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("steps", [4, 5])
+def test_orthogonalisation_blows_up_no_matrix_of_rank_one(dtype, steps):
+    matrices = torch.randn(300, 8, 1) @ torch.randn(300, 1, 24)
+    assert torch.linalg.matrix_norm(orthogonalise(matrices, dtype, steps).float(), 2).max() < 1.8
 
 
 @pytest.mark.parametrize("rank", [0, 1, 3])

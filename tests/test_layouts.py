@@ -17,7 +17,7 @@ AWKWARD |= {"vocab_size": 263, "qk_norm": True}
 HYBRID = AWKWARD | {"pattern": ["mamba", "attention"], "state_size": 3, "mamba_norms": True}
 QWEN3_5 = AWKWARD | {"pattern": ["deltanet", "attention"], "norm": "rms_offset", "attention_gate": True}
 QWEN3_5 |= {"rope_share": 0.5, "key_heads": 3, "value_heads": 12, "key_dim": 4, "value_dim": 3}
-# A head of three values is often near 0, where its norm doubles any rounding at each step, on one process too.
+# A head of three values is often near 0, where its norm doubles rounding at each step, on one process too.
 QWEN3_5 |= {"norm_eps": 1e-2}
 # GPT-2's parts, with every kind of dropout.
 CLASSIC = AWKWARD | {

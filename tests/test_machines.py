@@ -83,9 +83,11 @@ def test_two_lanes_follow_one_and_resume_exactly(space, bf16_cpu, monkeypatch, p
 
 
 def test_compilation_is_chosen_where_it_pays(space, bf16_cpu):
-    space.write(precision="auto")
-    assert space.json("plan", "run.yaml")["compile"] is False
-    assert space.json("plan", "run.yaml", "phases.0.steps=100M")["compile"] is True
+    space.write(precision="auto", device=None)
+    on_gpu, long = ("--device-type", "H100"), "phases.0.steps=10B"
+    assert space.json("plan", "run.yaml", *on_gpu)["compile"] is False
+    assert space.json("plan", "run.yaml", long, *on_gpu)["compile"] is True
+    assert space.json("plan", "run.yaml", long, "device=cpu")["compile"] is False
 
 
 def test_any_text_trains_and_prints_in_any_locale(space):

@@ -4,16 +4,14 @@ import os
 import shutil
 from functools import partial
 from pathlib import Path
-from random import Random
 
 import pytest
 import torch
 import yaml
 from support import assert_twins
-from torch.testing import assert_close
 
 from lehr.kernels import head_loss as head
-from lehr.kernels import pointwise, products
+from lehr.kernels import pointwise
 from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.native import functions, library, scan
 from lehr.kernels.scan import plain_scan, selective_scan
@@ -55,7 +53,10 @@ def in_type(dtype, function):
 @each_type
 @pytest.mark.parametrize("shape", [(1, 1, 5), (3, 7, 100)])
 def test_rms_norm(twins, dtype, shape):
-    fast, plain = partial(pointwise.rms_norm, eps=0.1, dtype=dtype), partial(pointwise.plain_rms_norm, eps=0.1)
+    fast, plain = (
+        partial(pointwise.rms_norm, eps=0.1, dtype=dtype),
+        partial(pointwise.plain_rms_norm, eps=0.1),
+    )
     twins("rms_norm_backward", fast, plain, [torch.randn(shape), torch.randn(shape[-1])], TOLERANCES[dtype])
 
 
@@ -72,7 +73,9 @@ def test_rotation(twins, dtype, rows):
 @pytest.mark.parametrize("scale", [1, 100])
 def test_swiglu(twins, dtype, scale):
     inputs = [torch.randn(7, 45) * scale, torch.randn(45, 7).T]
-    twins("swiglu_backward", in_type(dtype, pointwise.swiglu), pointwise.plain_swiglu, inputs, TOLERANCES[dtype])
+    twins(
+        "swiglu_backward", in_type(dtype, pointwise.swiglu), pointwise.plain_swiglu, inputs, TOLERANCES[dtype]
+    )
 
 
 @each_type

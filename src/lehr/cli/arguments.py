@@ -118,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     add = run_command("train", "Train, or resume when the output holds a checkpoint.")
     add("--stop-after", type=count, metavar="STEP", help="save and stop after this step")
     add("--nproc", type=processes, metavar="N", help=NPROC_HELP)
-
+    add("--profile", action="store_true", help="trace a few steps, and print where their time goes")
     add(
         "--sanity-check-dataloader-interval",
         dest="show_rows",

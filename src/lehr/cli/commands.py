@@ -31,7 +31,7 @@ Result = dict[str, Any]
 def train(arguments: Namespace) -> Result:
     run = _run(arguments)
     start_processes(run, arguments.nproc, arguments.words)
-    return _train(run, arguments.stop_after, arguments.show_rows)
+    return _train(run, arguments.stop_after, arguments.show_rows, arguments.profile)
 
 
 def convert(arguments: Namespace) -> Result:
@@ -309,10 +309,17 @@ def _check_one_process(arguments: Namespace) -> None:
         raise Refusal(f"`lehr {arguments.command}` trains on one device. Start it once, without a launcher.")
 
 
-def _train(run: Run, stop_after: int | None = None, show_rows: int | None = None) -> Result:
-    from lehr.training import Display, Trainer
+def _train(
+    run: Run, stop_after: int | None = None, show_rows: int | None = None, profiles: bool = False
+) -> Result:
+    from lehr.training import Callback, Display, Trainer
     from lehr.training.display import RowDisplay
+    from lehr.training.profile import Profile
 
-    callbacks = [Display(), RowDisplay(show_rows)] if show_rows else [Display()]
-    outcome = Trainer(run, callbacks, started=launch_time(), team=join_team()).train(stop_after)
-    return asdict(outcome) | {"output": str(outcome.output)}
+    callbacks: list[Callback] = [Display(), RowDisplay(show_rows)] if show_rows else [Display()]
+    profile = Profile(stop_after)
+    trainer = Trainer(run, callbacks + [profile] * profiles, started=launch_time(), team=join_team())
+    outcome = trainer.train(stop_after)
+    return (
+        asdict(outcome) | {"output": str(outcome.output)} | ({"profile": profile.result} if profiles else {})
+    )

@@ -9,6 +9,7 @@ from lehr.errors import Refusal
 
 # What a parameter does decides its optimizer, rate and decay. A tied table is the head.
 Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter"]
+OUTPUTS = (".out.weight", ".down.weight")  # the matrices that end a mixer or a feed-forward part
 NormKind = Literal["rms", "rms_offset", "layer", "none"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 

@@ -13,7 +13,7 @@ from lehr.config.values import (
 from lehr.errors import Refusal
 
 OptimizerName = Literal["muon", "adamw", "sgd"]
-_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
+_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling", "muon_steps")
 
 
 class _Usual(str):
@@ -46,9 +46,11 @@ class Optimizer:
     momentum_warmup: Natural | None = None  # steps over which it rises from two thirds of its value
     # The factor on a matrix's rate, by its shape.
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
-    multiples: dict[str, NonNegative] = field(default_factory=dict)  # of the base rate, by role
+    # Of the base rate, by role. `output` is for the `hidden` matrices that end a mixer or feed-forward part.
+    multiples: dict[str, NonNegative] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()  # settings by name; later ones win
     no_decay: tuple[str, ...] | None = None  # globs of the parameters that do not decay, in place of roles
+    muon_steps: Annotated[int, whole_number(4, 5)] | None = None  # of the orthogonalisation
 
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:

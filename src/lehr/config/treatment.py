@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from lehr.config.blocks import Parameters
+from lehr.config.blocks import OUTPUTS, Parameters
 from lehr.config.model import ModelSpec
 from lehr.config.run import Optimizer, OptimizerName, Run
 from lehr.config.trainable import matching, trainable
@@ -41,10 +41,14 @@ def treatments(
             return parameters[name].role not in UNDECAYED
         return not any(fnmatchcase(name, pattern) for pattern in settings.no_decay)
 
+    def multiple(name: str) -> float:
+        usual = settings.multiples[parameters[name].role]
+        return settings.multiples.get("output", usual) if name.endswith(OUTPUTS) else usual
+
     table = {
         name: Treatment(
             "adamw" if settings.name == "muon" and parameter.role != "hidden" else settings.name,
-            settings.multiples[parameter.role],
+            multiple(name),
             settings.weight_decay if decays(name) else 0.0,
         )
         for name, parameter in parameters.items()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lehr.config.blocks import Parameter, Parameters
+from lehr.config.blocks import OUTPUTS, Parameter, Parameters
 from lehr.config.spec import ModelSpec
 from lehr.config.start import Init
 from lehr.model.transformer import Transformer
@@ -17,13 +17,13 @@ TABLE_STD = 0.02
 # Through blocks that start as the identity, a tied table gives each token a logit of width x deviation for
 # itself. Held to this, the first loss is near that of guessing.
 MAX_OWN_LOGIT = 8.0
+FFN_SCALE = 0.5  # of the deviation that would keep an input's size
 DT_RANGE = (1e-3, 1e-1)  # of the recurrent mixers' time steps, as published
 DECAY_RANGE = (1.0, 16.0)  # of DeltaNet's rates of decay
 
 USUAL = Init()
 
 _OFFSET_NORM = re.compile(r"(^|\.(mixer|ffn|q|k)_)norm\.weight$")
-_OUTPUTS = (".out.weight", ".down.weight")
 _UNIFORM = (".conv_weight", "_conv", *(f".{name}.weight" for name in ("x", "z", "dt_in", "b", "c", "dt_out")))
 
 
@@ -34,12 +34,12 @@ def initial_value(
     digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
     generator, inputs = torch.Generator().manual_seed(int.from_bytes(digest)), shape[-1]
     if init.std and role in ("hidden", "embedding", "head"):
-        deviation = init.std if init.output_std is None or not name.endswith(_OUTPUTS) else init.output_std
+        deviation = init.std if init.output_std is None or not name.endswith(OUTPUTS) else init.output_std
         return torch.randn(shape, generator=generator).mul_(deviation)
     if role == "norm" or name.endswith(".skip"):
         return torch.ones(shape)
     # Every block starts as the identity. Without a residual, zeros would let no gradient through.
-    if role == "bias" or name.endswith((".conv_bias", ".lora_b")) or (residual and name.endswith(_OUTPUTS)):
+    if role == "bias" or name.endswith((".conv_bias", ".lora_b")) or (residual and name.endswith(OUTPUTS)):
         return torch.zeros(shape)
     if name.endswith(".a_log") and len(shape) == 1:
         return torch.empty(shape).uniform_(*DECAY_RANGE, generator=generator).log()
@@ -51,7 +51,8 @@ def initial_value(
     if role == "adapter" or name.endswith(_UNIFORM):
         return torch.empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
     std = {"hidden": inputs**-0.5, "embedding": TABLE_STD, "head": min(TABLE_STD, MAX_OWN_LOGIT / inputs)}
-    return torch.randn(shape, generator=generator).mul_(std[role])
+    scale = FFN_SCALE if residual and ".ffn." in name else 1
+    return torch.randn(shape, generator=generator).mul_(std[role] * scale)
 
 
 def initial_weights(
@@ -61,10 +62,11 @@ def initial_weights(
     for name, parameter in parameters.items():
         block = spec.block(int(name.split(".")[1])) if name.startswith("blocks.") else None
         norm = block.norm if block else spec.output_norm
-        if norm.kind == "rms_offset" and _OFFSET_NORM.search(name):
-            yield name, torch.zeros(parameter.shape)
-        else:
-            yield name, initial_value(name, parameter, seed, not block or block.residual, init)
+        value = initial_value(name, parameter, seed, not block or block.residual, init)
+        if name == "norm.weight" and spec.tie_embeddings and not init.std:
+            # With equal signs, one table could only make a token predict those that are like it.
+            value[::2] = -1
+        yield name, value - 1 if norm.kind == "rms_offset" and _OFFSET_NORM.search(name) else value
 
 
 def initialise(model: Transformer, seed: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from lehr.config import ModelSpec, Run
 from lehr.config.sharding import Box
@@ -132,9 +133,11 @@ class Engine:
         return queued
 
     def _train(self, batch: Batch, rate: float, supervised: int) -> tuple[Tensor, Verdict]:
-        while (loss := self._try_to_accumulate(batch)) is None:
-            self.model.zero_grad()
-        return loss, self.optimizer.step(rate, loss)
+        with record_function("lehr.passes"):
+            while (loss := self._try_to_accumulate(batch)) is None:
+                self.model.zero_grad()
+        with record_function("lehr.optimizer"):
+            return loss, self.optimizer.step(rate, loss)
 
     def _accumulate(self, batch: Batch) -> Tensor:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""

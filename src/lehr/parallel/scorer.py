@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.profiler import record_function
 
 from lehr.config.optimizer import ZLoss
 from lehr.config.values import IGNORED, TokenCount, rows_per_pass
@@ -90,14 +91,14 @@ class Scorer:
         placed, model, size = self._rows(batch), self.model, self.rows_per_pass(seq_len)
         for part in (slice(first, first + size) for first in range(0, rows, size)):
             own, each = placed.part(part), list[Tensor]()
-            with self._precision():
+            with record_function("lehr.forward"), self._precision():
                 hidden = model(own.ids, own.starts, keys=own.keys)
             targets, counted = own.labels, np.flatnonzero(batch.labels[part] != IGNORED)
             if own.starts is not None and len(counted) and self._is_sparse(len(counted), targets.numel()):
                 hidden, targets = (x.flatten(0, 1)[self._placed(counted)] for x in (hidden, targets))
-            loss = head_loss(
-                hidden, model.head_weight, targets, self.dtype, self.loss_of, model.head_bias, each=each
-            )
+            with record_function("lehr.head"):
+                weights = model.head_weight, targets, self.dtype, self.loss_of, model.head_bias
+                loss = head_loss(hidden, *weights, each=each)
             if tally is not None and own.sources is not None:
                 tally.append(tallied(each[0], own.labels, own.sources))
             yield loss

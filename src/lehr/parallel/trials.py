@@ -52,11 +52,11 @@ def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: 
 
 
 def native_works(dtype: torch.dtype) -> bool:
-    """Whether the CPU kernels can be built. The test suite compares each with its twin, and this one."""
+    """Whether the CPU kernels can be built, and the most intricate one agrees."""
 
-    def fast(*inputs: Tensor) -> Tensor:
+    def fast(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with library.using():
-            return attention(*inputs)
+            return attention(q, k, v)
 
     random = _Random("cpu")
     inputs = [random(dtype, 1, heads, 80, 32) for heads in (2, 1, 1)]

@@ -1,8 +1,10 @@
 """Progress while training: a live panel with a loss curve in a terminal, plain lines anywhere else."""
 
 import math
+import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 
 from rich.console import Group
 from rich.live import Live
@@ -58,7 +60,9 @@ class Curve:
 
 
 class Progress:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, peak_speed: Callable[[int], float] | None = None) -> None:
+        """`peak_speed` gives the tokens a second at the devices' full rate, by the length of a row."""
+        self._peak_speed = peak_speed
         self._plan, self._console, self._curve = plan, terminal.console(), Curve()
         self._speeds: deque[float] = deque(maxlen=50)
         self._shown_at = -math.inf
@@ -97,11 +101,12 @@ class Progress:
         parts = [f"step {metrics['step']:,}/{plan.steps:,}", f"loss {loss(metrics['loss'])}"]
         parts += [f"lr {metrics['lr']:.2e}", *([metrics["phase"]] if len(plan.phases) > 1 else [])]
         if self._speeds:
-            speed = sorted(self._speeds)[
-                len(self._speeds) // 2
-            ]  # a median, which a compilation does not move
+            speed = statistics.median(self._speeds)  # which a compilation does not move
             left = (plan.tokens(plan.steps) - metrics["tokens"]) / speed
-            parts += [f"{speed:,.0f} tokens/s", f"{duration(left)} left"]
+            parts.append(f"{speed:,.0f} tokens/s")
+            if self._peak_speed:
+                parts.append(f"MFU {speed / self._peak_speed(plan.phase(metrics['step']).seq_len):.0%}")
+            parts.append(f"{duration(left)} left")
         return "  ".join(parts)
 
     def _print(self, line: str) -> None:

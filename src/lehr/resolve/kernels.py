@@ -49,7 +49,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
     if hardware.kind == "cpu":
         step_flops = max(phase.tokens_per_step * spec.flops_per_token(phase.seq_len) for phase in plan.phases)
         pays = IS_SUPPORTED and not run.compile and step_flops >= NATIVE_FROM_FLOPS
-        if asked.cpu or pays:
+        if asked.cpu == "native" or pays:
             chosen["cpu"] = "native" if asked.cpu != "portable" and trials.native_works(dtype) else "portable"
 
     for key, value in vars(asked).items():

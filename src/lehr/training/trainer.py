@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.profiler import record_function
 
 from lehr.checkpoint.folder import State
 from lehr.checkpoint.saver import Saver
@@ -145,7 +146,8 @@ class Trainer:
     def _fetch(self, step: int) -> Batch:
         """A large token file is checked only as it is read."""
         try:
-            return self._batches[step]
+            with record_function("lehr.data"):
+                return self._batches[step]
         except Refusal as fault:
             if self.team.size == 1:  # else the others are in the step already
                 self._log_unread()

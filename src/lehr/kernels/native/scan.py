@@ -28,7 +28,14 @@ def forward(
 
 
 def backward(
-    dy: Tensor, states: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
+    dy: Tensor,
+    states: Tensor,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    starts: Tensor | None,
 ) -> tuple[Tensor, ...]:
     (rows, _, channels), state = u.shape, A.shape[1]
     (du, d_delta), dA = torch.empty(2, *u.shape), torch.zeros(rows, state, channels)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.profiler import record_function
 
 from lehr.config import ModelSpec, Run
 from lehr.config.mesh import TIMEOUT
@@ -122,10 +123,11 @@ class MeshEngine(Engine):
 
     def _train(self, batch: Batch, rate: float, supervised: int) -> tuple[Tensor, Verdict]:
         self._tally = []
-        with nullcontext() if self.compiles else self.scorer.uncompiled():
+        with record_function("lehr.passes"), nullcontext() if self.compiles else self.scorer.uncompiled():
             loss = self.scorer.accumulate(batch, supervised, self._tally)
-        self._complete_gradients()
-        verdict = self.optimizer.step(rate, loss)
+            self._complete_gradients()
+        with record_function("lehr.optimizer"):
+            verdict = self.optimizer.step(rate, loss)
         if self._line:  # only the first stage trains a tied table, so the copy cannot come apart
             self._pass_on(self._weights[TABLE], self._weights[TABLE], from_first=True)
         return loss, verdict

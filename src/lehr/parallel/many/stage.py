@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from lehr.config.values import IGNORED
 from lehr.model import Transformer
@@ -41,7 +42,7 @@ class Stage(nn.Module):
     def forward(self, x: Tensor, work: Work) -> Tensor:
         """The first stage makes x itself. The last ends in the loss, while FSDP has the head at hand."""
         split, rows = self._split, next(work.left_for[self.index])
-        with work.precision():
+        with record_function("lehr.forward"), work.precision():
             layouts = self._layouts(rows.ids, rows.starts, rows.keys)
             if self.is_first:
                 positions = split.both.own(split.padded(layouts[0].positions))
@@ -53,4 +54,5 @@ class Stage(nn.Module):
             hidden = split.gather(self.norm(x))
         table, labels = self.head or self.embedding, split.context.own(split.padded(rows.labels, IGNORED))
         assert table
-        return work.head(hidden, labels, table.weight, self.head_bias)
+        with record_function("lehr.head"):
+            return work.head(hidden, labels, table.weight, self.head_bias)

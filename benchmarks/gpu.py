@@ -1,0 +1,124 @@
+"""All GPU checks and figures in one command, with no network and no data.
+
+    python benchmarks/gpu.py [--results FILE] [--minutes 10]
+
+It needs `pip install ".[test]"`. The file is written anew after each part. Parts come in order of importance,
+and one that fails or finds no time left is recorded as such. `--rehearse` runs on a CPU, with tiny models.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+import harness
+import torch
+from contest import Contest, Measured
+from harness import scratch, synthetic_run
+
+STEPS = 10
+REPOSITORY = Path(__file__).parent.parent
+RATIOS = {  # of tokens a second
+    "lehr to the fastest compiled Trainer": ("lehr", "Trainer compiled"),
+    "lehr to Hanse-LM's setting": ("lehr", "Trainer eager"),
+    "isolated documents to plain rows": ("isolated", "lehr"),
+}
+
+
+def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
+    vocabulary, seq_len, device = (300, 16, "cpu") if rehearses else (32_000, 2048, "cuda")
+
+    @cache
+    def contest(name: str) -> Contest:
+        small = "hermes/hybrid-tiny" if name.startswith("hermes") else "1m"
+        model = {"base": small if rehearses else name, "vocab_size": vocabulary}
+        (own := folder / name.replace("/", "-")).mkdir()
+        phases = [{"steps": 20_000, "seq_len": seq_len}]
+        run = synthetic_run(own, vocabulary, model=model, tokens_per_step=64 * seq_len, phases=phases)
+        return Contest(run, own, device, 1e-3, STEPS if name == "100m" else 0)
+
+    def figures(name: str, measured: Measured) -> dict:
+        job, speed = contest(name).job, measured.tokens_per_second
+        peak = job.hardware.peak_flops
+        mfu = peak and speed * job.spec.flops_per_token(seq_len) / peak
+        return {"tokens_per_second": speed, "mfu": mfu, "peak_bytes": measured.peak_bytes}
+
+    def ours(name: str, *settings: str) -> dict:
+        found = figures(name, contest(name).lehr(*settings, "--stop-after", STEPS))
+        return found | {"run": (contest(name).output / "run.yaml").read_text()}
+
+    def peer(compiled: bool, rows: int) -> dict:
+        setting = {
+            "compile": int(compiled and not rehearses),
+            "bf16": int(not rehearses),
+            "micro-batch": rows,
+        }
+        return figures("100m", contest("100m").peer(setting, STEPS))
+
+    def checks() -> dict:
+        tests = ["tests/test_gpu.py"] * rehearses
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "gpu", *tests]
+        done = subprocess.run(
+            command, cwd=REPOSITORY, capture_output=True, text=True, timeout=harness.time_left()
+        )
+        return {"passed": done.returncode == 0, "output": done.stdout[-4000:]}
+
+    return {
+        "lehr": partial(ours, "100m"),
+        "Trainer compiled, 32 rows a pass": partial(peer, True, 32),
+        "isolated": partial(ours, "100m", "isolate_documents=true"),
+        "Trainer eager, 2 rows a pass": partial(peer, False, 2),
+        "checks": checks,
+        "Trainer compiled, 16 rows a pass": partial(peer, True, 16),
+        "1B Llama": partial(ours, "1b"),
+        "retriever-100m": partial(ours, "hermes/retriever-100m"),
+    }
+
+
+def ratios(results: dict[str, dict]) -> dict[str, float]:
+    def fastest(start: str) -> float:
+        alike = (found for name, found in results.items() if name.startswith(start))
+        return max((found.get("tokens_per_second", 0) for found in alike), default=0)
+
+    return {name: fastest(a) / fastest(b) for name, (a, b) in RATIOS.items() if fastest(a) and fastest(b)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--results", type=Path, default=Path("gpu-results.json"))
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args()
+    if not (options.rehearse or torch.cuda.is_available()):
+        parser.error(f"torch {torch.__version__} finds no GPU. --rehearse tries the script without one.")
+    harness.deadline = time.monotonic() + 60 * options.minutes - 15  # for this process's start and end
+    results: dict[str, dict] = {}
+    device = "a rehearsal on a CPU" if options.rehearse else torch.cuda.get_device_name()
+    with scratch() as folder:
+        for name, part in parts(Path(folder), options.rehearse).items():
+            try:
+                results[name] = part() if harness.time_left() else {"not measured": "no time left"}
+            except subprocess.TimeoutExpired:
+                results[name] = {"not measured": "no time left"}
+            except RuntimeError as error:
+                results[name] = {"not measured": str(error)}
+            print(name, {key: value for key, value in results[name].items() if key != "run"}, flush=True)
+            report = {
+                "device": device,
+                "torch": torch.__version__,
+                "ratios": ratios(results),
+                "parts": results,
+            }
+            options.results.write_text(json.dumps(report, indent=1))
+    print(f"{ratios(results)}\nThe results are in {options.results}")
+    return int(any("not measured" in found or found.get("passed") is False for found in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
