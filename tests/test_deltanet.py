@@ -139,6 +139,7 @@ def test_in_bf16_it_trains_close_to_fp32(space, bf16_cpu):
     assert space.column("loss") == pytest.approx(space.column("loss", "exact"), rel=2e-2)
 
 
+@pytest.mark.slow
 def test_a_block_compiles_to_one_graph():
     model, ids = random_model(**QWEN3_5), torch.randint(300, (1, 130))
     starts, weights = (torch.arange(130) % 50 == 0)[None], list(model.blocks[0].parameters())

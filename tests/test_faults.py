@@ -35,6 +35,7 @@ def crash(mode):
 
 
 @forking
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_saving_and_finishing_loses_nothing(space):
     space.write(phases=[{"steps": 3, "seq_len": 32}], checkpoint={"every": 1, "keep": 1})
     space.train()

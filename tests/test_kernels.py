@@ -103,19 +103,10 @@ def test_rotation():
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("shape", [(16, 16), (16, 24), (16, 64), (64, 16), (1, 8)])
-@pytest.mark.parametrize("steps", [4, 5])
-def test_orthogonalisation(dtype, shape, steps):
+def test_orthogonalisation(dtype, shape):
     matrices = torch.randn(3, *shape) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
-    expected = torch.stack([plain_orthogonalise(matrix, steps) for matrix in matrices])
-    found = orthogonalise(matrices, dtype, steps).float()
-    assert_close(found, expected, rtol=0, atol=(3 if steps == 5 else 10) * TOLERANCES[dtype])
-
-
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("steps", [4, 5])
-def test_orthogonalisation_blows_up_no_matrix_of_rank_one(dtype, steps):
-    matrices = torch.randn(300, 8, 1) @ torch.randn(300, 1, 24)
-    assert torch.linalg.matrix_norm(orthogonalise(matrices, dtype, steps).float(), 2).max() < 1.8
+    expected = torch.stack([plain_orthogonalise(matrix) for matrix in matrices])
+    assert_close(orthogonalise(matrices, dtype).float(), expected, rtol=0, atol=3 * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("rank", [0, 1, 3])

@@ -1,6 +1,7 @@
 """`--profile`, the utilisation on display, and what keeps a GPU busy that can be shown without one."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partialmethod
 from pathlib import Path
@@ -68,7 +69,8 @@ def test_utilisation_is_shown_for_a_known_device(space, monkeypatch):
     known = replace(hardware.detect("cpu"), has_bf16=True, peak_flops=1e6)
     monkeypatch.setattr(resolver, "detect", lambda device: known)
     line = [line for line in space.train("precision=bf16").out.splitlines() if "MFU" in line][-1]
-    speed, shown = (float(text.replace(",", "")) for text in (line.split()[-6], line.split()[-3][:-1]))
+    figures = re.search(r"([\d,]+) tokens/s +MFU ([\d,]+)%", line).groups()
+    speed, shown = (float(text.replace(",", "")) for text in figures)
     job = space.trainer("precision=bf16").job
     assert shown / 100 == pytest.approx(
         speed * job.spec.flops_per_token(job.plan.phases[0].seq_len) / 1e6, rel=0.01

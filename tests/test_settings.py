@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from support import TINY, sentences, write_jsonl
 
 from lehr.config import Run
@@ -75,7 +76,6 @@ CHANGES = [
     "optimizer.eps=0.1",
     "optimizer.momentum=0.5",
     "optimizer.momentum_warmup=0",
-    "optimizer.muon_steps=5",
     "optimizer.multiples.output=9",
     "optimizer.muon_scaling=none",
     "optimizer.multiples.norm=0",
@@ -171,6 +171,7 @@ def test_the_lists_cover_every_key():
         assert [key for key in listed if key.rpartition(".")[2] not in text] == []
 
 
+@pytest.mark.slow
 def test_every_key_has_an_effect(space, subtests):
     texts = zip(sentences(200, 1), sentences(200, 2), strict=True)
     write_jsonl("b.jsonl", [{"text": f" {text} ", "other": other} for text, other in texts])

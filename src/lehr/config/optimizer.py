@@ -13,7 +13,7 @@ from lehr.config.values import (
 from lehr.errors import Refusal
 
 OptimizerName = Literal["muon", "adamw", "sgd"]
-_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling", "muon_steps")
+_MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
 
 
 class _Usual(str):
@@ -50,7 +50,6 @@ class Optimizer:
     multiples: dict[str, NonNegative] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()  # settings by name; later ones win
     no_decay: tuple[str, ...] | None = None  # globs of the parameters that do not decay, in place of roles
-    muon_steps: Annotated[int, whole_number(4, 5)] | None = None  # of the orthogonalisation
 
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:

@@ -43,7 +43,7 @@ def attention(
     on_cpu = q.device.type == "cpu"
     if mask is None and queries == keys and takes(q, k, v) and q.shape[3] % native.HEAD_MULTIPLE == 0:
         return native.Attention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
-    if on_cpu and q.dtype == torch.bfloat16 and queries > 1:
+    if on_cpu and q.dtype == torch.bfloat16 and queries > 1 and kernel not in _FUSED:
         return block_attention(q, k, v, mask)
     if mask is None and 1 < queries < keys:
         mask = causal_mask(queries, keys, q.device)

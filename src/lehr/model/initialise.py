@@ -63,10 +63,12 @@ def initial_weights(
         block = spec.block(int(name.split(".")[1])) if name.startswith("blocks.") else None
         norm = block.norm if block else spec.output_norm
         value = initial_value(name, parameter, seed, not block or block.residual, init)
-        if name == "norm.weight" and spec.tie_embeddings and not init.std:
+        if norm.kind == "rms_offset" and _OFFSET_NORM.search(name):
+            value.zero_()
+        elif name == "norm.weight" and spec.tie_embeddings and not init.std:
             # With equal signs, one table could only make a token predict those that are like it.
             value[::2] = -1
-        yield name, value - 1 if norm.kind == "rms_offset" and _OFFSET_NORM.search(name) else value
+        yield name, value
 
 
 def initialise(model: Transformer, seed: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lehr.kernels.newton_schulz import STEPS, orthogonalise
+from lehr.kernels.newton_schulz import orthogonalise
 
 # (outputs, inputs) → the factor on the rate.
 SCALINGS: dict[str, Callable[[int, int], float]] = {
@@ -27,11 +27,10 @@ class Muon:
         parts: int = 1,
         transpose: bool = False,
         whole: tuple[int, int] | None = None,
-        steps: int = STEPS,
     ) -> None:
         """Every `parts` parameters in a row make up one matrix, or a share of one whose shape is `whole`."""
         self.parameters = parameters
-        self.weight_decay, self.dtype, self.iterations = weight_decay, dtype, steps
+        self.weight_decay, self.dtype = weight_decay, dtype
         self.momentum, self.warmup_steps = momentum, warmup_steps
         names, weights = tuple(parameters), list(parameters.values())
         self.matrices = [names[start : start + parts] for start in range(0, len(names), parts)]
@@ -54,7 +53,7 @@ class Muon:
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         directions = self.directions(gradients, accepted)
-        self.apply(directions.copy_(orthogonalise(directions, self.dtype, self.iterations)), rate, accepted)
+        self.apply(directions.copy_(orthogonalise(directions, self.dtype)), rate, accepted)
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:
         """The stack that is to be orthogonalised."""

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from lehr.config import run
 from lehr.config.treatment import Treatment
-from lehr.kernels.newton_schulz import STEPS
 from lehr.optim.adamw import AdamW
 from lehr.optim.guard import Guard
 from lehr.optim.muon import Muon
@@ -110,8 +109,7 @@ def _group(
         assert settings.momentum is not None and settings.muon_scaling, "the run is not resolved"
         recipe = settings.momentum, settings.momentum_warmup or 0, settings.muon_scaling
         whole = (sum(form.shape[0] for form in forms), forms[0].shape[1]) if forms[0].sharing else None
-        shape = len(forms), treatment.transpose, whole
-        return Muon(members, treatment.weight_decay, *recipe, dtype, *shape, settings.muon_steps or STEPS)
+        return Muon(members, treatment.weight_decay, *recipe, dtype, len(forms), treatment.transpose, whole)
     if treatment.name == "sgd":
         return SGD(members, treatment.weight_decay)
     assert settings.betas, "the run is not resolved"

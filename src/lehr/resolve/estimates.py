@@ -73,9 +73,7 @@ def muon_seconds(run: Run, spec: ModelSpec, hardware: Hardware) -> float:
     """Of a step. With few tokens in it, this is most of the work."""
     parameters, kinds = all_parameters(run, spec), treatments_in(run, spec)
     shapes = (sorted(parameters[name].shape) for name in kinds if kinds[name].name == "muon")
-    flops = sum(
-        (run.optimizer.muon_steps or STEPS) * short**2 * (4 * long + 2 * short) for short, long in shapes
-    )
+    flops = sum(STEPS * short**2 * (4 * long + 2 * short) for short, long in shapes)
     return flops / hardware.flops(run.precision) / hardware.count
 
 

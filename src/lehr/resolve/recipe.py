@@ -110,7 +110,6 @@ def _optimizer(given: Optimizer, parameters: Parameters, steps: int, peak: float
             raise Refusal(f"this model has no such role. {suggest('', known)}", f"optimizer.multiples.{role}")
     if is_new:
         usual |= {role: multiple for role, multiple in NEW_MODEL_MULTIPLES.items() if role in known}
-        given = filled(given, muon_steps=4)
         given = filled(given, momentum=0.9, momentum_warmup=100) if steps < SHORT_RUN else given
     given = replace(given, multiples=usual | given.multiples)
     if given.uses_muon:

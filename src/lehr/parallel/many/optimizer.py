@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Box, Sharding, extent
-from lehr.kernels.newton_schulz import STEPS, orthogonalise
+from lehr.kernels.newton_schulz import orthogonalise
 from lehr.optim.muon import Muon
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, Form, Optimizer
 from lehr.parallel.many.axes import Groups, sum_in_place
@@ -90,9 +90,7 @@ class Round:
             list(map(size, incoming)),
         )
 
-    def run(
-        self, directions: list[Tensor], updates: list[Tensor], dtype: torch.dtype, steps: int = STEPS
-    ) -> None:
+    def run(self, directions: list[Tensor], updates: list[Tensor], dtype: torch.dtype) -> None:
         own = [directions[matrix.stack][matrix.place, 0] for matrix in self._all]
         arrived = self._exchange(torch.cat(own), self._sent, self._received)
         stacks, whole = [], dict[Matrix, Tensor]()
@@ -105,7 +103,7 @@ class Round:
         if boxes:
             torch._foreach_copy_(boxes, pieces)
             for stack in stacks:
-                stack.copy_(orthogonalise(stack, dtype, steps=steps))
+                stack.copy_(orthogonalise(stack, dtype))
             torch._foreach_copy_(pieces, boxes)
         returned = self._exchange(arrived.to(dtype), self._received, self._sent)
         targets = [updates[matrix.stack][matrix.place, 0] for matrix in self._all]
@@ -157,7 +155,7 @@ class ShardedOptimizer(Optimizer):
         ]
         updates = [torch.zeros_like(stack, dtype=muons[0].dtype) for stack in directions]
         for exchange in self._rounds:
-            exchange.run(directions, updates, muons[0].dtype, muons[0].iterations)
+            exchange.run(directions, updates, muons[0].dtype)
         sum_in_place(updates, self._replicas)  # all but one term of each sum are 0
         for (multiple, muon), stack, update in zip(self._muons, directions, updates, strict=True):
             muon.apply(stack.copy_(update), rate * multiple, accepted)
