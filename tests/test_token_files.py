@@ -87,7 +87,8 @@ def test_what_megatron_core_writes_reads_back(dtype):
 @pytest.mark.parametrize("width", [2, 4])
 def test_what_datatrove_writes_reads_back(width):
     shard = pytest.importorskip("datatrove.pipeline.tokens.tokenizer").TokenizedFile
-    shard = shard("set", "000_a.ds", save_loss_metadata=True, save_final_metadata=True, token_size=width)
+    folder = str(Path("set").absolute())  # fsspec remembers where a relative one lay
+    shard = shard(folder, "000_a.ds", save_loss_metadata=True, save_final_metadata=True, token_size=width)
     for doc in DOCS:
         shard.write(doc, np.ones(len(doc)))
     shard.close()

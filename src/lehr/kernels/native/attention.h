@@ -27,7 +27,10 @@ static inline Vector add_product(Vector sum, Word a, Vector b) {
 #else
 const int PACK = 1;
 typedef float Word;
-template <class Number> static inline Word word(const Number* x, Size) { return wide(*x); }
+template <class Number>
+static inline Word word(const Number* x, Size) {
+    return wide(*x);
+}
 static inline Vector add_product(Vector sum, Word a, Vector b) { return sum + a * b; }
 #endif
 
@@ -39,8 +42,8 @@ static void multiply(Size m, Size k, Size n, const Word* a, const Word* b, float
             Vector sums[ROWS][2] = {};
             for (Size w = 0; w < words; w++) {
                 const Vector* right = (const Vector*)(b + w * n + j);
-                UNROLL for (int r = 0; r < ROWS; r++)
-                    UNROLL for (int v = 0; v < 2; v++) sums[r][v] = add_product(sums[r][v], a[(i + r) * words + w], right[v]);
+                UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] =
+                    add_product(sums[r][v], a[(i + r) * words + w], right[v]);
             }
             UNROLL for (int r = 0; r < ROWS; r++) {
                 Vector* out = (Vector*)(c + (i + r) * n + j);
@@ -50,16 +53,20 @@ static void multiply(Size m, Size k, Size n, const Word* a, const Word* b, float
 }
 
 // x[rows, columns] as the left operand, and as the right one.
-template <class Number> static void as_left(Size rows, Size columns, const Number* x, Word* out) {
+template <class Number>
+static void as_left(Size rows, Size columns, const Number* x, Word* out) {
     SIMD for (Size i = 0; i < rows * columns / PACK; i++) out[i] = word(x + i * PACK, 1);
 }
 
-template <class Number> static void as_right(Size rows, Size columns, const Number* x, Word* out) {
+template <class Number>
+static void as_right(Size rows, Size columns, const Number* x, Word* out) {
     for (Size i = 0; i < rows / PACK; i++)
-        SIMD for (Size j = 0; j < columns; j++) out[i * columns + j] = word(x + i * PACK * columns + j, columns);
+        SIMD for (Size j = 0; j < columns; j++) out[i * columns + j] =
+            word(x + i * PACK * columns + j, columns);
 }
 
-template <class Number> static void transpose(Size rows, Size columns, const Number* x, Number* out) {
+template <class Number>
+static void transpose(Size rows, Size columns, const Number* x, Number* out) {
     for (Size j = 0; j < columns; j++)
         for (Size i = 0; i < rows; i++) out[j * rows + i] = x[i * columns + j];
 }
@@ -74,7 +81,8 @@ struct Head {
     Size count(Size n) const { return least(TILE, length - n * TILE); }
 
     const T* read(const T* x, Size n) {
-        for (Size i = 0; i < count(n); i++) memcpy(tile + i * size, x + (n * TILE + i) * stride, size * sizeof(T));
+        for (Size i = 0; i < count(n); i++)
+            memcpy(tile + i * size, x + (n * TILE + i) * stride, size * sizeof(T));
         memset(tile + count(n) * size, 0, (TILE - count(n)) * size * sizeof(T));
         return tile;
     }
@@ -90,7 +98,8 @@ struct Head {
     }
     void write(const float* values, Size n, float scale, T* x) const {
         for (Size i = 0; i < count(n); i++)
-            SIMD for (Size j = 0; j < size; j++) x[(n * TILE + i) * stride + j] = narrow(values[i * size + j] * scale);
+            SIMD for (Size j = 0; j < size; j++) x[(n * TILE + i) * stride + j] =
+                narrow(values[i * size + j] * scale);
     }
 };
 
@@ -101,8 +110,8 @@ static void score(Size size, const Word* keys, const Word* queries, bool is_diag
 }
 
 // `totals` is [rows, heads, whole tiles], and gets the log-sum-exp of each query's scores.
-KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, const T* q, const T* k, const T* v,
-                 T* y, float* totals) {
+KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, const T* q, const T* k,
+                 const T* v, T* y, float* totals) {
     const Size tiles = (length + TILE - 1) / TILE, words = TILE * size / PACK;
     const float scale = 1 / __builtin_sqrtf(size);
 #pragma omp parallel
@@ -128,16 +137,20 @@ KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, c
                     score(size, keys + n * words, queries, n == m, scores);
                     memcpy(before, largest, sizeof before);
                     for (float* s = scores; s < scores + TILE * TILE; s += TILE)
-                        SIMD for (Size i = 0; i < TILE; i++) largest[i] = s[i] > largest[i] ? s[i] : largest[i];
-                    SIMD for (Size i = 0; i < TILE; i++) sum[i] *= kept[i] = exponential((before[i] - largest[i]) * scale);
+                        SIMD for (Size i = 0; i < TILE; i++) largest[i] =
+                            s[i] > largest[i] ? s[i] : largest[i];
+                    SIMD for (Size i = 0; i < TILE; i++) sum[i] *= kept[i] =
+                        exponential((before[i] - largest[i]) * scale);
                     for (float* s = scores; s < scores + TILE * TILE; s += TILE)
-                        SIMD for (Size i = 0; i < TILE; i++) sum[i] += s[i] = exponential((s[i] - largest[i]) * scale);
+                        SIMD for (Size i = 0; i < TILE; i++) sum[i] += s[i] =
+                            exponential((s[i] - largest[i]) * scale);
                     for (float* x = mixed; n && x < mixed + size * TILE; x += TILE)
                         SIMD for (Size i = 0; i < TILE; i++) x[i] *= kept[i];
                     as_right<float>(TILE, TILE, scores, weights);
                     multiply(size, TILE, TILE, values + n * words, weights, mixed, n > 0);
                 }
-                for (Size i = 0; i < TILE; i++) totals[(task * tiles + m) * TILE + i] = largest[i] * scale + __builtin_logf(sum[i]);
+                for (Size i = 0; i < TILE; i++)
+                    totals[(task * tiles + m) * TILE + i] = largest[i] * scale + __builtin_logf(sum[i]);
                 for (float* x = mixed; x < mixed + size * TILE; x += TILE)
                     SIMD for (Size i = 0; i < TILE; i++) x[i] /= sum[i];
                 transpose<float>(size, TILE, mixed, result);
@@ -148,14 +161,16 @@ KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, c
 }
 
 // `dk` and `dv` have `groups` heads, each the sum over a part of those that share a key.
-KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Size groups, Size size, const T* dy,
-                          const T* q, const T* k, const T* v, const T* y, const float* totals, T* dq, T* dk, T* dv) {
+KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Size groups, Size size,
+                          const T* dy, const T* q, const T* k, const T* v, const T* y, const float* totals,
+                          T* dq, T* dk, T* dv) {
     const Size tiles = (length + TILE - 1) / TILE, words = TILE * size / PACK, area = TILE * size;
     const float scale = 1 / __builtin_sqrtf(size);
 #pragma omp parallel
     {
         Head own(length, heads, size), shared(length, kv_heads, size), grouped(length, groups, size);
-        Buffer<Word> keys(tiles * words), keys_t(tiles * words), values(tiles * words), weights(TILE * TILE / PACK);
+        Buffer<Word> keys(tiles * words), keys_t(tiles * words), values(tiles * words),
+            weights(TILE * TILE / PACK);
         Buffer<Word> queries(words), queries_t(words), outer(words), outer_t(words);
         Buffer<float> p(TILE * TILE), ds(TILE * TILE), d_keys(tiles * area), d_values(tiles * area);
         Buffer<float> d_queries_t(area), d_queries(area);

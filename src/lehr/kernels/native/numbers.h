@@ -10,7 +10,8 @@
 typedef int64_t Size;
 const float INF = __builtin_inff();
 
-template <class To, class From> static inline To reinterpret(From x) {
+template <class To, class From>
+static inline To reinterpret(From x) {
     To y;
     memcpy(&y, &x, sizeof y);
     return y;
@@ -39,14 +40,17 @@ static inline float exponential(float x) {
     const float ROUNDER = 12582912.f;  // adding it leaves a whole number in the lowest bits
     float bounded = x > 88.f ? 88.f : x, shifted = bounded * 1.44269504f + ROUNDER, twos = shifted - ROUNDER;
     float r = bounded - twos * 0.693359375f + twos * 2.12194440e-4f;
-    float rest = 1 + r * (0.999999701f + r * (0.499991506f + r * (0.166676521f + r * (0.0418978221f + r * 0.00828929059f))));
+    float rest = 1 + r * (0.999999701f +
+                          r * (0.499991506f + r * (0.166676521f + r * (0.0418978221f + r * 0.00828929059f))));
     return x < -87.f ? 0.f : rest * reinterpret<float>((reinterpret<uint32_t>(shifted) + 127) << 23);
 }
 
 // Zeros, from the start of a cache line.
-template <class Number> struct Buffer {
+template <class Number>
+struct Buffer {
     Number *memory, *at;
-    Buffer(Size count) : memory(new Number[count + 64]()), at((Number*)((uintptr_t(memory) + 63) / 64 * 64)) {}
+    Buffer(Size count)
+        : memory(new Number[count + 64]()), at((Number*)((uintptr_t(memory) + 63) / 64 * 64)) {}
     ~Buffer() { delete[] memory; }
     operator Number*() const { return at; }
 };

@@ -14,41 +14,42 @@ KERNEL rms_norm(Size rows, Size width, float eps, const float* x, const float* g
 // Each part of the rows adds to its own row of `d_gains`, so the sum does not depend on the threads.
 KERNEL rms_norm_backward(Size rows, Size width, Size parts, const T* dy, const float* x, const float* gain,
                          const float* scales, float* dx, float* d_gains) {
-    EACH for (Size part = 0; part < parts; part++)
-        for (Size row = part * rows / parts; row < (part + 1) * rows / parts; row++) {
-            const Size at = row * width;
-            const float scale = scales[row];
-            float along = 0;  // the part of the gradient that only changes the length
+    EACH for (Size part = 0; part < parts; part++) for (Size row = part * rows / parts;
+                                                        row < (part + 1) * rows / parts; row++) {
+        const Size at = row * width;
+        const float scale = scales[row];
+        float along = 0;  // the part of the gradient that only changes the length
 #pragma omp simd reduction(+ : along)
-            for (Size i = 0; i < width; i++) {
-                const float product = wide(dy[at + i]) * x[at + i] * scale;
-                d_gains[part * width + i] += product;
-                along += product * gain[i];
-            }
-            along *= scale / width;
-            SIMD for (Size i = 0; i < width; i++) dx[at + i] = (wide(dy[at + i]) * gain[i] - x[at + i] * along) * scale;
+        for (Size i = 0; i < width; i++) {
+            const float product = wide(dy[at + i]) * x[at + i] * scale;
+            d_gains[part * width + i] += product;
+            along += product * gain[i];
         }
+        along *= scale / width;
+        SIMD for (Size i = 0; i < width; i++) dx[at + i] =
+            (wide(dy[at + i]) * gain[i] - x[at + i] * along) * scale;
+    }
 }
 
 // The angles repeat after `period` positions. The first half of `sin` is negated.
-KERNEL rotate(Size positions, Size period, Size heads, Size size, float direction, const T* x, const float* cos,
-              const float* sin, T* y) {
+KERNEL rotate(Size positions, Size period, Size heads, Size size, float direction, const T* x,
+              const float* cos, const float* sin, T* y) {
     const Size half = size / 2;
-    EACH for (Size position = 0; position < positions; position++)
-        for (Size head = 0; head < heads; head++) {
-            const Size at = (position * heads + head) * size, angles = position % period * size + half;
-            SIMD for (Size i = 0; i < half; i++) {
-                const float a = wide(x[at + i]), b = wide(x[at + half + i]);
-                const float c = cos[angles + i], s = sin[angles + i] * direction;
-                y[at + i] = narrow(a * c - b * s);
-                y[at + half + i] = narrow(b * c + a * s);
-            }
+    EACH for (Size position = 0; position < positions; position++) for (Size head = 0; head < heads; head++) {
+        const Size at = (position * heads + head) * size, angles = position % period * size + half;
+        SIMD for (Size i = 0; i < half; i++) {
+            const float a = wide(x[at + i]), b = wide(x[at + half + i]);
+            const float c = cos[angles + i], s = sin[angles + i] * direction;
+            y[at + i] = narrow(a * c - b * s);
+            y[at + half + i] = narrow(b * c + a * s);
         }
+    }
 }
 
 KERNEL swiglu(Size count, const T* gate, const T* up, T* y) {
 #pragma omp parallel for simd
-    for (Size i = 0; i < count; i++) y[i] = narrow(wide(gate[i]) * wide(up[i]) / (1 + exponential(-wide(gate[i]))));
+    for (Size i = 0; i < count; i++)
+        y[i] = narrow(wide(gate[i]) * wide(up[i]) / (1 + exponential(-wide(gate[i]))));
 }
 
 KERNEL swiglu_backward(Size count, const T* dy, const T* gate, const T* up, T* d_gate, T* d_up) {
