@@ -31,10 +31,10 @@ def compare(name: str, folder: Path, rounds: int) -> None:
         SavedModel.open(str(folder / "out")),
         AutoModelForCausalLM.from_pretrained(folder / "out/final"),
     )
-    model, sampling = saved.load("cpu"), Sampling(NEW_TOKENS, temperature=0)
+    model, tokenizer, sampling = saved.load("cpu"), saved.tokenizer(), Sampling(NEW_TOKENS, temperature=0)
     theirs = partial(peer.generate, torch.tensor([PROMPT]), max_new_tokens=NEW_TOKENS, do_sample=False)
     sides = {
-        "lehr": lambda: list(generate_ids(model, saved.tokenizer, PROMPT, sampling)),
+        "lehr": lambda: list(generate_ids(model, tokenizer, PROMPT, sampling)),
         "transformers": lambda: theirs()[0, len(PROMPT) :].tolist(),
     }
     ours = sides["lehr"]()

@@ -37,6 +37,13 @@ def test_a_profile_takes_the_steps_that_there_are(space):
     assert "no step left to profile" in space.train("--profile").err
 
 
+def test_the_table_goes_above_the_live_panel(space, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    before, _, _ = space.train("--profile").out.partition("steps 3 to 5")
+    assert "\x1b[2K" in before.rpartition("tokens/s")[2], "the panel was not erased first"
+
+
 @needs_ranks
 @pytest.mark.slow
 def test_a_profile_of_two_processes_shows_their_communication(space):

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 
 from rich.console import Group
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
@@ -66,7 +65,7 @@ class Progress:
         self._plan, self._console, self._curve = plan, terminal.console(), Curve()
         self._speeds: deque[float] = deque(maxlen=50)
         self._shown_at = -math.inf
-        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
+        self._live = terminal.panel(self._console) if self._console.is_interactive else None
 
     def show(self, metrics: Metrics) -> None:
         if metrics["loss"] is not None:

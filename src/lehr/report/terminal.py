@@ -1,6 +1,9 @@
 """The console, and numbers as people read them."""
 
 from rich.console import Console
+from rich.live import Live
+
+_panels: list[Live] = []
 
 
 class _Console(Console):
@@ -10,8 +13,16 @@ class _Console(Console):
 
 def console() -> Console:
     """Takes no text for markup. In a log file, tables are not squeezed into 80 columns."""
+    if _panels and _panels[0].is_started:
+        return _panels[0].console  # any other would write over the panel
     width = None if Console().is_terminal else 160
     return _Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def panel(console: Console) -> Live:
+    """Stays at the bottom of the screen, and all that is printed meanwhile goes above it."""
+    _panels[:] = [Live(console=console, auto_refresh=False)]
+    return _panels[0]
 
 
 def count(value: float) -> str:
