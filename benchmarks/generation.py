@@ -25,7 +25,7 @@ PROMPT, NEW_TOKENS = list(range(1, 65)), 128
 
 def compare(name: str, folder: Path, rounds: int) -> None:
     phases = [{"steps": 1, "seq_len": 256}]
-    run = synthetic_run(folder, 8192, model=MODELS[name], tokens_per_step=256, phases=phases)
+    run = synthetic_run(folder, 8192, model=MODELS[name], tokens_per_step=256, phases=phases, lr=1e-6)
     launch("lehr", "train", run, "device=cpu", f"output={folder / 'out'}")
     saved, peer = (
         SavedModel.open(str(folder / "out")),
@@ -38,7 +38,7 @@ def compare(name: str, folder: Path, rounds: int) -> None:
         "transformers": lambda: theirs()[0, len(PROMPT) :].tolist(),
     }
     ours = sides["lehr"]()
-    assert ours == sides["transformers"]() and len(ours) == NEW_TOKENS, "the two sides write different texts"
+    assert ours == sides["transformers"]() and len(ours) == NEW_TOKENS, "the texts differ, or end early"
     speeds: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds):
         for side, generate in sides.items():
