@@ -142,5 +142,5 @@ def test_the_published_distilgpt2_has_equal_logits():
     saved = SavedModel.open(str(folder))
     ours, theirs = saved.load("cpu"), transformers.AutoModelForCausalLM.from_pretrained(folder)
     ids = torch.tensor([saved.tokenizer().encode("A lehr is the kiln that anneals glass. " * 5)])
-    with torch.no_grad():
-        assert (ours.logits(ours(ids)) - theirs(ids).logits).abs().max() < 1e-4
+    with torch.no_grad():  # the logits reach 150, and transformers' own are 2e-4 from those in fp64
+        assert (ours.logits(ours(ids)) - theirs(ids).logits).abs().max() < 5e-4
