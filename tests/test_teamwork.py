@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import signal
 import time
 from functools import partial
@@ -19,11 +20,13 @@ from support import HYBRID, TINY, assert_same_tensors, snapshot, wait_for, write
 import lehr
 from lehr.checkpoint import checkpoint
 from lehr.checkpoint.folder import RunFolder
+from lehr.data.hub import Unreachable
 from lehr.data.prepare import Preparer
 from lehr.parallel import hardware
 from lehr.parallel.many import optimizer
 from lehr.parallel.many.engine import MeshEngine
 from lehr.parallel.many.scorer import MeshScorer
+from lehr.resolve.edits import PastChanged
 from lehr.training.journal import Follower
 
 pytestmark = needs_ranks
@@ -264,6 +267,12 @@ def test_an_error_on_one_rank_ends_all_and_is_the_one_shown(space, place, culpri
     result = launch.finish(expect=1, seconds=60)
     assert result.err.count("ValueError: the planted fault") == 1 and "Lost contact" not in result.err
     assert space.status()["state"] == "failed"
+
+
+def test_every_kind_of_refusal_reaches_another_process_whole():
+    for sent in (lehr.Refusal("no", "seed"), Unreachable("no answer"), PastChanged("seed", "is now 1", 3)):
+        arrived = pickle.loads(pickle.dumps(sent))
+        assert (type(arrived), str(arrived), arrived.key) == (type(sent), str(sent), sent.key)
 
 
 def test_bad_input_is_refused_once_by_all(space):

@@ -16,6 +16,10 @@ class Refusal(Exception):
         super().__init__(message)
         self.key = key
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For the way to another process. By default the message would go to a subclass's `__init__`."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class Failure(Exception):
     """A run that has started cannot go on."""
