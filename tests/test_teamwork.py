@@ -169,7 +169,10 @@ def test_with_one_kept_and_a_slow_rank_a_whole_checkpoint_is_always_there(space)
     Path("out/checkpoints/mine.txt").write_text("not lehr's")
     while launch.processes[0].is_alive():
         steps = folder.checkpoint_steps()
-        damage = [folder.checkpoint(step).damage() for step in steps]
+        try:
+            damage = [folder.checkpoint(step).damage() for step in steps]
+        except (lehr.Refusal, FileNotFoundError) as error:
+            damage = [error]
         if steps == folder.checkpoint_steps():  # none was pruned during the look
             looks += 1
             assert steps and not any(damage)

@@ -57,7 +57,7 @@ class Profile(Callback):
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its own remarks
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * trainer.engine.runs_ahead
         lanes_too = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-        self._profiler = profile(activities=activities, experimental_config=lanes_too)
+        self._profiler = profile(activities=activities, experimental_config=lanes_too, acc_events=True)
         self._profiler.start()
         self._began, self._before = _now(trainer), trainer.step
 
