@@ -317,9 +317,8 @@ def _train(
     from lehr.training.profile import Profile
 
     callbacks: list[Callback] = [Display(), RowDisplay(show_rows)] if show_rows else [Display()]
-    profile = Profile(stop_after)
-    trainer = Trainer(run, callbacks + [profile] * profiles, started=launch_time(), team=join_team())
-    outcome = trainer.train(stop_after)
-    return (
-        asdict(outcome) | {"output": str(outcome.output)} | ({"profile": profile.result} if profiles else {})
-    )
+    if profile := Profile(stop_after) if profiles else None:
+        callbacks.append(profile)
+    outcome = Trainer(run, callbacks, started=launch_time(), team=join_team()).train(stop_after)
+    result = asdict(outcome) | {"output": str(outcome.output)}
+    return result | {"profile": profile.result} if profile else result

@@ -42,9 +42,8 @@ def accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Outside training it is torch's own, so that logits round as they do in transformers."""
-    if not (torch.is_grad_enabled() and _pays(x, x.numel() * len(weight))) or torch.is_autocast_enabled(
-        "cpu"
-    ):
+    pays = _pays(x, x.numel() * len(weight))
+    if not pays or not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     y = _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     return y if bias is None else y + bias

@@ -64,9 +64,9 @@ def load(dtype: torch.dtype) -> ctypes.CDLL:
     capability = torch.backends.cpu.get_cpu_capability()
     command = shlex.split(f"{os.environ.get('CXX') or 'g++'} {FLAGS} {PROCESSORS.get(capability, '')}")
     if dtype == torch.bfloat16:
-        command += ["-DBF16"] + ["-mavx512bf16"] * (
-            capability == "AVX512" and torch.cpu._is_avx512_bf16_supported()
-        )
+        command.append("-DBF16")
+        if capability == "AVX512" and torch.cpu._is_avx512_bf16_supported():
+            command.append("-mavx512bf16")
     sources = [file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cpp")]
     key = hashlib.sha256(repr((command, platform.machine(), sources)).encode()).hexdigest()[:24]
     # The user's own folder, and not the cache that a team may share: this is code.
