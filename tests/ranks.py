@@ -41,8 +41,8 @@ class Launch:
     def __init__(self, count, *arguments, plant=None, nodes=1):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self._logs = Path(f"logs-{self._store.port}").absolute()
+        self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._logs = Path(f"logs-{self.store.port}").absolute()
         self._logs.mkdir(exist_ok=True)
         for name in ("out", "err"):
             (self._logs / name).write_text("")
@@ -50,7 +50,7 @@ class Launch:
         for rank in range(count):
             node, local_rank = divmod(rank, count // nodes)
             environment = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": count}
-            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._store.port}
+            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.store.port}
             environment |= {"TORCHELASTIC_USE_AGENT_STORE": True, "GLOO_SOCKET_IFNAME": "lo"}
             environment |= {"LEHR_CACHE": os.environ["LEHR_CACHE"] + f"-{node}" * bool(node)}
             environment = dict(os.environ) | {key: str(value) for key, value in environment.items()}

@@ -226,11 +226,28 @@ def test_the_watchdog_has_left_torch_before_the_exit(space):
         assert status == 0 and "lehr-watchdog" in output and "lehr-listener" not in output
 
 
-@pytest.mark.slow
-def test_the_process_with_the_store_stays_until_the_others_have_read_its_error(space):
+def without_a_launcher(size):
+    """The variables under which the first process keeps the store."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        port = free.getsockname()[1]
+    return {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+@pytest.mark.slow
+def test_when_the_process_with_the_store_is_killed_one_other_says_so(space):
+    shared = without_a_launcher(3)
+    words = "train", "run.yaml", "phases.0.steps=100000"
+    first, *others = (space.start(*words, env=shared | {"RANK": rank}) for rank in "012")
+    wait_for(space.steps_logged, first)
+    first.kill()
+    said = [other.communicate(timeout=60)[1].count("Lost contact") for other in others]
+    assert said == [1, 0] and [other.returncode for other in others] == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_process_with_the_store_stays_until_the_others_have_read_its_error(space):
+    shared = without_a_launcher(2)
     slow_to_look = "from lehr.parallel.many import watchdog; watchdog.BEAT_SECONDS = 3\n"
     slow_to_look += "import time, lehr.cli.commands as c; c.train = lambda arguments: time.sleep(60)"
     first = space.start("train", "run.yaml", "sede=1", env=shared | {"RANK": "0"})

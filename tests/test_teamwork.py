@@ -23,7 +23,7 @@ from lehr.checkpoint.folder import RunFolder
 from lehr.data.hub import Unreachable
 from lehr.data.prepare import Preparer
 from lehr.parallel import hardware
-from lehr.parallel.many import optimizer
+from lehr.parallel.many import optimizer, watchdog
 from lehr.parallel.many.engine import MeshEngine
 from lehr.parallel.many.scorer import MeshScorer
 from lehr.resolve.edits import PastChanged
@@ -294,6 +294,20 @@ def test_a_lost_rank_ends_the_others_with_one_message(space, name):
     result = launch.finish([1, -signal.SIGKILL, 1])
     assert result.err.count("Lost contact") == 1 and "Traceback" not in result.err
     assert space.status()["state"] == "failed"
+
+
+def notice_late(late, rank):
+    """Such a rank hears of the loss in a collective, and not from its watchdog."""
+    if rank == late:
+        before(MeshEngine, "step", lambda *_: setattr(watchdog, "BEAT_SECONDS", 5))
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_lost_store_ends_all_with_one_message_whoever_notices_first(space, late):
+    launch = Launch(2, "train", "run.yaml", ENDLESS, plant=partial(notice_late, late))
+    wait_for(lambda: space.steps_logged() > 30)
+    del launch.store
+    assert launch.finish(expect=1, seconds=60).err.count("Lost contact") == 1
 
 
 def test_a_finished_run_is_left_alone_by_any_number_of_ranks(space):

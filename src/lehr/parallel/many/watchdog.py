@@ -2,7 +2,8 @@
 
 The first error is kept in the launch's store. Its process shows it; the others end with its exit status and,
 but for the first of each other node, in silence. Each process watches the heartbeat of the next. The first
-process, in which the store may live, stays until all have read the error.
+process, in which the store may live, stays until all have read the error. Where the store itself is lost,
+one process of each node says so.
 """
 
 import atexit
@@ -29,6 +30,10 @@ LINGER_SECONDS = 5  # for the others to read an error
 _LOST = re.compile(r"gloo[/\\]|\bNCCL\b|Connection (closed|reset) by peer|Timed out waiting")
 
 
+class LostContact(Failure):
+    """What follows from a failure elsewhere, and may befall all processes at once."""
+
+
 def is_lost_contact(error: BaseException | None) -> bool:
     if error is None or isinstance(error, Failure):
         return False
@@ -36,15 +41,15 @@ def is_lost_contact(error: BaseException | None) -> bool:
     return said or isinstance(error, dist.DistError) or is_lost_contact(error.__cause__)
 
 
-def lost_contact(cause: BaseException | str) -> Failure:
+def lost_contact(cause: BaseException | str) -> LostContact:
     while isinstance(cause, BaseException) and cause.__cause__:
         cause = cause.__cause__
     detail = re.sub(r"^\[.*?\] *", "", first_line(cause)) if isinstance(cause, Exception) else cause
     if said := re.search(r"(?s)NCCL.*Last error:\s*(\S.*)", str(cause)):
-        return Failure(
+        return LostContact(
             f"NCCL failed: {said[1]:.300} NCCL_DEBUG=INFO tells more; check NCCL_SOCKET_IFNAME too."
         )
-    return Failure(
+    return LostContact(
         f"Lost contact with another process ({detail}). Run the same command again to carry on from the last "
         "checkpoint. If it was only slow, raise `parallel.timeout` and `parallel.heartbeat`."
     )
@@ -54,12 +59,13 @@ class Watchdog:
     def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int) -> None:
         self._store, self._rank, self._next, self._node = store, rank, (rank + 1) % size, rank - local_rank
         self._size = size
+        self._store_is_the_firsts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._first: dict[str, Any] | None = None  # the launch's first error, once it has been read
         self._limit: float | None = None  # of silence, in seconds; None while it rests
         self._on_abort: Callable[[bool], None] | None = None
         self._silence = 0.0
         self._own: dict[str, Any] | None = None  # the error that this process is showing
-        self._ending = threading.Lock()
+        self._ending = threading.RLock()
         self._closed = threading.Event()
         self._listener = threading.Thread(target=self._listen, name="lehr-listener", daemon=True)
         self._listener.start()
@@ -84,7 +90,8 @@ class Watchdog:
                 if not is_own or threading.current_thread() is not threading.main_thread():
                     self._end(verdict, is_own)
                 self._linger()
-                self._silence, self._own = 0.0, verdict
+                with self._ending:
+                    self._silence, self._own = 0.0, verdict
 
     def _close(self) -> None:
         """A thread that is inside torch when Python shuts down would abort the process."""
@@ -109,12 +116,17 @@ class Watchdog:
         status, message = explained(error)
         return {"rank": self._rank, "node": self._node, "status": status, "message": message}
 
+    def _verdict_without_store(self, error: BaseException) -> dict[str, Any]:
+        """Lost contact is for the node's first process to tell, unless that one went with the store."""
+        speaker = 1 if self._node == 0 and self._store_is_the_firsts else self._node
+        return self._verdict(error) | ({"rank": speaker} if isinstance(error, LostContact) else {})
+
     def _post(self, error: BaseException) -> dict[str, Any]:
         """Returns the first that was posted."""
-        own = self._verdict(error)
+        own = json.dumps(self._verdict(error))
         with suppress(dist.DistError):
-            self._take_note(self._store.compare_set("lehr/failure", "", json.dumps(own)))
-        return self._first or own
+            self._take_note(self._store.compare_set("lehr/failure", "", own))
+        return self._first or self._verdict_without_store(error)
 
     def _listen(self) -> None:
         heard = None
@@ -127,7 +139,7 @@ class Watchdog:
                     self._take_note(self._store.get("lehr/failure"))
             except dist.DistError as error:
                 if self._limit and not self._first:
-                    self._end(self._verdict(lost_contact(error)), is_own=self._rank == self._node)
+                    self._end_unless_showing(self._verdict_without_store(lost_contact(error)))
                 self._closed.set()
             if self._first and self._first["rank"] != self._rank:
                 self._end(self._first)
@@ -149,7 +161,12 @@ class Watchdog:
                 )
                 posting.start()
                 posting.join(2)
-                verdict = posted[0] if posted else self._verdict(error)
+                self._end_unless_showing(posted[0] if posted else self._verdict(error))
+
+    def _end_unless_showing(self, verdict: dict[str, Any]) -> None:
+        """The main thread may have met the same trouble a moment before."""
+        with self._ending:
+            if self._own is None:
                 self._end(verdict, is_own=verdict["rank"] == self._rank)
 
     def _end(self, verdict: dict[str, Any], is_own: bool = False) -> NoReturn:
