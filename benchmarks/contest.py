@@ -23,6 +23,7 @@ from lehr.resolve.resolver import resolve
 
 WARM_STEPS = 3  # left out of the speed on both sides
 SCORED_ROWS = 128
+WIDE = 512  # from here on products fill the peer's step: at width 640, fp32 makes 0.7 of bf16's tokens/s
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,17 @@ class Contest:
         return Measured(speed, result["device_peak"] or done.peak_bytes, done.seconds)
 
     def fastest_peer(
-        self, steps: int, compilations: tuple[int, ...] = (0, 1), may_narrow: bool = True
+        self,
+        steps: int,
+        compilations: tuple[int, ...] = (0, 1),
+        may_narrow: bool = True,
+        sizes: list[int] | None = None,
     ) -> dict[str, int]:
-        """Emulated bf16 is not tried, as it is a hundred times slower; nor is fp32 on a GPU that has bf16."""
+        """Emulated bf16 is not tried, as it is a hundred times slower; nor is fp32 where bf16 clearly wins."""
         rows, has_bf16 = self.phase.rows_per_step, self.job.hardware.has_bf16 and may_narrow
         on_cpu = self.device == "cpu"
-        precisions = {0, int(has_bf16)} if on_cpu else {int(has_bf16)}
-        sizes = [rows] if on_cpu else [size for size in (8, 16, 32) if rows % size == 0] or [rows]
+        precisions = {0, int(has_bf16)} if on_cpu and self.job.spec.hidden_size < WIDE else {int(has_bf16)}
+        sizes = sizes or [size for size in (8, 16, 32) if rows % size == 0 and not on_cpu] or [rows]
         speeds = []
         for compiled, bf16, size in product(compilations, precisions, sizes):
             setting = {"compile": compiled, "bf16": bf16, "micro-batch": size}

@@ -132,3 +132,21 @@ def test_passes_that_wait_together_share_one_gradient_of_the_head():
         waiting, lambda x, weight: head.plain_head_loss(x, weight, labels), [hidden, torch.randn(11, 8)]
     )
     assert not pending
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_wide_head_goes_in_fewer_chunks_to_the_same_loss(monkeypatch, dtype):
+    monkeypatch.setattr(head, "CPU_CHUNK", 1)
+    labels, chunks = torch.randint(101, (700,)), []
+
+    def loss_of(logits, *rest):
+        chunks.append(len(logits))
+        return head.chunk_loss(logits, *rest)
+
+    assert_twins(
+        lambda hidden, weight: head.head_loss(hidden, weight, labels, dtype, loss_of),
+        lambda hidden, weight: head.plain_head_loss(hidden, weight, labels),
+        [torch.randn(700, 330), torch.randn(101, 330) / 18],
+        TOLERANCES[dtype],
+    )
+    assert chunks == [320, 320, 60]

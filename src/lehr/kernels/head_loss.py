@@ -70,8 +70,10 @@ def z_terms(z_loss: ZLoss, total: Tensor, largest: Tensor) -> tuple[Tensor, Tens
     return z_loss.weight * z.square(), 1 + 2 * z_loss.weight * z
 
 
-def chunk_rows(vocab_size: int, device_type: str) -> int:
-    return max(MIN_CHUNK_ROWS, (CPU_CHUNK if device_type == "cpu" else GPU_CHUNK) // vocab_size // 64 * 64)
+def chunk_rows(vocab_size: int, device_type: str, width: int = 0) -> int:
+    """Each chunk goes over the whole table, so on a CPU its logits may be as many as the table's weights."""
+    rows = max(CPU_CHUNK // vocab_size, width) if device_type == "cpu" else GPU_CHUNK // vocab_size
+    return max(MIN_CHUNK_ROWS, rows // 64 * 64)
 
 
 def head_loss(
@@ -96,7 +98,7 @@ def head_loss(
         weight = torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
-    rows = min(len(hidden), rows_per_chunk or chunk_rows(len(weight), hidden.device.type))
+    rows = min(len(hidden), rows_per_chunk or chunk_rows(len(weight), hidden.device.type, weight.shape[1]))
     total, losses = _HeadLoss.apply(
         hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows), pending
     )

@@ -20,6 +20,7 @@ from lehr.optim.muon import Muon
 from lehr.optim.sgd import SGD
 
 MAX_STACK_ELEMENTS = 2**27  # bounds the working memory of one Muon stack
+CPU_STACK_ELEMENTS = 2**22  # a larger one leaves the cache, and is faulted in afresh at every step
 
 
 class Verdict(NamedTuple):
@@ -47,7 +48,8 @@ class Optimizer:
         device: torch.device | None = None,
     ) -> None:
         self.parameters, self.clip = parameters, settings.clip
-        self.guard = Guard(skip_spikes, device or next(iter(parameters.values())).device)
+        device = device or next(iter(parameters.values())).device
+        self.guard = Guard(skip_spikes, device)
         matrices: dict[str, list[str]] = defaultdict(list)
         for name in parameters:
             matrices[treatments[name].joined or name].append(name)
@@ -59,7 +61,7 @@ class Optimizer:
         self.groups: list[tuple[float, AdamW | Muon | SGD]] = []
         for (treatment, forms), stack in alike.items():
             elements = sum(math.prod(form.shape) for form in forms)
-            size = max(1, MAX_STACK_ELEMENTS // elements) if forms else len(stack)
+            size = max(1, stack_elements(device.type) // elements) if forms else len(stack)
             for start in range(0, len(stack), size):
                 members = {name: parameters[name] for names in stack[start : start + size] for name in names}
                 self.groups.append((treatment.multiple, _group(members, forms, treatment, settings, dtype)))
@@ -96,6 +98,10 @@ class Optimizer:
         self.guard.forget_losses()
         for tensor in self.state().values() if reset else ():
             tensor.zero_()
+
+
+def stack_elements(device_type: str) -> int:
+    return min(MAX_STACK_ELEMENTS, CPU_STACK_ELEMENTS) if device_type == "cpu" else MAX_STACK_ELEMENTS
 
 
 def _group(

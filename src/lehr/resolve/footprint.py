@@ -16,7 +16,7 @@ from lehr.config.treatment import treatments_in
 from lehr.config.values import Duration
 from lehr.kernels.delta_rule import CHUNK
 from lehr.kernels.head_loss import chunk_rows
-from lehr.optim.optimizer import MAX_STACK_ELEMENTS
+from lehr.optim.optimizer import MAX_STACK_ELEMENTS, stack_elements
 from lehr.parallel.hardware import Hardware
 from lehr.parallel.lanes import lanes_of
 
@@ -142,7 +142,8 @@ class Footprint:
     def _head(self, mesh: Mesh, tokens: float) -> float:
         """One chunk of logits, and the head's gradient."""
         vocabulary, item, kind = self._spec.vocab_size // mesh.tensor, self._item, self._hardware.kind
-        logits = min(tokens * mesh.tensor, chunk_rows(vocabulary, kind)) * vocabulary
+        rows = chunk_rows(vocabulary, kind, self._spec.hidden_size * (mesh.size == 1))
+        logits = min(tokens * mesh.tensor, rows) * vocabulary
         each = item if kind == "cpu" and mesh.tensor == 1 else 2 * item if self._run.compile else item + 17
         return logits * each + 8 * vocabulary * self._spec.hidden_size
 
@@ -158,7 +159,8 @@ class Footprint:
     def _muon(self, mesh: Mesh, device: _Device) -> float:
         elements = device.blocks.muon
         if mesh.size == 1 or not elements:
-            return 16 * self._stack * bool(elements)
+            stack = max(self._largest, min(self._stack, stack_elements(self._hardware.kind)))
+            return 16 * stack * bool(elements)
         owned = min(self._stack, elements * mesh.tensor / mesh.stride("pipeline"))
         return (8 + 2 * self._item) * elements / mesh.count(*SHARDING) + 20 * max(owned, self._largest)
 
