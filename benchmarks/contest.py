@@ -77,7 +77,7 @@ class Contest:
         may_narrow: bool = True,
         sizes: list[int] | None = None,
     ) -> dict[str, int]:
-        """Emulated bf16 is not tried, as it is a hundred times slower; nor is fp32 where bf16 clearly wins."""
+        """Emulated bf16, a hundred times slower, is not tried; nor is fp32 where bf16 clearly wins."""
         rows, has_bf16 = self.phase.rows_per_step, self.job.hardware.has_bf16 and may_narrow
         on_cpu = self.device == "cpu"
         precisions = {0, int(has_bf16)} if on_cpu and self.job.spec.hidden_size < WIDE else {int(has_bf16)}
