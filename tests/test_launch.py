@@ -44,6 +44,7 @@ def worker(launcher, rank):
     return next(child for child in children if child.environ().get("RANK") == str(rank))
 
 
+@pytest.mark.slow
 def test_nproc_passes_on_a_signal_and_the_result(space):
     launcher = space.start("train", "run.yaml", "--nproc", 2, "phases.0.steps=100000", "--json")
     wait_for(space.steps_logged, launcher)
@@ -235,13 +236,17 @@ def without_a_launcher(size):
 
 
 @pytest.mark.slow
-def test_when_the_process_with_the_store_is_killed_one_other_says_so(space):
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+def test_when_the_process_with_the_store_is_lost_one_other_says_so(space, fate):
     shared = without_a_launcher(3)
-    words = "train", "run.yaml", "phases.0.steps=100000"
+    words = "train", "run.yaml", "phases.0.steps=100000", "parallel.heartbeat=10s"
     first, *others = (space.start(*words, env=shared | {"RANK": rank}) for rank in "012")
-    wait_for(space.steps_logged, first)
-    first.kill()
-    said = [other.communicate(timeout=60)[1].count("Lost contact") for other in others]
+    try:
+        wait_for(space.steps_logged, first)
+        first.send_signal(signal.Signals[fate])
+        said = [other.communicate(timeout=60)[1].count("Lost contact") for other in others]
+    finally:
+        first.kill()
     assert said == [1, 0] and [other.returncode for other in others] == [1, 1]
 
 

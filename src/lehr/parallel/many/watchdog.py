@@ -161,7 +161,7 @@ class Watchdog:
                 )
                 posting.start()
                 posting.join(2)
-                self._end_unless_showing(posted[0] if posted else self._verdict(error))
+                self._end_unless_showing(posted[0] if posted else self._verdict_without_store(error))
 
     def _end_unless_showing(self, verdict: dict[str, Any]) -> None:
         """The main thread may have met the same trouble a moment before."""
