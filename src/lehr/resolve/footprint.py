@@ -142,7 +142,7 @@ class Footprint:
     def _head(self, mesh: Mesh, tokens: float) -> float:
         """One chunk of logits, and the head's gradient."""
         vocabulary, item, kind = self._spec.vocab_size // mesh.tensor, self._item, self._hardware.kind
-        rows = chunk_rows(vocabulary, kind, self._spec.hidden_size * (mesh.size == 1))
+        rows = chunk_rows(vocabulary, kind, self._spec.hidden_size)
         logits = min(tokens * mesh.tensor, rows) * vocabulary
         each = item if kind == "cpu" and mesh.tensor == 1 else 2 * item if self._run.compile else item + 17
         return logits * each + 8 * vocabulary * self._spec.hidden_size

@@ -50,7 +50,8 @@ class MeshScorer(Scorer):
         data = "replicate", "shard"
         self.share = Share(self.mesh.index(groups.rank, *data), self.mesh.count(*data))
         tensor, vocabulary = split.tensor, model.spec.vocab_size
-        self._chunk_rows = chunk_rows(-(-vocabulary // tensor.size), device.type)  # the same on all devices
+        widest = -(-vocabulary // tensor.size)  # all devices must cut the same chunks
+        self._chunk_rows = chunk_rows(widest, device.type, model.spec.hidden_size)
         if tensor.size > 1:
             first = cut(vocabulary, tensor.index, tensor.size).start
             self.chunk_loss = VocabularyLoss(tensor, first)
