@@ -216,6 +216,7 @@ def test_a_save_is_whole_before_the_next_step(space):
     assert not lehr.load_run("checkpoint/lehr").checkpoint.background
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(space):
     write_mal(DROPPING)
     flags = "-d short.jsonl -d data.jsonl --max-steps 40 --checkpoint-every 3 --warmup-steps 2"

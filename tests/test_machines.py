@@ -29,6 +29,7 @@ assert not torch.distributed.is_available()
 """
 
 
+@pytest.mark.slow
 def test_all_works_without_a_compiler_distributed_or_transformers(space):
     def run(*arguments):
         return space.process(*arguments, prelude=BARE, env={"CXX": "absent-compiler", "PATH": ""})
@@ -41,6 +42,7 @@ def test_all_works_without_a_compiler_distributed_or_transformers(space):
     space.assert_same_run("out", "usual")
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_costs_one_notice(space):
     space.train("output=usual")
     env = {"CXX": "absent-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").absolute())}
@@ -90,6 +92,7 @@ def test_compilation_is_chosen_where_it_pays(space, bf16_cpu):
     assert space.json("plan", "run.yaml", long, "device=cpu")["compile"] is False
 
 
+@pytest.mark.slow
 def test_any_text_trains_and_prints_in_any_locale(space):
     write_jsonl("data.jsonl", ["玻璃在窑里慢慢冷却 🔥"] * 300)
     Path("run.yaml").write_text(Path("run.yaml").read_text() + "# 窑\n", encoding="utf-8")
@@ -245,6 +248,7 @@ def test_no_value_is_read_by_the_host_in_a_step(space, optimizer):
     assert not {"_local_scalar_dense", "nonzero", "is_nonzero", "item", "equal", "masked_select"} & set(calls)
 
 
+@pytest.mark.slow
 def test_the_demo_trains_and_shows_samples(space):
     result = space.json("demo", "phases.0.steps=3", "tokenizer=bytes", "device=cpu")
     assert result["samples"][0].startswith("def read_file")

@@ -147,6 +147,7 @@ def test_a_run_follows_the_portable_one_and_resumes_exactly(space, bf16_cpu, cal
     assert space.column("loss", "recomputed") == pytest.approx(space.column("loss"), rel=tolerance)
 
 
+@pytest.mark.slow
 def test_they_are_chosen_for_a_real_step_and_a_missing_compiler_costs_one_notice(space):
     space.write(model="5m", tokens_per_step=256, phases=[{"steps": 1, "seq_len": 64}], eval="off")
     space.train()

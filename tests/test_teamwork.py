@@ -233,6 +233,7 @@ def prepare_slowly(rank):
     before(Preparer, "store", lambda *_: (ranks.note(rank), time.sleep(3)))
 
 
+@pytest.mark.slow
 def test_preparation_may_outlast_every_timeout_and_nodes_may_have_their_own_caches(space):
     space.write(tokenizer={"train": 300}, parallel={"timeout": "2s", "heartbeat": "2s"})
     result = Launch(4, "train", "run.yaml", "--stop-after", 1, plant=prepare_slowly, nodes=2).finish()

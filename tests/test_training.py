@@ -241,6 +241,7 @@ def test_tensorboard_shows_each_step_once(space):
     assert [event.step for event in events.Scalars("eval_loss/data")] == [8]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_metrics(space):
     pytest.importorskip("wandb")
     settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CACHE_DIR": "wandb-cache"}
