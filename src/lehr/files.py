@@ -1,5 +1,6 @@
 """Small files and whole folders on disk. What is written here appears whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -146,4 +147,18 @@ def explaining_write(path: Path) -> Iterator[None]:
         raise Failure(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
             "Make room or mend the cause, then run the same command again."
+        ) from None
+
+
+@contextmanager
+def explaining_map(path: Path) -> Iterator[None]:
+    """A map counts whole against the address space, which job schedulers often limit."""
+    try:
+        yield
+    except (OSError, MemoryError, RuntimeError) as error:  # from Python, safetensors and torch
+        if os.strerror(errno.ENOMEM) not in str(error):
+            raise
+        raise Refusal(
+            f"Cannot map {path} ({path.stat().st_size / 1e6:,.0f} MB) into memory, most likely for a limit "
+            "on the address space. Raise it with `ulimit -v`, or in the job's settings."
         ) from None

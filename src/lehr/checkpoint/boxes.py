@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from lehr.config.sharding import Box, extent
 from lehr.errors import Refusal
+from lehr.files import explaining_map
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +30,7 @@ class Boxes:
         self._folder = paths[0].parent
         self._stored: dict[str, list[tuple[Path, Box]]] = defaultdict(list)
         for path in paths:
-            with safe_open(path, "pt") as file:
+            with explaining_map(path), safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 for name in file.keys():  # noqa: SIM118, not a mapping
                     shape = file.get_slice(name).get_shape()
@@ -46,7 +47,7 @@ class Boxes:
                 for one, other in zip(wanted, stored, strict=True)
             )
             if all(size > 0 for size in extent(both)):
-                with safe_open(path, "pt") as file:
+                with explaining_map(path), safe_open(path, "pt") as file:
                     into[_within(both, wanted)] = file.get_tensor(name)[_within(both, stored)]
                 filled += math.prod(extent(both))
         if filled != into.numel():

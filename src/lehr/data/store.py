@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lehr.errors import Refusal
-from lehr.files import check_format, read_json, write_json
+from lehr.files import check_format, explaining_map, read_json, write_json
 
 FORMAT = 1
 DOCUMENT = np.dtype([("end", "<i8"), ("line", "<i8"), ("file", "<u4"), ("bucket", "<u2")])
@@ -70,9 +70,8 @@ class Store:
     def map(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and documents. Each map holds a file open for as long as it lives."""
         manifest = self.manifest
-        tokens = np.memmap(self.folder / "tokens.bin", manifest.dtype, "r", shape=manifest.tokens)
-        documents = np.memmap(self.folder / "documents.bin", DOCUMENT, "r", shape=manifest.documents)
-        return tokens.view(np.ndarray), documents.view(np.ndarray)
+        tokens = _mapped(self.folder / "tokens.bin", manifest.dtype, manifest.tokens)
+        return tokens, _mapped(self.folder / "documents.bin", DOCUMENT, manifest.documents)
 
     def leading(self, documents: int) -> "Store":
         """With only so many of its first documents."""
@@ -88,4 +87,9 @@ class Store:
         return Store(self.folder, replace(manifest, **sizes), self.file_labels)  # type: ignore[arg-type]
 
     def map_answers(self) -> np.ndarray:
-        return np.memmap(self.folder / "answers.bin", bool, "r", shape=self.manifest.tokens).view(np.ndarray)
+        return _mapped(self.folder / "answers.bin", "bool", self.manifest.tokens)
+
+
+def _mapped(path: Path, dtype: str | np.dtype, count: int) -> np.ndarray:
+    with explaining_map(path):
+        return np.memmap(path, dtype, "r", shape=count).view(np.ndarray)

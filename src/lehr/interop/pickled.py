@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from lehr.errors import Refusal
+from lehr.files import explaining_map
 
 
 def load_plain(path: Path) -> Any:
     """Tensors stay on disk until they are read."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), explaining_map(path):
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Refusal:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         if asked := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise Refusal(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
+from lehr.files import explaining_map
 from lehr.interop.names import Renames, renamed
 
 _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -22,7 +23,9 @@ _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 @contextmanager
 def reading(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, "pt") as file:
+        with explaining_map(path):
+            opened = safe_open(path, "pt")
+        with opened as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise Refusal(f"Cannot read {path} as safetensors: {error}. Download or copy it again.") from None

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lehr.errors import Refusal
+from lehr.files import explaining_map
 
 NO_STARTS = np.zeros(0, np.int64)
 HELD_BYTES = 2**22
@@ -39,7 +40,7 @@ class Mapped:
 @lru_cache(maxsize=64)
 def _map_of(file: Mapped) -> mmap.mmap:
     try:
-        with file.path.open("rb") as opened:
+        with file.path.open("rb") as opened, explaining_map(file.path):
             return mmap.mmap(opened.fileno(), file.size, access=mmap.ACCESS_READ)
     except ValueError:
         raise file.refusal("has become shorter since it was opened") from None

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from lehr.config import ModelSpec
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
-from lehr.files import explaining_write, write_json, write_text, writing_folder
+from lehr.files import explaining_map, explaining_write, write_json, write_text, writing_folder
 from lehr.interop.hermes.config import to_config
 from lehr.interop.hermes.definition import is_hermes_config, read_definition
 from lehr.interop.hermes.tree import Node, Text, parse_json
@@ -30,7 +30,7 @@ END_TOKENS = ("<eos>", "<|endoftext|>", "</s>", "<|end_of_text|>", "<|eot_id|>")
 def notes_of(weights: Path) -> dict[str, Any]:
     """What lehr has put into the file's header: `config`, `context_length` and `packing`."""
     try:
-        with safe_open(weights, "numpy") as file:
+        with explaining_map(weights), safe_open(weights, "numpy") as file:
             notes = (file.metadata() or {}).get("lehr")
     except (SafetensorError, OSError) as error:
         raise Refusal(
