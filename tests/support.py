@@ -70,6 +70,14 @@ def assert_twins(fast, plain, inputs, tolerance=2e-5):
         assert_close(ours, theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
 
 
+def assert_close_gradients(model, expected):
+    """Rounding goes with the largest entry of a tensor: in fp32 it reaches about 1e-4 of that."""
+    found = {name: weight.grad for name, weight in model.named_parameters()}
+    assert found.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).abs().max() <= 3e-4 * gradient.abs().max(), name
+
+
 class largest_tensor(TorchDispatchMode):
     size = 0
 

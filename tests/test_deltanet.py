@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
-from support import QWEN3_5, assert_same_tensors, assert_twins, random_model
+from support import QWEN3_5, assert_close_gradients, assert_same_tensors, assert_twins, random_model
 from test_export import assert_equal_logits, load_strictly
 from test_families import save_theirs, stored
 from torch.testing import assert_close
@@ -54,8 +54,7 @@ def test_logits_and_gradients_equal_transformerss():
     for weight in theirs.parameters():
         weight.data = weight.grad
     theirs.save_pretrained("gradients")
-    found = {name: weight.grad for name, weight in ours.named_parameters()}
-    assert_close(found, dict(read_weights(Path("gradients"), ours.spec)), rtol=1e-3, atol=1e-6)
+    assert_close_gradients(ours, dict(read_weights(Path("gradients"), ours.spec)))
 
 
 def test_the_keys_size_the_mixer():

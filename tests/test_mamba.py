@@ -11,7 +11,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 import yaml
-from support import HYBRID, MAMBA, assert_same_tensors, assert_twins, largest_tensor, random_model
+from support import (
+    HYBRID,
+    MAMBA,
+    assert_close_gradients,
+    assert_same_tensors,
+    assert_twins,
+    largest_tensor,
+    random_model,
+)
 from test_optimizer import LOSS, build, give_gradients
 from torch.testing import assert_close
 
@@ -83,9 +91,7 @@ def test_logits_and_gradients_equal_transformerss(tied):
         weight.data = weight.grad
     theirs.save_pretrained("gradients")
     expected = dict(read_weights(Path("gradients"), ours.spec))
-    assert_close(
-        {name: weight.grad for name, weight in ours.named_parameters()}, expected, rtol=1e-3, atol=1e-6
-    )
+    assert_close_gradients(ours, expected)
 
 
 def test_generation_keeps_a_state_of_constant_size():
