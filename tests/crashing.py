@@ -5,6 +5,7 @@ Forking from a process that has only imported torch makes a launch cost millisec
 copy of the folder `start`, and resumes once; `crashing.py random` kills one run at seeded moments.
 """
 
+import itertools
 import os
 import random
 import shutil
@@ -12,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import tensorboardX  # noqa: F401, imported once for all children
@@ -50,18 +52,21 @@ def die_at_call(number):
         setattr(os, name, counted(getattr(os, name)))
 
 
-def die_soon(seconds, after_first_step):
-    timer = threading.Timer(seconds, die)
+def die_soon(steps, seconds):
+    """That long after that many steps, and three steps later at the latest, whatever the machine's speed."""
+    timer, logged = threading.Timer(seconds, die), itertools.count(1)
     write = lehr.training.journal.Journal.write
 
-    def starting(*arguments):
-        lehr.training.journal.Journal.write = write
-        timer.start()
+    def counted(*arguments):
         write(*arguments)
+        done = next(logged)
+        if done == steps:
+            timer.start()
+        elif done == steps + 3:
+            die()
 
-    if after_first_step:
-        lehr.training.journal.Journal.write = starting
-    else:
+    lehr.training.journal.Journal.write = counted
+    if steps == 0:
         timer.start()
 
 
@@ -80,13 +85,16 @@ def kill_at_random():
     started = time.monotonic()
     os.environ["LEHR_CACHE"] = "cache-unbroken"
     assert launch("unbroken")
-    # The moments scale with this machine's speed, so that a run takes about 100 kills on any.
-    pause = (time.monotonic() - started) / 60
+    step_seconds = (time.monotonic() - started) / len(Path("unbroken/metrics.jsonl").read_text().splitlines())
     os.environ["LEHR_CACHE"] = "cache-killed"
     while True:
-        in_set_up = kills < 12 or rng.random() < 0.2
-        seconds = rng.uniform(0, pause * (4 if in_set_up else 1.5))
-        if launch("killed", lambda seconds=seconds, in_set_up=in_set_up: die_soon(seconds, not in_set_up)):
+        if not Path("killed/metrics.jsonl").exists():  # ever later, through tokenizing and the first start
+            steps, seconds = 0, step_seconds * (kills + 1)
+        elif rng.random() < 0.2:  # in resuming
+            steps, seconds = 0, step_seconds * rng.uniform(0, 15)
+        else:  # a launch gains 17 steps at most
+            steps, seconds = rng.randint(8, 14), step_seconds * rng.uniform(0, 2)
+        if launch("killed", partial(die_soon, steps, seconds)):
             break
         kills += 1
         assert kills < 1000
