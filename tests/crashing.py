@@ -22,6 +22,7 @@ import torch.fx.experimental.symbolic_shapes  # noqa: F401, likewise
 import lehr.training.journal
 from lehr.cli import main
 from lehr.data import build
+from lehr.report.metrics import count_lines
 
 
 def die():
@@ -85,7 +86,7 @@ def kill_at_random():
     started = time.monotonic()
     os.environ["LEHR_CACHE"] = "cache-unbroken"
     assert launch("unbroken")
-    step_seconds = (time.monotonic() - started) / len(Path("unbroken/metrics.jsonl").read_text().splitlines())
+    step_seconds = (time.monotonic() - started) / count_lines(Path("unbroken/metrics.jsonl"))
     os.environ["LEHR_CACHE"] = "cache-killed"
     while True:
         if not Path("killed/metrics.jsonl").exists():  # ever later, through tokenizing and the first start
