@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import lehr
 from lehr.data.batches import evaluation_batches
-from lehr.interop.hf_config import to_config
+from lehr.formats.hf_config import to_config
 from lehr.kernels import products
 from lehr.resolve.resolver import resolve
 

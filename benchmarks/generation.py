@@ -13,7 +13,7 @@ from harness import launch, scratch, spread, synthetic_run
 from transformers import AutoModelForCausalLM
 
 from lehr.generation import Sampling, generate_ids
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 MODELS = {
     "5m": "5m",

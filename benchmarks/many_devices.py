@@ -23,8 +23,8 @@ import torch.distributed as dist
 from harness import launch, read_metrics, scratch, spread, synthetic_run
 
 import lehr
+from lehr.hardware import peak_memory
 from lehr.optim import Optimizer
-from lehr.parallel.hardware import peak_memory
 
 WARM_STEPS = 2
 BENCH_5M = {"model": "5m", "tokens_per_step": 4096, "phases": [{"steps": 300, "seq_len": 256}]}
@@ -97,11 +97,11 @@ def trace(layout: str, rank: int = 511) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from torch.utils.flop_counter import FlopCounterMode
 
-    from lehr.data.batches import Batch
+    from lehr.data.batch import Batch
+    from lehr.distributed.axes import Groups
+    from lehr.distributed.engine import MeshEngine
+    from lehr.distributed.team import Team
     from lehr.kernels.head_loss import chunk_loss
-    from lehr.parallel.many.axes import Groups
-    from lehr.parallel.many.engine import MeshEngine
-    from lehr.parallel.team import Team
     from lehr.resolve.outline import outlined
 
     asked = lehr.load_run(

@@ -20,7 +20,7 @@ def observe(arguments: list[str]) -> None:
 
     imported, spans = time.perf_counter(), []
     from lehr.cli import main
-    from lehr.parallel.engine import Engine
+    from lehr.engine.engine import Engine
 
     def timed(*inputs: object) -> object:
         began, result = time.perf_counter(), step(*inputs)

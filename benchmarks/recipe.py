@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness import launch, read_metrics, scratch
 
-from lehr.parallel.hardware import core_count
+from lehr.hardware import core_count
 
 
 def held_out_loss(run: Path, settings: list[str]) -> float:

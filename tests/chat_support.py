@@ -8,7 +8,7 @@ import tokenizers
 from support import random_model, sentences
 
 from lehr.data.tokenizer import Tokenizer, byte_definition
-from lehr.interop import hf_weights
+from lehr.formats import hf_weights
 
 SPECIAL = ("<|im_start|>", "<|im_end|>", "<s>", "<|head|>", "<|/head|>", "<|eot_id|>")
 TEMPLATES = {

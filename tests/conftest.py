@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import Workspace
 
-from lehr.parallel import hardware
+from lehr import hardware
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -6,7 +6,7 @@ from pathlib import Path
 import hermes_oracle
 from safetensors.torch import save_file
 
-from lehr.interop.hermes.definition import read_definition
+from lehr.compat.hermes.definition import read_definition
 
 HYBRID = """
 ffn narrow { hidden_dim: 24 }

@@ -22,7 +22,13 @@ from lehr.cli import main
 needs_ranks = pytest.mark.skipif(
     sys.platform != "linux" or not dist.is_available(), reason="forks after importing torch.distributed"
 )
-PRELOADED = ["ranks", "tensorboardX", "lehr.training", "lehr.parallel.many.engine", "lehr.parallel.many.team"]
+PRELOADED = [
+    "ranks",
+    "tensorboardX",
+    "lehr.training",
+    "lehr.distributed.engine",
+    "lehr.distributed.processes",
+]
 
 
 def _be_rank(environment, arguments, plant, logs):

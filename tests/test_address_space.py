@@ -10,11 +10,11 @@ import torch
 
 from lehr import Refusal
 from lehr.checkpoint.boxes import Boxes
+from lehr.compat.hermes.saved import notes_of
 from lehr.data.store import Manifest, Store
 from lehr.data.tokens.file import Mapped
-from lehr.interop.hermes.saved import notes_of
-from lehr.interop.pickled import load_plain
-from lehr.interop.tensors import reading
+from lehr.formats.pickled import load_plain
+from lehr.formats.tensors import reading
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on the address space")
 SIZE = 2**31

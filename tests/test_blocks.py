@@ -9,15 +9,15 @@ import yaml
 from support import HYBRID, TINY, random_model
 from torch.nn.attention.flex_attention import create_mask
 
-from lehr.config.blocks import AttentionSpec
 from lehr.config.model import Model
 from lehr.config.run import Kernels
+from lehr.engine.scorer import Scorer
 from lehr.kernels import masks
 from lehr.kernels.dropout import dropout, subkeys
+from lehr.kernels.trials import fastest_attention
 from lehr.model import Layout, Transformer, initialise
-from lehr.parallel.scorer import Scorer
-from lehr.parallel.trials import fastest_attention
 from lehr.resolve import resolver
+from lehr.spec.attention import AttentionSpec
 
 DROPOUTS = {"dropout": 0.1, "attention_dropout": 0.2, "ffn_dropout": 0.1, "embedding_dropout": 0.1}
 

@@ -12,9 +12,9 @@ from test_export import assert_equal_logits, load_strictly
 from test_families import save_theirs, stored
 from torch.testing import assert_close
 
-from lehr.interop.hf_weights import read_weights
+from lehr.formats.hf_weights import read_weights
 from lehr.kernels.delta_rule import delta_rule, plain_delta_rule
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -15,7 +15,7 @@ from test_nanotron import CONFIG
 import lehr
 from lehr.config import dump_run
 from lehr.config.reference import json_schema
-from lehr.interop import hf_hub
+from lehr.formats import hf_hub
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = {"laptop": 5e6, "hybrid": 54e6, "chat": 135e6, "gpt2": 124e6, "hanse-100m": 99e6, "cluster-8b": 8e9}

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lehr import Refusal
 from lehr.data.tokenizer import Tokenizer, byte_definition
+from lehr.formats import hf_hub, hf_weights
 from lehr.generation import Sampling, generate, pick
-from lehr.interop import hf_hub, hf_weights
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 BYTES = Tokenizer.parse(byte_definition())
 VARIANTS = [

@@ -11,8 +11,8 @@ from support import TINY, assert_same_tensors
 from test_export import BYTES, assert_equal_logits, load_strictly
 
 from lehr import Refusal
-from lehr.interop import hf_hub
-from lehr.resolve.saved import SavedModel
+from lehr.formats import hf_hub
+from lehr.saved import SavedModel
 
 DENSE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = DENSE | {"num_key_value_heads": 2}

@@ -17,8 +17,8 @@ from test_resume import THREE_PHASES
 
 from lehr.checkpoint import checkpoint
 from lehr.data import prepare
-from lehr.parallel.engine import Engine
-from lehr.parallel.scorer import Scorer
+from lehr.engine.engine import Engine
+from lehr.engine.scorer import Scorer
 from lehr.training import exports, stopping
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

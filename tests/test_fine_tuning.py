@@ -14,7 +14,7 @@ from test_export import assert_equal_logits, load_strictly
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 
 @pytest.fixture(autouse=True)

@@ -14,11 +14,11 @@ from support import EOS, MAMBA, TINY, assert_same_tensors, sentences, snapshot, 
 from torch.testing import assert_close
 
 import lehr
+from lehr.compat.hermes.recipe import Flags, to_settings
 from lehr.config import Plan, run_from_mapping
 from lehr.config.model import Model
 from lehr.data.tokenizer import Tokenizer, byte_definition
-from lehr.interop.hermes.recipe import Flags, to_settings
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 COMMAND = (
     "hermes train --config model.mal -t bytes.json --seq-len 16 -b 2 --grad-accum 2 device=cpu precision=fp32"

@@ -18,8 +18,8 @@ from ranks import needs_ranks
 from support import REPOSITORY, wait_for
 
 import lehr
+from lehr import hardware
 from lehr.cli.launch import usual_processes
-from lehr.parallel import hardware
 
 pytestmark = needs_ranks
 TORCHRUN = sys.executable, "-m", "torch.distributed.run"
@@ -253,7 +253,7 @@ def test_when_the_process_with_the_store_is_lost_one_other_says_so(space, fate):
 @pytest.mark.slow
 def test_the_process_with_the_store_stays_until_the_others_have_read_its_error(space):
     shared = without_a_launcher(2)
-    slow_to_look = "from lehr.parallel.many import watchdog; watchdog.BEAT_SECONDS = 3\n"
+    slow_to_look = "from lehr.distributed import watchdog; watchdog.BEAT_SECONDS = 3\n"
     slow_to_look += "import time, lehr.cli.commands as c; c.train = lambda arguments: time.sleep(60)"
     first = space.start("train", "run.yaml", "sede=1", env=shared | {"RANK": "0"})
     second = space.start("train", "run.yaml", prelude=slow_to_look, env=shared | {"RANK": "1"})

@@ -13,9 +13,9 @@ import yaml
 from support import write_jsonl
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lehr import hardware
+from lehr.engine.scorer import Scorer
 from lehr.kernels.head_loss import chunk_loss
-from lehr.parallel import hardware
-from lehr.parallel.scorer import Scorer
 from lehr.report.progress import Curve
 from lehr.resolve import resolver
 
@@ -56,7 +56,7 @@ def test_a_missing_compiler_costs_one_notice(space):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_compiled_run_follows_the_plain_one_and_resumes_exactly(space, precision):
     space.write(isolate_documents=True, eval={"every": 2, "tokens": 256}, precision=precision)
-    prelude = "import lehr.parallel.hardware as h; h.cpu_has_bf16 = lambda: True"
+    prelude = "import lehr.hardware as h; h.cpu_has_bf16 = lambda: True"
     for arguments in (["compile=false", "output=plain"], ["output=unbroken"], ["--stop-after", 3], []):
         result = space.process("train", "run.yaml", "compile=true", *arguments, prelude=prelude)
         assert "does not work" not in result.err
@@ -182,7 +182,7 @@ def test_a_gpus_memory_decides_the_micro_batch(space, monkeypatch):
 def test_running_out_of_memory_shrinks_an_open_micro_batch_and_explains_a_set_one(space, monkeypatch):
     def failing(scorer, batch):
         yield from losses(scorer, batch)
-        if scorer.rows_per_pass(32) > 1:
+        if scorer.micro_batch_rows(32) > 1:
             raise torch.OutOfMemoryError
 
     space.train("output=small", "micro_batch=1")

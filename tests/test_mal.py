@@ -10,11 +10,11 @@ from mal_samples import ALL, CLASSIC, HYBRID, ODD, write_mal
 from support import REPOSITORY
 
 from lehr import Refusal
+from lehr.compat.hermes.config import to_config
+from lehr.compat.hermes.definition import read_definition, to_model
 from lehr.config import run_from_mapping
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
-from lehr.interop.hermes.config import to_config
-from lehr.interop.hermes.definition import read_definition, to_model
 
 FIXTURES = REPOSITORY.parent / "shared/fixtures/mal"
 

@@ -24,11 +24,11 @@ from test_optimizer import LOSS, build, give_gradients
 from torch.testing import assert_close
 
 from lehr.config.model import Model
-from lehr.interop.hf_weights import read_weights
+from lehr.formats.hf_weights import read_weights
 from lehr.kernels import scan
 from lehr.kernels.newton_schulz import plain_orthogonalise
 from lehr.model import Transformer, initialise
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # on a CPU, through its interpreter

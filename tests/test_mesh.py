@@ -8,13 +8,13 @@ import pytest
 import torch
 from support import HYBRID, TINY, largest_tensor, random_model
 
-from lehr.config.blocks import AttentionSpec
 from lehr.config.mesh import AXES, Mesh, meshes
 from lehr.config.model import Model
 from lehr.config.sharding import Sharding, balanced_stages, misfit
-from lehr.data.batches import Share
-from lehr.parallel import trials
-from lehr.parallel.many.optimizer import Matrix, deal
+from lehr.data.batch import DataRank
+from lehr.distributed.optimizer import Matrix, deal
+from lehr.kernels import trials
+from lehr.spec.attention import AttentionSpec
 
 
 def test_the_holders_boxes_cover_every_parameter_once():
@@ -44,12 +44,16 @@ def test_groups_part_the_ranks_in_the_order_of_their_index():
 
 def test_every_row_has_one_device_and_one_pass():
     for rows, devices, most in itertools.product(range(1, 12), range(1, 6), range(1, 5)):
-        dealt = [Share(index, devices).of(rows) for index in range(devices)]
-        assert sorted(row for own, _ in dealt for row in range(rows)[own]) == list(range(rows))
+        dealt = [DataRank(index, devices).rows(rows) for index in range(devices)]
+        assert sorted(row for own in dealt for row in own) == list(range(rows))
         for pipeline, schedule in [(1, "1f1b"), (3, "1f1b"), (2, "interleaved")]:
             mesh = Mesh(pipeline, shard=devices, schedule=schedule)
             count, size = mesh.passes(mesh.own_rows(rows), most)
-            assert count * size >= dealt[0][1] == mesh.own_rows(rows) and size <= most and count >= pipeline
+            assert (
+                count * size >= DataRank(0, devices).padded_size(rows) == mesh.own_rows(rows)
+                and size <= most
+                and count >= pipeline
+            )
 
 
 def test_no_other_cut_has_a_faster_slowest_stage():

@@ -6,7 +6,7 @@ from support import assert_same_tensors, random_model
 from torch.testing import assert_close
 
 from lehr.config import run
-from lehr.config.treatment import treatments
+from lehr.config.parameter_groups import treatments
 from lehr.optim import Optimizer
 from lehr.optim import optimizer as optimizer_module
 from lehr.optim.guard import Guard

@@ -12,7 +12,7 @@ import torch
 from ranks import needs_ranks
 from support import HYBRID, TINY
 
-from lehr.parallel import hardware
+from lehr import hardware
 from lehr.resolve import resolver
 from lehr.training.profile import parts_of
 

@@ -6,7 +6,7 @@ import yaml
 
 from lehr import Refusal, load_run
 from lehr.config import dump_run, run_from_mapping, run_to_mapping
-from lehr.config.values import Duration, Span, whole_number
+from lehr.values import Duration, Span, whole_number
 
 SOURCES = "sources: {a: a.txt}\n"
 

@@ -11,8 +11,8 @@ from test_families import MODELS, save_theirs, stored
 from test_sample_steps import Payload
 from torch.testing import assert_close
 
-from lehr.interop.trainer_checkpoint import TrainerCheckpoint
-from lehr.resolve.saved import SavedModel
+from lehr.formats.trainer_checkpoint import TrainerCheckpoint
+from lehr.saved import SavedModel
 
 LR = {"peak": 0.01, "warmup": 2, "decay": "cosine", "start_at_zero": True}
 

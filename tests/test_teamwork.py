@@ -18,14 +18,14 @@ from safetensors.torch import load_file
 from support import HYBRID, TINY, assert_same_tensors, snapshot, wait_for, write_jsonl
 
 import lehr
+from lehr import hardware
 from lehr.checkpoint import checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.data.hub import Unreachable
 from lehr.data.prepare import Preparer
-from lehr.parallel import hardware
-from lehr.parallel.many import optimizer, watchdog
-from lehr.parallel.many.engine import MeshEngine
-from lehr.parallel.many.scorer import MeshScorer
+from lehr.distributed import optimizer, watchdog
+from lehr.distributed.engine import MeshEngine
+from lehr.distributed.scorer import MeshScorer
 from lehr.resolve.edits import PastChanged
 from lehr.training.journal import Follower
 

@@ -32,7 +32,7 @@ from token_support import (
 
 from lehr import Refusal
 from lehr.data.tokens import sets
-from lehr.interop.preset_batches import read_preset
+from lehr.formats.preset_batches import read_preset
 
 DOCS = documents()
 SHARD = "set/00000_unshuffled.ds"

@@ -13,8 +13,10 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import lehr
-from lehr.data.batches import IGNORED, Batch
-from lehr.parallel import engine, hardware
+from lehr import hardware
+from lehr.data.batch import Batch
+from lehr.data.batches import IGNORED
+from lehr.engine import engine
 from lehr.resolve import sizing
 
 

@@ -3,13 +3,16 @@
 Names are imported on first use, so that `lehr --help` does not wait for torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from lehr.aliases import MOVED, MovedModules
+
 if TYPE_CHECKING:
+    from lehr.compat.run_files import load_run
     from lehr.config import Run
     from lehr.errors import Failure, Refusal
-    from lehr.interop.run_files import load_run
     from lehr.training import Callback, Trainer, train
 
 __version__ = "0.1.0"
@@ -17,7 +20,7 @@ __all__ = ["Callback", "Failure", "Refusal", "Run", "Trainer", "load_run", "trai
 
 _HOMES = {
     "Run": "config",
-    "load_run": "interop.run_files",
+    "load_run": "compat.run_files",
     "Failure": "errors",
     "Refusal": "errors",
     "Callback": "training",
@@ -26,7 +29,12 @@ _HOMES = {
 }
 
 
+sys.meta_path.insert(0, MovedModules())
+
+
 def __getattr__(name: str) -> object:
+    if f"lehr.{name}" in MOVED:
+        return import_module(f"lehr.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'lehr' has no attribute {name!r}")
     return getattr(import_module(f"lehr.{_HOMES[name]}"), name)

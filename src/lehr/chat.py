@@ -8,7 +8,7 @@ from lehr.data.chat import ChatEncoder, with_template
 from lehr.data.conversations import Message
 from lehr.errors import Refusal
 from lehr.generation import Sampling, continuation
-from lehr.resolve.saved import SavedModel
+from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 

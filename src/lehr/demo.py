@@ -7,9 +7,9 @@ from pathlib import Path
 from lehr.config import Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.generation import Sampling, generate
-from lehr.parallel.hardware import detect
-from lehr.resolve.saved import SavedModel
+from lehr.hardware import detect
 from lehr.resolve.sizing import affordable_tokens
+from lehr.saved import SavedModel
 
 PRESET = "1m"
 SECONDS = 90

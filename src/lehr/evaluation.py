@@ -10,23 +10,24 @@ import torch
 
 from lehr.config import Run
 from lehr.config.run import Chat, Source
-from lehr.config.values import TokenCount
-from lehr.data.batches import Batch, evaluation_batches
+from lehr.data.batch import Batch
+from lehr.data.batches import evaluation_batches
 from lehr.data.cache import Cache
 from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
+from lehr.engine.scorer import Scorer
 from lehr.errors import Refusal
+from lehr.hardware import detect
 from lehr.multiple_choice import Quiz
-from lehr.parallel.hardware import detect
-from lehr.parallel.scorer import Scorer
+from lehr.planning.layouts import FAST_MICRO_BATCH_TOKENS
 from lehr.resolve import fine_tuning
 from lehr.resolve.corpus import HeldOut
 from lehr.resolve.job import Job
-from lehr.resolve.layouts import FAST_PASS_TOKENS
-from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import SourceData
 from lehr.resolve.token_sources import TokenData
 from lehr.resolve.tokenizer import check_vocabulary, for_scoring
+from lehr.saved import SavedModel
+from lehr.values import TokenCount
 
 MIN_SHARE = 0.05  # of the evaluation's tokens, so that a source with a small weight has a usable loss too
 MAX_DEFAULT_SEQ_LEN = 2048
@@ -86,7 +87,7 @@ def evaluate_run(
         seq_len = held_out.seq_len or run.phases[0].seq_len
         assert seq_len and run.eval.tokens
         tokens = math.ceil(run.eval.tokens * max(held_out.weight, min(MIN_SHARE, 1 / len(sets))))
-        rows = scorer.rows_per_pass(seq_len)
+        rows = scorer.micro_batch_rows(seq_len)
         batches = evaluation_batches(held_out.selection, seq_len, tokens, rows, run.isolate_documents)
         losses[held_out.name] = score(scorer, batches, should_stop).loss
     overall = sum(held_out.weight * losses[held_out.name] for held_out in sets)
@@ -150,7 +151,7 @@ def _measure(
     if seq_len > (saved.spec.position_table or math.inf):
         raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
     scorer, selection = _exact_scorer(saved, device), (data.samples or data.splits[0]).training
-    rows, isolate = scorer.rows_per_pass(seq_len), saved.packing.get("isolate_documents", False)
+    rows, isolate = scorer.micro_batch_rows(seq_len), saved.packing.get("isolate_documents", False)
     result = score(scorer, evaluation_batches(selection, seq_len, tokens, rows, isolate))
     if not math.isfinite(result.loss):
         raise Refusal(f"{saved.reference} gives a loss of {result.loss}. Its weights are damaged.")
@@ -172,7 +173,9 @@ def evaluate_choices(
 
 def _exact_scorer(saved: SavedModel, device: str | None) -> Scorer:
     hardware = detect(device)
-    return Scorer(saved.load(hardware.device), "fp32", TokenCount(min(8192, FAST_PASS_TOKENS[hardware.kind])))
+    return Scorer(
+        saved.load(hardware.device), "fp32", TokenCount(min(8192, FAST_MICRO_BATCH_TOKENS[hardware.kind]))
+    )
 
 
 def finite(value: float) -> float | None:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lehr.config.values import IGNORED
-from lehr.data.batches import Batch
+from lehr.data.batch import Batch
 from lehr.data.choices import Question
 from lehr.data.tokenizer import Tokenizer
+from lehr.engine.scorer import Scorer
 from lehr.errors import Refusal
-from lehr.parallel.scorer import Scorer
+from lehr.values import IGNORED
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Quiz:
         waiting = sorted(range(len(self._options)), key=lambda index: len(self._options[index].ids))
         while waiting:
             length = len(self._options[waiting[-1]].ids) - 1
-            members = [waiting.pop() for _ in range(min(len(waiting), scorer.rows_per_pass(length)))]
+            members = [waiting.pop() for _ in range(min(len(waiting), scorer.micro_batch_rows(length)))]
             inputs, labels = (
                 np.zeros((len(members), length), np.int64),
                 np.full((len(members), length), IGNORED),

@@ -20,9 +20,9 @@ from lehr.checkpoint.record import Record
 from lehr.config.mesh import MAX_DEVICES
 from lehr.config.sharding import Box
 from lehr.data.tokenizer import Tokenizer
+from lehr.distributed.team import Team
 from lehr.errors import Refusal
 from lehr.files import aside, check_format, read_json, sync_file, writing_folder
-from lehr.parallel.team import Team
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,7 +115,7 @@ class Checkpoint:
         """With `boxes`, every process writes a part. The first alone makes the folder, and commits it."""
         team, folder, checksums = team or Team(), aside(self.path), {}
         with writing_folder(self.path) if team.is_first else nullcontext():
-            team.collect("the folder is there")
+            team.all_gather("the folder is there")
             for name, tensors in {WEIGHTS: weights, OPTIMIZER: optimizer}.items():
                 if boxes or team.is_first:
                     path = folder / (_part(name, team.rank) if boxes else name)
@@ -123,7 +123,7 @@ class Checkpoint:
                     save_tensors(tensors, path, *metadata)
                     sync_file(path)
                     checksums[path.name] = _checksum(path)
-            checksums = dict(ChainMap(*team.collect(checksums)))
+            checksums = dict(ChainMap(*team.all_gather(checksums)))
             if team.is_first:
                 layout = {"format": PARTS_FORMAT, "parts": team.size} if boxes else {"format": WHOLE_FORMAT}
                 layout |= {} if tokenizer else {"format": FORMAT, "tokenizer": False}
@@ -136,7 +136,7 @@ class Checkpoint:
                 (folder / CHECKSUMS).write_text(
                     json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8"
                 )
-        team.collect("it is whole")
+        team.all_gather("it is whole")
 
 
 def _part(name: str, number: int) -> str:

@@ -10,8 +10,8 @@ from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
 from lehr.config.sharding import Box
 from lehr.data.tokenizer import Tokenizer
+from lehr.distributed.team import Team
 from lehr.files import explaining_write, sync_file
-from lehr.parallel.team import Team
 
 
 class Saver:
@@ -25,7 +25,7 @@ class Saver:
     ) -> None:
         """With `boxes`, each process of the team saves a part."""
         self._callers, self._boxes = team or Team(), boxes
-        self._team = self._callers.apart()
+        self._team = self._callers.for_thread()
         self._folder, self._tokenizer, self._keep = folder, tokenizer, keep
         self._pool = ThreadPoolExecutor(1, "lehr-saver")
         self._writing: Future[Checkpoint] | None = None
@@ -47,7 +47,7 @@ class Saver:
 
     def finished(self, wait: bool) -> Checkpoint | None:
         """The checkpoint that has become whole since the last call, if any. Raises what its save raised."""
-        if self._writing is None or (not wait and self._callers.most(not self._writing.done())):
+        if self._writing is None or (not wait and self._callers.all_reduce_max(not self._writing.done())):
             return None
         writing, self._writing = self._writing, None
         return writing.result()

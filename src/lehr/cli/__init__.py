@@ -13,8 +13,8 @@ from types import FrameType
 
 from lehr.cli.arguments import parse
 from lehr.cli.launch import Launched
+from lehr.distributed.team import Team, join_team
 from lehr.errors import FAILED, REFUSED, STOPPED, Failure, Refusal, explained
-from lehr.parallel.team import Team, join_team
 from lehr.signals import handling_signals, stop_signals
 from lehr.text import printable
 
@@ -75,7 +75,7 @@ def _run(arguments: Namespace) -> int:
             result = getattr(commands, arguments.command)(arguments)
         if arguments.json and team.is_first:
             print(json.dumps(result), flush=True)
-        team.rest()  # a launcher ends all processes when one leaves with another status than 0
+        team.stop_watching()  # a launcher ends all processes when one leaves with another status than 0
     return STOPPED if result.get("interrupted_by") else 0
 
 

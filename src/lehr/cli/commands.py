@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lehr.cli.launch import launch_time, start_processes, usual_processes
+from lehr.compat.run_files import converted, load_run
 from lehr.config import PRESETS, Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.paths import check_paths
 from lehr.config.presets import HERMES_PRESETS
 from lehr.config.schema import to_plain
+from lehr.distributed.team import join_team, launched_processes
 from lehr.errors import Refusal
-from lehr.interop.run_files import converted, load_run
-from lehr.parallel.team import join_team, launched_processes
 from lehr.text import printable
 
 if TYPE_CHECKING:
     from lehr.resolve.job import Job
     from lehr.resolve.resolver import Purpose
-    from lehr.resolve.saved import SavedModel
+    from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def anneal(arguments: Namespace) -> Result:
     from lehr.resolve.anneal import branch
 
     output = Path(arguments.output) if arguments.output else None
-    run = join_team().lead(
+    run = join_team().run_on_first(
         lambda: branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides)
     )
     start_processes(run, arguments.nproc, arguments.words)
@@ -70,7 +70,7 @@ def anneal(arguments: Namespace) -> Result:
 
 
 def hermes(arguments: Namespace) -> Result:
-    from lehr.interop.hermes.recipe import Flags
+    from lehr.compat.hermes.recipe import Flags
 
     flags = Flags(**{f.name: getattr(arguments, f.name) for f in fields(Flags) if f.name in arguments})
     _check_one_process(arguments)
@@ -155,7 +155,7 @@ def batch(arguments: Namespace) -> Result:
 def model(arguments: Namespace) -> Result:
     from lehr.report.tables import print_model, print_table
     from lehr.resolve.architecture import read_architecture
-    from lehr.resolve.saved import SavedModel
+    from lehr.saved import SavedModel
 
     if arguments.spec is None:
         specs = {name: Model(name).spec() for name in PRESETS | HERMES_PRESETS}
@@ -210,7 +210,7 @@ def generate(arguments: Namespace) -> Result:
     from lehr import generation
     from lehr.chat import Conversation
     from lehr.cli.talking import converse, decoded, show
-    from lehr.parallel.hardware import detect
+    from lehr.hardware import detect
 
     saved, device, prompt = _saved(arguments), detect(arguments.device).device, decoded(arguments.prompt)
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
@@ -282,7 +282,7 @@ def cache(arguments: Namespace) -> Result:
 
 
 def _saved(arguments: Namespace) -> "SavedModel":
-    from lehr.resolve.saved import SavedModel
+    from lehr.saved import SavedModel
 
     return SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
 

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from lehr.cli.types import typed
-from lehr.config.values import number, whole_number
+from lehr.values import number, whole_number
 
 PURPOSE = "Train with hermes-train's flags, and write its files."
 OVERRIDES = "Keys of lehr's run file may follow as key=value, like device=cpu or precision=fp32."

@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Any
 
 from lehr.config import Run
+from lehr.distributed.team import launched_processes, require_distributed
 from lehr.errors import Failure, Refusal
-from lehr.parallel.team import launched_processes, require_distributed
 from lehr.signals import handling_signals
 
 
@@ -30,7 +30,7 @@ def usual_processes(run: Run) -> int | None:
         return None
     import torch.distributed
 
-    from lehr.parallel.hardware import gpu_count
+    from lehr.hardware import gpu_count
 
     if (
         (gpus := gpu_count()) < 2
@@ -89,7 +89,7 @@ def _started(count: int, words: list[str]) -> Iterator[Any]:
     from torch.distributed import TCPStore
     from torch.distributed.elastic import multiprocessing as elastic
 
-    from lehr.parallel.hardware import core_count
+    from lehr.hardware import core_count
 
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {

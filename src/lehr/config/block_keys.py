@@ -3,19 +3,13 @@
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from lehr.config.blocks import (
-    Activation,
-    AttentionSpec,
-    BlockSpec,
-    DeltaNetSpec,
-    FeedForwardSpec,
-    MambaSpec,
-    MixerSpec,
-    NormKind,
-    NormSpec,
-    RopeScaling,
-)
-from lehr.config.values import BelowOne, Positive, Share, whole_number
+from lehr.spec.attention import AttentionSpec, RopeScaling
+from lehr.spec.block import BlockSpec, MixerSpec
+from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.mamba import MambaSpec
+from lehr.spec.mlp import Activation, FeedForwardSpec
+from lehr.spec.norm import NormKind, NormSpec
+from lehr.values import BelowOne, Positive, Share, whole_number
 
 MAX_SIZE, MAX_SMALL_SIZE = 2**24, 1024
 

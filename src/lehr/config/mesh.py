@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lehr.config.values import Count, Duration
 from lehr.errors import Refusal
+from lehr.values import Count, Duration
 
 # Outermost first: neighbours in rank share a node, and the last axes talk the most.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")

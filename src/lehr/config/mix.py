@@ -8,7 +8,7 @@ level of its exact share, at any step and without replaying the steps before it.
 import math
 from itertools import accumulate
 
-from lehr.config.values import exact
+from lehr.values import exact
 
 
 class Mix:

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, block_spec, keys_of, stated_keys
-from lehr.config.blocks import BlockSpec, NormKind, NormSpec, Parameter, Role
 from lehr.config.presets import HERMES_PRESETS, PRESETS, find_preset
-from lehr.config.spec import LABELS, MODEL_WIDE, ModelSpec
-from lehr.config.values import BelowOne, Positive, Reference, number, whole_number
 from lehr.errors import Refusal
+from lehr.spec.block import BlockSpec
+from lehr.spec.model import LABELS, MODEL_WIDE, ModelSpec
+from lehr.spec.norm import NormKind, NormSpec
+from lehr.spec.parameters import Parameter, Role
+from lehr.values import BelowOne, Positive, Reference, number, whole_number
 
 __all__ = ["PRESETS", "Depth", "Model", "ModelSpec", "Parameter", "Role", "Size"]
 

@@ -3,14 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal, cast
 
-from lehr.config.values import (
-    BelowOne,
-    Natural,
-    NonNegative,
-    Positive,
-    whole_number,
-)
 from lehr.errors import Refusal
+from lehr.values import BelowOne, Natural, NonNegative, Positive, whole_number
 
 OptimizerName = Literal["muon", "adamw", "sgd"]
 _MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")

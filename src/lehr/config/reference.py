@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from lehr.config import values
+from lehr import values
 from lehr.config.model import Model
 from lehr.config.run import Run
 from lehr.config.schema import default_of, hints_of, is_section, parser_of, required, sections_in, to_plain

@@ -14,7 +14,8 @@ from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule, ZLoss  #
 from lehr.config.schedule import Schedule
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Chat, Format, Source, Tokenizer  # noqa: F401
 from lehr.config.start import Init, TakeOver
-from lehr.config.values import (
+from lehr.errors import Refusal, suggest
+from lehr.values import (
     BelowOne,
     Count,
     Duration,
@@ -29,7 +30,6 @@ from lehr.config.values import (
     exact,
     whole_number,
 )
-from lehr.errors import Refusal, suggest
 
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 Recompute = Literal["none", "selective", "full"]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from lehr.config.values import Count, Natural, NonNegative, Positive, Share, Span
 from lehr.errors import Refusal
+from lehr.values import Count, Natural, NonNegative, Positive, Share, Span
 
 # Progress through the decay, from 0 to 1 → what is left of the distance from floor to peak.
 _SHAPES: dict[str, Callable[[float], float]] = {

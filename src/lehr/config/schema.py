@@ -7,16 +7,18 @@ choice to lehr. A class that names a `shorthand` field also takes a bare value f
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from lehr.config.document import SHORTHAND, Document, Key
 from lehr.config.presets import find_preset
-from lehr.config.values import PATH, PATH_OR_NAME, boolean
 from lehr.errors import Refusal, suggest
+from lehr.values import PATH, PATH_OR_NAME, boolean
+
+Settings = TypeVar("Settings", bound=Any)
 
 _NAME_OR_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".json", ".mal", ".safetensors")
@@ -65,6 +67,12 @@ def to_plain(value: Any, brief: bool = False) -> Any:
     if isinstance(value, tuple):
         return [to_plain(item, brief) for item in value]
     return str(value) if is_dataclass(value) or isinstance(value, str) else value
+
+
+def filled(settings: Settings, **defaults: Any) -> Settings:
+    """With the defaults in the keys that are left open."""
+    left_open = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    return replace(settings, **left_open)
 
 
 def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,11 +8,13 @@ import re
 from bisect import bisect_left
 from functools import lru_cache
 
-from lehr.config.blocks import AttentionSpec, BlockSpec, Parameters
 from lehr.config.mesh import Mesh
 from lehr.config.run import Run
-from lehr.config.spec import ModelSpec
 from lehr.config.trainable import all_parameters
+from lehr.spec.attention import AttentionSpec
+from lehr.spec.block import BlockSpec
+from lehr.spec.model import ModelSpec
+from lehr.spec.parameters import Parameters
 
 Box = tuple[slice, ...]
 

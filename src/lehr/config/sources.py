@@ -6,15 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, get_args
 
-from lehr.config.values import (
-    Count,
-    FilePath,
-    Natural,
-    Reference,
-    Span,
-    whole_number,
-)
 from lehr.errors import Refusal, suggest
+from lehr.values import Count, FilePath, Natural, Reference, Span, whole_number
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "hermes"]
 TokenFormat = Literal["megatron", "datatrove", "bin", "preset_pt"]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from lehr.config.values import FilePath, Positive
 from lehr.errors import Refusal
+from lehr.values import FilePath, Positive
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Set
 from fnmatch import fnmatchcase
 from itertools import chain
 
-from lehr.config.blocks import Parameter, Parameters
 from lehr.config.run import Lora, Run
-from lehr.config.spec import ModelSpec
 from lehr.errors import Refusal
+from lehr.spec.model import ModelSpec
+from lehr.spec.parameters import Parameter, Parameters
 
 _NARROW = (".dt_in.weight", ".b.weight", ".c.weight", ".dt_out.weight")  # of a low rank as they are
 

@@ -1,74 +1,21 @@
 """The rows of a training step, and the fixed rows of an evaluation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from lehr.config import Plan
 from lehr.config.plan import Row
-from lehr.config.values import IGNORED
+from lehr.data.batch import ALL_ROWS, Batch, DataRank
 from lehr.data.packing import pack_in_order
 from lehr.data.samples import Piece, Samples, SampleStream
 from lehr.data.selection import Origin, Selection
-from lehr.data.stream import PackedRow, Tokens, TokenSource, read_in_order
+from lehr.data.stream import Tokens, TokenSource, read_in_order
+from lehr.values import IGNORED
 
-
-@dataclass(frozen=True)
-class Batch:
-    """Arrays are [rows, seq_len]. `labels[r, i]` is the target at position i, or IGNORED."""
-
-    input_ids: np.ndarray
-    labels: np.ndarray
-    starts: np.ndarray | None  # where documents open, if they are isolated
-    keys: np.ndarray | None = None  # [rows], which seed dropout; none outside training
-    sources: np.ndarray | None = None  # [rows, sources], 1 where a row is from it; none for a single one
-
-    @classmethod
-    def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
-        inputs, targets, starts, ends = map(np.stack, zip(*rows, strict=True))
-        isolated = np.array([[isolate or isinstance(row, PackedRow)] for row in rows])
-        if not isolated.any():
-            return cls(inputs, targets, None)
-        # Alone, a document's end would have nothing to predict.
-        return cls(inputs, np.where(ends & isolated, IGNORED, targets), starts & isolated)
-
-    def rows(self, part: slice) -> "Batch":
-        return Batch(*(None if array is None else array[part] for array in vars(self).values()))  # type: ignore[arg-type]
-
-    def padded(self, rows: int) -> "Batch":
-        """To this many rows, with empty ones."""
-
-        def pad(array: Any, value: int = 0) -> Any:
-            if array is None or len(array) == rows:
-                return array
-            return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), value, array.dtype)])
-
-        return Batch(
-            pad(self.input_ids), pad(self.labels, IGNORED), *map(pad, (self.starts, self.keys, self.sources))
-        )
-
-    @property
-    def supervised(self) -> int:
-        return int((self.labels != IGNORED).sum())
-
-
-@dataclass(frozen=True)
-class Share:
-    """One of `count` devices that deal out the rows of a batch."""
-
-    index: int = 0
-    count: int = 1
-
-    def of(self, rows: int) -> tuple[slice, int]:
-        """Its rows, and the number to which every device fills its own up."""
-        return slice(self.index, None, self.count), -(-rows // self.count)
-
-
-ALL_ROWS = Share()
 NARROWEST_ROW = 256  # of a step that packs its own samples; powers of two from here keep the shapes few
 
 
@@ -90,7 +37,7 @@ class Batches:
         sources: Mapping[str, TokenSource],
         isolate: bool,
         seed: int = 0,
-        share: Share = ALL_ROWS,
+        share: DataRank = ALL_ROWS,
     ) -> None:
         self._share = share
         self._plan, self._sources, self._isolate, self._seed = plan, sources, isolate, seed
@@ -115,15 +62,16 @@ class Batches:
 
     def fetch(self, step: int) -> Batch:
         seq_len, planned = self._plan.phase(step).seq_len, self.rows(step)
-        own, size = self._share.of(len(planned))
-        rows = [self._read(row, seq_len) for row in planned[own]]
+        own = self._share.rows(len(planned))
+        size = self._share.padded_size(len(planned))
+        rows = [self._read(planned[index], seq_len) for index in own]
         nothing = np.zeros(
             (0, planned[0].width if isinstance(planned[0], GatheredRow) else seq_len), np.int64
         )
         batch = Batch.of(rows, self._isolate) if rows else Batch(nothing, nothing, None)
         keys = np.random.SeedSequence([self._seed, step]).generate_state(len(planned)).astype(np.int64)
         names = self._plan.phase(step).mix.names
-        sources = np.eye(len(names), dtype=np.float32)[[names.index(row.source) for row in planned[own]]]
+        sources = np.eye(len(names), dtype=np.float32)[[names.index(planned[index].source) for index in own]]
         return replace(batch, keys=keys[own], sources=sources if len(names) > 1 else None).padded(size)
 
     def tokens(self, step: int) -> int:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lehr.config.run import HOLDOUT_BUCKETS, Chat
-from lehr.config.values import IGNORED
 from lehr.data.samples import SAMPLE, Piece, Samples, SampleSplit, Table
 from lehr.data.selection import Origin
 from lehr.data.stream import Tokens
 from lehr.data.tokens.sets import check_ids
 from lehr.errors import Refusal
+from lehr.values import IGNORED
 
 _VISION_KEYS = (
     "pixel_values",

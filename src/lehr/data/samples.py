@@ -13,12 +13,12 @@ import numpy as np
 
 from lehr.config import Plan
 from lehr.config.run import HOLDOUT_BUCKETS, Chat
-from lehr.config.values import IGNORED
 from lehr.data.packing import kept_in_proportion, kept_tokens, pack_best_fit, pack_in_order
 from lehr.data.permutation import Permutation
 from lehr.data.selection import Origin, mapped, mapped_answers
 from lehr.data.store import Store
 from lehr.data.stream import PackedRow, Tokens
+from lehr.values import IGNORED
 
 SAMPLE = np.dtype([("store", "i4"), ("document", "i8"), ("start", "i8"), ("length", "i8"), ("targets", "i8")])
 SCAN_SAMPLES = 2**14

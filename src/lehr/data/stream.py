@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lehr.config.values import IGNORED
 from lehr.data.permutation import Permutation
 from lehr.data.selection import Origin, Selection
+from lehr.values import IGNORED
 
 
 class Tokens(NamedTuple):

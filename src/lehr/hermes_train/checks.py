@@ -4,16 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from lehr.compat.hermes.definition import is_mal, read_definition, report_surprises, to_model, used_blocks
+from lehr.compat.hermes.recipe import EARLIER, Flags, position
+from lehr.compat.hermes.saved import END_TOKENS, end_token, trained_definition
+from lehr.compat.hermes.tree import Node
+from lehr.compat.hermes.weights import check_weights
 from lehr.config import ModelSpec
 from lehr.config.model import DROPOUTS, differences
 from lehr.data.discover import format_of
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
-from lehr.interop.hermes.definition import is_mal, read_definition, report_surprises, to_model, used_blocks
-from lehr.interop.hermes.recipe import EARLIER, Flags, position
-from lehr.interop.hermes.saved import END_TOKENS, end_token, trained_definition
-from lehr.interop.hermes.tree import Node
-from lehr.interop.hermes.weights import check_weights
 from lehr.resolve.job import Job
 
 log = logging.getLogger(__name__)

@@ -5,6 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from lehr.compat.hermes.definition import to_model
+from lehr.compat.hermes.output import Output
+from lehr.compat.hermes.recipe import Flags, flag_of, to_settings
+from lehr.compat.hermes.saved import WEIGHTS
 from lehr.config import ModelSpec, Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
@@ -15,10 +19,6 @@ from lehr.errors import Refusal
 from lehr.files import explaining_write
 from lehr.hermes_train import checks
 from lehr.hermes_train.mirror import Mirror
-from lehr.interop.hermes.definition import to_model
-from lehr.interop.hermes.output import Output
-from lehr.interop.hermes.recipe import Flags, flag_of, to_settings
-from lehr.interop.hermes.saved import WEIGHTS
 from lehr.resolve.edits import PastChanged
 from lehr.resolve.job import Job
 from lehr.resolve.resolver import resolve

@@ -4,15 +4,15 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from lehr.config.treatment import treatments_in
+from lehr.compat.hermes.output import Output
+from lehr.compat.hermes.recipe import LATEST, MUON_MULTIPLE, Flags, position
+from lehr.compat.hermes.tree import Node
+from lehr.compat.hermes.weights import write_weights
+from lehr.config.parameter_groups import parameter_groups
 from lehr.files import write_json
-from lehr.interop.hermes.output import Output
-from lehr.interop.hermes.recipe import LATEST, MUON_MULTIPLE, Flags, position
-from lehr.interop.hermes.tree import Node
-from lehr.interop.hermes.weights import write_weights
 from lehr.report.metrics import Metrics, keep_until
 from lehr.resolve.job import Job
-from lehr.resolve.saved import SavedModel, checkpoint_tensors, packing_of
+from lehr.saved import SavedModel, checkpoint_tensors, packing_of
 from lehr.text import printable
 from lehr.training import Callback, Outcome, Trainer
 
@@ -28,7 +28,7 @@ class Mirror(Callback):
         keep_until(self._output.metrics, job.step or self._output.start_step)
         self._publish(job, job.step)  # a kill may have come between a checkpoint and its weights
 
-        kinds = treatments_in(job.run, job.spec)
+        kinds = parameter_groups(job.run, job.spec)
         matrices = {kind.joined or name for name, kind in kinds.items() if kind.name == "muon"}
         samples = "streaming" if flags.max_steps else ",".join(map(str, self._samples.values()))
         facts = {"model": self._definition["name"], "params": job.spec.parameter_count}

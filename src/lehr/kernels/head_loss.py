@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.config.optimizer import ZLoss
-from lehr.config.values import IGNORED
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
 from lehr.kernels.products import accumulate, product
+from lehr.values import IGNORED
 
 # Logits in one chunk. A CPU wants them in its cache; a GPU wants few, large products.
 CPU_CHUNK = 2**22

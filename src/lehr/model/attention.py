@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.config import ModelSpec
-from lehr.config.blocks import AttentionSpec
 from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.pointwise import rotate
 from lehr.model.layers import Dropout, Linear, make_norm
 from lehr.model.layout import Layout
+from lehr.spec.attention import AttentionSpec
 
 
 class KeyValueCache:

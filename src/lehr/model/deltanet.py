@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config import ModelSpec
-from lehr.config.blocks import DeltaNetSpec
 from lehr.kernels.delta_rule import delta_rule
 from lehr.model.layers import Linear, RMSNorm, empty
 from lehr.model.layout import Layout
 from lehr.model.recurrence import RecurrentState, convolve
+from lehr.spec.deltanet import DeltaNetSpec
 
 UNIT_EPS = 1e-6  # in the length of a query or key
 

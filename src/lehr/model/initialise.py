@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lehr.config.blocks import OUTPUTS, Parameter, Parameters
-from lehr.config.spec import ModelSpec
 from lehr.config.start import Init
 from lehr.model.transformer import Transformer
+from lehr.spec.model import ModelSpec
+from lehr.spec.parameters import OUTPUTS, Parameter, Parameters
 
 TABLE_STD = 0.02
 # Through blocks that start as the identity, a tied table gives each token a logit of width x deviation for

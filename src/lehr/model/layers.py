@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config import ModelSpec
-from lehr.config.blocks import Activation, FeedForwardSpec, NormSpec
 from lehr.kernels.dropout import dropout
 from lehr.kernels.pointwise import rms_norm, swiglu
 from lehr.kernels.products import linear
+from lehr.spec.mlp import Activation, FeedForwardSpec
+from lehr.spec.norm import NormSpec
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.config import ModelSpec
-from lehr.config.blocks import AttentionSpec, RopeScaling
 from lehr.config.run import Kernels
 from lehr.kernels.dropout import subkeys
 from lehr.kernels.masks import block_mask, dense_mask
+from lehr.spec.attention import AttentionSpec, RopeScaling
 
 
 @dataclass(frozen=True)

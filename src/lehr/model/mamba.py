@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config import ModelSpec
-from lehr.config.blocks import MambaSpec
 from lehr.kernels import portable_scan
 from lehr.kernels.scan import selective_scan
 from lehr.model.layers import Linear, RMSNorm, empty
 from lehr.model.layout import Layout
 from lehr.model.recurrence import RecurrentState, convolve
+from lehr.spec.mamba import MambaSpec
 
 
 class Mamba(nn.Module):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lehr.config import run
-from lehr.config.treatment import Treatment
+from lehr.config.parameter_groups import ParameterGroup
 from lehr.optim.adamw import AdamW
 from lehr.optim.guard import Guard
 from lehr.optim.muon import Muon
@@ -41,7 +41,7 @@ class Optimizer:
     def __init__(
         self,
         parameters: dict[str, Tensor],
-        treatments: dict[str, Treatment],
+        treatments: dict[str, ParameterGroup],
         settings: run.Optimizer,
         skip_spikes: bool = False,
         dtype: torch.dtype = torch.float32,
@@ -53,7 +53,7 @@ class Optimizer:
         matrices: dict[str, list[str]] = defaultdict(list)
         for name in parameters:
             matrices[treatments[name].joined or name].append(name)
-        alike: dict[tuple[Treatment, tuple[Form, ...]], list[list[str]]] = defaultdict(list)
+        alike: dict[tuple[ParameterGroup, tuple[Form, ...]], list[list[str]]] = defaultdict(list)
         for first, names in matrices.items():
             forms = tuple(self._form(name) for name in names if treatments[name].name == "muon")
             alike[replace(treatments[first], joined=None), forms].append(names)
@@ -107,7 +107,7 @@ def stack_elements(device_type: str) -> int:
 def _group(
     members: dict[str, Tensor],
     forms: tuple[Form, ...],
-    treatment: Treatment,
+    treatment: ParameterGroup,
     settings: run.Optimizer,
     dtype: torch.dtype,
 ) -> AdamW | Muon | SGD:

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from lehr.checkpoint.checkpoint import CHECKSUMS, Checkpoint
 from lehr.checkpoint.folder import RunFolder
+from lehr.compat.hermes.saved import RUN
 from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
 from lehr.config.run import Kernels
 from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schedule import Schedule
-from lehr.config.values import Span
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import explaining_write, read_json, write_json, writing_folder
-from lehr.interop.hermes.saved import RUN
 from lehr.report.metrics import keep_until
 from lehr.resolve.edits import phases_between
-from lehr.resolve.saved import whole
+from lehr.saved import whole
+from lehr.values import Span
 
 BRANCH = "branch.json"  # what a branch was made from, so that the same command carries on with it
 

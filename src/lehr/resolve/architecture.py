@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from lehr.config import ModelSpec, Run
-from lehr.config.model import DROPOUTS, Model, differences
-from lehr.config.run import MIN_TRAINED_VOCABULARY, Tokenizer
-from lehr.errors import Refusal
-from lehr.interop.hermes.definition import (
+from lehr.compat.hermes.definition import (
     is_hermes_config,
     is_mal,
     read_definition,
     report_surprises,
     to_model,
 )
-from lehr.resolve.saved import SavedModel
+from lehr.config import ModelSpec, Run
+from lehr.config.model import DROPOUTS, Model, differences
+from lehr.config.run import MIN_TRAINED_VOCABULARY, Tokenizer
+from lehr.errors import Refusal
+from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 

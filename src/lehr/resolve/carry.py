@@ -10,7 +10,7 @@ from lehr.config import Plan, Run
 from lehr.config.model import Model
 from lehr.config.run import Chat, Optimizer, Phase, Source, Tokenizer
 from lehr.config.schedule import Schedule
-from lehr.resolve.recipe import filled
+from lehr.config.schema import filled
 
 
 def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:

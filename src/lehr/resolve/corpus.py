@@ -8,7 +8,8 @@ from typing import Any
 
 from lehr.config import Plan, Run
 from lehr.config.run import Chat, Source
-from lehr.data.batches import ALL_ROWS, Batches, Share
+from lehr.data.batch import ALL_ROWS, DataRank
+from lehr.data.batches import Batches
 from lehr.data.cache import Cache
 from lehr.data.choices import read_questions
 from lehr.data.prepare import Preparer
@@ -192,7 +193,7 @@ class Corpus:
             for name, data in self.training.items()
         }
 
-    def batches(self, run: Run, plan: Plan, share: Share = ALL_ROWS) -> Batches:
+    def batches(self, run: Run, plan: Plan, share: DataRank = ALL_ROWS) -> Batches:
         return Batches(plan, self.streams(run), run.isolate_documents, run.seed, share)
 
     def held_out(self, run: Run) -> list[HeldOut]:

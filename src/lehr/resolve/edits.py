@@ -13,8 +13,8 @@ from lehr.config import Plan, Run, run_to_mapping
 from lehr.config.plan import PlannedPhase
 from lehr.config.run import Phase
 from lehr.config.schema import flattened
-from lehr.config.spec import LABELS
 from lehr.errors import Refusal
+from lehr.spec.model import LABELS
 
 log = logging.getLogger(__name__)
 

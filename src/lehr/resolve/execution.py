@@ -9,13 +9,13 @@ from pathlib import Path
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Plan, Run
+from lehr.config.schema import filled
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
-from lehr.parallel.hardware import Hardware
-from lehr.resolve import estimates, layouts
+from lehr.hardware import Hardware
+from lehr.planning import estimates, layouts
+from lehr.resolve import layout
 from lehr.resolve.carry import chosen
-from lehr.resolve.layouts import FAST_PASS_TOKENS, MEMORY_SHARE  # noqa: F401
-from lehr.resolve.recipe import filled
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
         same_lengths = {phase.seq_len for phase in run.phases} <= {
             phase.seq_len for phase in record.run.phases
         }
-        is_same_layout = layouts.keeps(run, hardware.count, record)
+        is_same_layout = layout.keeps(run, hardware.count, record)
         if is_same_layout and hardware.count > 1:
             run = replace(run, parallel=record.run.mesh.written_into(run.parallel))
         keys = ["precision", "compile"] + ["micro_batch", "recompute"] * (same_lengths and is_same_layout)

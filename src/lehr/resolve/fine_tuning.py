@@ -10,8 +10,8 @@ from lehr.config.run import Chat, Phase
 from lehr.config.trainable import condensed
 from lehr.data.samples import Samples, rows_per_pass
 from lehr.errors import Refusal
-from lehr.interop.hf_config import nearest_type
-from lehr.interop.hf_weights import names_in
+from lehr.formats.hf_config import nearest_type
+from lehr.formats.hf_weights import names_in
 from lehr.resolve.sources import SourceData
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Plan, Run
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
-from lehr.parallel.hardware import Hardware
+from lehr.hardware import Hardware
 from lehr.resolve.corpus import Corpus
-from lehr.resolve.saved import SavedModel
 from lehr.resolve.take_over import Handover
+from lehr.saved import SavedModel
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.run import Kernels
+from lehr.hardware import Hardware
+from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
-from lehr.parallel import trials
-from lehr.parallel.hardware import Hardware
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.schema import to_plain
-from lehr.parallel.hardware import Hardware, detect_several, named_gpus
-from lehr.resolve import estimates, layouts, sizing
+from lehr.hardware import Hardware, detect_several, named_gpus
+from lehr.planning import estimates, layouts
+from lehr.resolve import sizing
 from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution
 from lehr.resolve.recipe import fill_recipe
-from lehr.resolve.saved import SavedModel
 from lehr.resolve.summary import compare_layouts, describe_layout
+from lehr.saved import SavedModel
 
 
 def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, ModelSpec, Plan, Hardware]:

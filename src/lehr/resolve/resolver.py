@@ -10,23 +10,24 @@ from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
 from lehr.config import PRESETS, ModelSpec, Plan, Run
 from lehr.config.model import Model
+from lehr.config.parameter_groups import parameter_groups
 from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schema import locate
 from lehr.config.trainable import trainable
-from lehr.config.treatment import treatments_in
 from lehr.errors import Refusal
-from lehr.interop.trainer_checkpoint import STATE
-from lehr.parallel.hardware import Hardware, detect, detect_several, named_gpus
-from lehr.resolve import edits, execution, fine_tuning, layouts, sizing, take_over
+from lehr.formats.trainer_checkpoint import STATE
+from lehr.hardware import Hardware, detect, detect_several, named_gpus
+from lehr.planning import layouts
+from lehr.resolve import edits, execution, fine_tuning, layout, sizing, take_over
 from lehr.resolve.architecture import continuing, in_model, warn_of_architecture, with_architecture
 from lehr.resolve.carry import carry_choices
 from lehr.resolve.corpus import Corpus
 from lehr.resolve.job import ONE_DEVICE, Devices, Job, Past
 from lehr.resolve.kernels import choose_kernels
 from lehr.resolve.recipe import fill_recipe, warn_of_idle_settings
-from lehr.resolve.saved import SavedModel
 from lehr.resolve.sources import about
 from lehr.resolve.tokenizer import check_belongs, check_vocabulary, choose_tokenizer
+from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +167,7 @@ class _Resolver:
     def _check_layout(self, model: Model) -> Refusal | None:
         """Before any text is prepared. Where there may be nothing to train, the refusal is put off."""
         past, count = self.past, self.hardware.count
-        self.run = replace(self.run, parallel=layouts.wanted(self.run, count, past.record if past else None))
+        self.run = replace(self.run, parallel=layout.wanted(self.run, count, past.record if past else None))
         try:
             layouts.check(self.run.parallel, model.spec(), count)
         except Refusal as misfit:
@@ -258,7 +259,7 @@ class _Resolver:
         )
         fine_tuning.check_rows(run, self.corpus.training)
         run = fill_recipe(sizing.in_steps(run, self.corpus.pass_tokens(run), self.corpus.training), spec)
-        treatments_in(run, spec)  # refuses a rule that cannot apply
+        parameter_groups(run, spec)  # refuses a rule that cannot apply
         return run
 
     def _with_past(self, request: Run) -> Run:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from lehr.config import PRESETS, ModelSpec, Run
 from lehr.config.model import Model
 from lehr.config.run import Phase
-from lehr.config.values import exact
 from lehr.errors import Refusal
+from lehr.planning.estimates import cost
 from lehr.resolve import fine_tuning
-from lehr.resolve.estimates import cost
 from lehr.resolve.sources import SourceData
+from lehr.values import exact
 
 MAX_EPOCHS = 4  # repeated text is nearly as good as new up to here (Muennighoff et al., 2023)
 TOKENS_PER_PARAMETER = 20  # the most that is chosen

@@ -5,15 +5,15 @@ from typing import Any
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
+from lehr.config.parameter_groups import FROZEN, parameter_groups
 from lehr.config.schema import to_plain
 from lehr.config.sharding import Sharding
 from lehr.config.trainable import all_parameters, trainable
-from lehr.config.treatment import FROZEN, treatments_in
 from lehr.data.samples import SampleSplit
 from lehr.errors import Refusal
-from lehr.interop.hf_config import mismatch
-from lehr.parallel.hardware import Hardware
-from lehr.resolve import estimates, layouts
+from lehr.formats.hf_config import mismatch
+from lehr.hardware import Hardware
+from lehr.planning import estimates, layouts
 from lehr.resolve.job import Job
 from lehr.resolve.sources import SourceData
 
@@ -156,7 +156,7 @@ def _describe_samples(job: Job, name: str, split: SampleSplit) -> dict[str, Any]
 
 
 def describe_parameters(job: Job) -> list[dict[str, Any]]:
-    table = treatments_in(job.run, job.spec)
+    table = parameter_groups(job.run, job.spec)
     return [
         {"parameter": name, "shape": list(part.shape), "role": part.role} | asdict(table.get(name, FROZEN))
         for name, part in all_parameters(job.run, job.spec).items()

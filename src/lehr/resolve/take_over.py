@@ -7,11 +7,11 @@ from pathlib import Path
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
+from lehr.config.parameter_groups import FROZEN, parameter_groups
 from lehr.config.presets import find_preset
 from lehr.config.schema import build
-from lehr.config.treatment import FROZEN, treatments_in
 from lehr.errors import Refusal, suggest
-from lehr.interop.trainer_checkpoint import TrainerCheckpoint
+from lehr.formats.trainer_checkpoint import TrainerCheckpoint
 from lehr.resolve.sources import about
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def handover(run: Run, asked: Run, spec: ModelSpec, plan: Plan) -> Handover:
     for key in ("betas", "eps", "weight_decay"):
         if theirs[key] != (ours := getattr(run.optimizer, key)):
             notes.append(f"optimizer.{key}: {theirs[key]} → {ours}")
-    if theirs["norm_decay"] != (ours := treatments_in(run, spec).get("norm.weight", FROZEN).weight_decay):
+    if theirs["norm_decay"] != (ours := parameter_groups(run, spec).get("norm.weight", FROZEN).weight_decay):
         notes.append(f"the decay of norms: {theirs['norm_decay']} → {ours}")
     log.warning("\n  ".join([notes[0] + " So do these settings:" * (len(notes) > 1), *notes[1:]]))
     log.warning(

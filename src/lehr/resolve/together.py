@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from lehr.config import Run, run_to_mapping
+from lehr.distributed.team import Team
 from lehr.errors import Refusal
-from lehr.parallel.team import Team
 from lehr.resolve.corpus import Corpus
 from lehr.resolve.job import Devices, Job
 from lehr.resolve.resolver import resolve
@@ -17,7 +17,7 @@ def resolve_in_team(run: Run, team: Team, given: Mapping[str, Any] | None = None
     corpora: list[Corpus] = []
     if not team.is_first:
         logging.getLogger("lehr").setLevel(logging.ERROR)  # the first gives every notice
-    asked = team.collect(run_to_mapping(replace(run, cache=None))) if team.size > 1 else []
+    asked = team.all_gather(run_to_mapping(replace(run, cache=None))) if team.size > 1 else []
     for rank, settings in enumerate(asked):
         for key in (key for key in settings | asked[0] if settings.get(key) != asked[0].get(key)):
             raise Refusal(f"process {rank} has another than the first. Start all with the same command.", key)
@@ -27,13 +27,13 @@ def resolve_in_team(run: Run, team: Team, given: Mapping[str, Any] | None = None
         corpora.append(job.corpus)
         return replace(job, corpus=None)  # type: ignore[arg-type]  # its open files cannot be sent
 
-    job = team.lead(decide)
+    job = team.run_on_first(decide)
     with team.reporting():
         # A node may have a cache of its own. Its first process fills it, and the others find it full.
         for is_turn in (team.local_rank == 0, True):
             if is_turn and not corpora:
                 corpora.append(_same_corpus(job, run.cache, team.rank, given))
-            team.collect("the text is stored")
+            team.all_gather("the text is stored")
     return replace(job, corpus=corpora[0])
 
 

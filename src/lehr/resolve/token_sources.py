@@ -136,7 +136,7 @@ def _content(key: str, source: Source, paths: list[Path], seed: int, given: Any)
         return _given(key, source, given)
     if not any(is_preset(path, source) for path in paths):
         return TokenSet(open_files(paths, source), source)
-    from lehr.interop.preset_batches import read_preset
+    from lehr.formats.preset_batches import read_preset
 
     for path in (path for path in paths if not is_preset(path, source)):
         raise Refusal(f"{path} is not a file of batches like the others. Give it a source of its own.")

@@ -12,8 +12,8 @@ from lehr.data.chat import usual_template, with_template
 from lehr.data.prepare import trained_tokenizer
 from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
-from lehr.resolve.saved import SavedModel, locate_tokenizer
 from lehr.resolve.sources import SourceData, about
+from lehr.saved import SavedModel, locate_tokenizer
 
 log = logging.getLogger(__name__)
 

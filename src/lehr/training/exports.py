@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from lehr.errors import Failure, Refusal
+from lehr.formats import hf_weights
+from lehr.formats.hf_config import mismatch
+from lehr.formats.model_card import model_card
 from lehr.generation import Sampling, generate
-from lehr.interop import hf_weights
-from lehr.interop.hf_config import mismatch
-from lehr.interop.model_card import model_card
 from lehr.model import Transformer
 from lehr.model.lora import merged_weights
 from lehr.resolve.job import Job
-from lehr.resolve.saved import SavedModel, packing_of
+from lehr.saved import SavedModel, packing_of
 
 log = logging.getLogger(__name__)
 

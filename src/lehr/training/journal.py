@@ -12,11 +12,11 @@ import torch
 from lehr.checkpoint.folder import State
 from lehr.checkpoint.record import Record
 from lehr.config import run_to_mapping
+from lehr.engine.engine import StepResult
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import finite
 from lehr.files import writing_folder
-from lehr.parallel.engine import StepResult
-from lehr.parallel.hardware import peak_memory
+from lehr.hardware import peak_memory
 from lehr.report import events, metrics
 from lehr.report.metrics import Metrics
 from lehr.report.trackers import TensorBoard, Tracker, WeightsAndBiases

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from lehr.data.chat import ChatEncoder
+from lehr.engine.scorer import Scorer
 from lehr.errors import Refusal
 from lehr.generation import Sampling, continuation, prompt_ids
-from lehr.parallel.scorer import Scorer
 from lehr.resolve.job import Job
 
 USUAL_PROMPT, USUAL_QUESTION = "The", "Hello!"

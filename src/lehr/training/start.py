@@ -4,9 +4,9 @@ from itertools import chain
 
 from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
 from lehr.config.trainable import all_parameters
+from lehr.distributed.team import Team
+from lehr.engine.engine import Engine
 from lehr.model.initialise import initial_weights
-from lehr.parallel.engine import Engine
-from lehr.parallel.team import Team
 from lehr.resolve.job import Job
 
 
@@ -14,7 +14,7 @@ def start_engine(job: Job, team: Team, may_shrink: bool) -> Engine:
     if team.size == 1:
         engine = Engine(job.run, job.spec, may_shrink)
     else:
-        from lehr.parallel.many.engine import MeshEngine
+        from lehr.distributed.engine import MeshEngine
 
         engine = MeshEngine(job.run, job.spec, team)
     if job.step:

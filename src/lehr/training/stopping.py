@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from lehr.config.values import Duration
-from lehr.parallel.team import Team
+from lehr.distributed.team import Team
+from lehr.values import Duration
 
 _TIME_LIMIT = 1000  # in place of a signal's number
 MIN_PREPARATION_SECONDS = 15.0  # enough to get to a commit, so that every launch gains something
@@ -55,7 +55,9 @@ class StopRequests:
         now = time.time()
         self._interval, self._asked_at = max(now - self._asked_at, self._interval / 2), now
         is_late = self._deadline and now + self._interval > self._deadline
-        if self.reason is None and (number := self._team.most(self._heard or _TIME_LIMIT * bool(is_late))):
+        if self.reason is None and (
+            number := self._team.all_reduce_max(self._heard or _TIME_LIMIT * bool(is_late))
+        ):
             self.reason = "time_limit" if number == _TIME_LIMIT else signal.Signals(number).name
         return self.reason is not None
 

@@ -15,21 +15,20 @@ from torch.profiler import record_function
 from lehr.checkpoint.folder import State
 from lehr.checkpoint.saver import Saver
 from lehr.config import Run
-from lehr.config.values import Duration
-from lehr.data.batches import Batch
+from lehr.data.batch import Batch
+from lehr.distributed.team import Team, join_team
+from lehr.engine.engine import QueuedStep
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
+from lehr.hardware import explaining_memory
 from lehr.model import Transformer
 from lehr.model.lora import MergedWeights
-from lehr.parallel.engine import QueuedStep
-from lehr.parallel.hardware import explaining_memory
-from lehr.parallel.team import Team, join_team
+from lehr.planning import estimates
 from lehr.report.metrics import Metrics
-from lehr.resolve import estimates
-from lehr.resolve.saved import SavedModel
 from lehr.resolve.together import resolve_in_team
 from lehr.resolve.token_sources import with_own_sources
+from lehr.saved import SavedModel
 from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.exports import check_export, export
@@ -37,6 +36,7 @@ from lehr.training.journal import Follower, Journal
 from lehr.training.sampling import samples
 from lehr.training.start import start_engine
 from lehr.training.stopping import StopRequests, interrupting
+from lehr.values import Duration
 
 
 class Trainer:
@@ -56,7 +56,7 @@ class Trainer:
     ) -> None:
         run = with_own_sources(run, sources or {})
         started, self.team = started or time.time(), team or join_team()
-        if not team and len(set(self.team.collect(run.output))) == self.team.size:
+        if not team and len(set(self.team.all_gather(run.output))) == self.team.size:
             self.team = Team()
         self.team.watch(run.parallel)
         with interrupting(run.time_limit, started):
@@ -157,7 +157,9 @@ class Trainer:
             ) from None
 
     def _train_on(self, batch: Batch, step: int) -> QueuedStep | str:
-        supervised = self.team.total(batch.supervised) // self.run.mesh.count("pipeline", "context", "tensor")
+        supervised = self.team.all_reduce_sum(batch.supervised) // self.run.mesh.count(
+            "pipeline", "context", "tensor"
+        )
         return self.engine.step(batch, self.plan.rate(step), supervised) if supervised else "no targets"
 
     def _log_unread(self, evaluate: bool = False) -> None:
@@ -212,7 +214,7 @@ class Trainer:
     def _save_is_due(self) -> bool:
         every = self.run.checkpoint.every
         if isinstance(every, Duration):
-            return bool(self.team.most(int(time.monotonic() - self._saved_at >= every.seconds)))
+            return bool(self.team.all_reduce_max(int(time.monotonic() - self._saved_at >= every.seconds)))
         return self.step % every == 0
 
     def _save(self, wait: bool) -> None:
@@ -229,17 +231,19 @@ class Trainer:
     def _open(self) -> None:
         """Takes the folder, and does what a stop or an edit left undone at this step."""
         self.team.watch(self.run.parallel, self._abort)
-        self._latest = line = self.team.lead(lambda: self._journal.open(self.step)) or {}
+        self._latest = line = self.team.run_on_first(lambda: self._journal.open(self.step)) or {}
         if not self.team.is_first:
             self._journal.open(self.step)
-        self.team.collect("all see the folder open")
+        self.team.all_gather("all see the folder open")
         is_due = line.get("eval_pending") or (self.step == self.plan.steps and not is_evaluated(line))
         if is_due and line.get("step") == self.step and self._evaluator.has_work:
             self._log(
                 {key: line[key] for key in line if key != "eval_pending"} | self._evaluate(), again=True
             )
         phase = self.plan.phase(self.step)
-        if self.step == phase.last_step and not self.team.lead((self.job.folder.phases / phase.name).exists):
+        if self.step == phase.last_step and not self.team.run_on_first(
+            (self.job.folder.phases / phase.name).exists
+        ):
             self._end_phase()
         self.engine.restart_clock()
 
@@ -254,7 +258,7 @@ class Trainer:
 
     def _end(self, state: State, reason: str | None = None) -> Outcome:
         outcome = self._leave(state, reason)
-        self.team.rest()
+        self.team.stop_watching()
         return outcome
 
     def _abort(self, was_stopped: bool) -> None:

@@ -1,0 +1,1 @@
+"""Other trainers' configs and files: hermes-train, nanotron and hyper_parallel."""

@@ -1,0 +1,163 @@
+"""A nanotron config's batch, devices, optimizer, schedule and checkpoints. Its stages become phases."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lehr.compat.nanotron.model import Architecture, read_model, undecayed
+from lehr.compat.nanotron.stages import read_stages
+from lehr.compat.translation import (
+    ALL_CHECKPOINTS,
+    Section,
+    Translation,
+    below_one,
+    choice,
+    count,
+    flag,
+    natural,
+    non_negative,
+    positive,
+    text,
+)
+from lehr.config.document import Document, Key
+from lehr.config.schema import locate
+from lehr.errors import Refusal, suggest
+
+_OWN = ("general", "parallelism", "data_stages")
+SECTIONS = (*_OWN, "tokens", "checkpoints", "logging", "model", "optimizer", "tokenizer")
+
+
+def is_nanotron(tree: dict[str, Any]) -> bool:
+    return "sources" not in tree and any(isinstance(tree.get(name), dict | list) for name in _OWN)
+
+
+def translate(document: Document) -> Document:
+    translation = Translation(document, "nanotron")
+    root = translation.root
+    root.refuse("lehr does not have this. Remove it, or set it to null.", "lighteval", "s3_upload", "doremi")
+    for key in _on_s3(document.tree, ()):
+        raise locate(Refusal("lehr reads nothing from s3://. Name a local copy."), document, key)
+    root.ignore("profiler", "metrics_logging")
+    root.section("logging").ignore("log_level", "log_level_replica", "iteration_step_info_interval")
+    general = root.section("general")
+    general.copy("seed", "seed", natural, 42)
+    general.ignore(
+        "project", "run", "step", "consumed_train_samples", "benchmark_csv_path", "ignore_sanity_checks"
+    )
+
+    tokens, optimizer = root.section("tokens", needed=True), root.section("optimizer", needed=True)
+    replicas, tensor = _devices(root.section("parallelism", needed=True), optimizer)
+    steps, seq_len = tokens.need("train_steps", count), tokens.need("sequence_length", count)
+    rows = tokens.copy("micro_batch", "micro_batch_size", count, ...) * replicas
+    rows *= tokens.need("batch_accumulation_per_replica", count)
+    tokens.ignore("val_check_interval", "limit_val_batches", "limit_test_batches")
+
+    architecture = read_model(root.section("model", needed=True))
+    read_stages(root, architecture, tensor, steps, seq_len, rows)
+    _optimizer(optimizer, architecture)
+    _schedule(optimizer.section("learning_rate_scheduler", needed=True), steps)
+    _checkpoints(root.section("checkpoints"))
+    translation.departs(
+        "The loss is the mean over all of a step's targets, not over its micro-batches.",
+        "The seeds give other initial weights and another order of the data.",
+    )
+    for section, name in translation.unknown():
+        raise section.refusal(name, f"unknown key. {suggest(name, sorted(section.known))}")
+    return translation.finished()
+
+
+def _devices(parallelism: Section, optimizer: Section) -> tuple[int, int]:
+    """Those along the data axis and the tensor axis."""
+    if parallelism.get("expert_parallel_size", count, 1) > 1:
+        raise parallelism.refusal("expert_parallel_size", "lehr has no mixtures of experts. Set it to 1.")
+    axes = ("shard", "replicate") if optimizer.get("zero_stage", natural, 0) else ("replicate", "shard")
+    replicas = parallelism.copy(f"parallel.{axes[0]}", "dp", count, ...)
+    tensor = parallelism.copy("parallel.tensor", "tp", count, ...)
+    parallelism.copy("parallel.pipeline", "pp", count, ...)
+    parallelism.copy("parallel.context", "context_parallel_size", count, 1)
+    parallelism.gives(f"parallel.{axes[1]}", "dp", 1)
+    parallelism.gives("parallel.adapt", "", True)
+    parallelism.gives(
+        "recompute", "recompute_layer", "full" if parallelism.get("recompute_layer", flag) else None
+    )
+    parallelism.ignore("pp_engine", "tp_mode", "tp_linear_async_communication", "tp_recompute_allgather")
+    parallelism.ignore("moe_layer_recompute")
+    return replicas, tensor
+
+
+def _optimizer(optimizer: Section, architecture: Architecture) -> None:
+    factory = optimizer.section("optimizer_factory", needed=True)
+    if factory.copy("optimizer.name", "name", choice("adamw", "sgd"), "adamw") == "adamw":
+        factory.gives(
+            "optimizer.betas", "adam_beta1", [factory.need(f"adam_beta{n}", below_one) for n in (1, 2)]
+        )
+        factory.copy("optimizer.eps", "adam_eps", positive, ...)
+        factory.ignore("torch_adam_is_fused")
+    optimizer.copy("optimizer.weight_decay", "weight_decay", non_negative, ...)
+    optimizer.copy("optimizer.clip", "clip_grad", positive, 0.0)
+    exclusions = "weight_decay_exclude_named_params"
+    optimizer.gives("optimizer.no_decay", exclusions, undecayed(optimizer, exclusions))
+    if not optimizer.get("accumulate_grad_in_fp32", flag, True) and architecture.precision == "bf16":
+        optimizer.owner.departs("Weights, gradients and optimizer state are kept in fp32.")
+
+
+def _schedule(scheduler: Section, steps: int) -> None:
+    peak = scheduler.need("learning_rate", positive)
+    floor = scheduler.get("min_decay_lr", non_negative, peak)
+    warmup = scheduler.get("lr_warmup_steps", natural, 0)
+    is_rising = scheduler.get("lr_warmup_style", choice("linear", "constant"), "linear") == "linear"
+    start = scheduler.get("lr_decay_starting_step", natural, warmup)
+    span = scheduler.get("lr_decay_steps", natural, max(0, steps - warmup))
+    decay = scheduler.get("lr_decay_style", choice("linear", "cosine", "1-sqrt"), "linear")
+    lr: dict[str, Any] = {"peak": peak, "warmup": 0, "decay": "none"}
+    if not (warmup or span):
+        scheduler.owner.departs("With neither warm-up nor decay, the rate is learning_rate, not its square.")
+    elif is_rising:
+        lr |= {"warmup": max(1, warmup), "start_at_zero": True}
+    if (warmup or span) and floor != peak:
+        lr |= {"decay": decay, "decay_start": start, "decay_span": span, "floor": floor}
+        lr |= {"overlap": True} if start < lr["warmup"] else {}
+        # The step after the warm-up has the peak, whatever the decay has come to.
+        lr |= {"hold": warmup + 1} if start < warmup or (start == warmup and not span) else {}
+    scheduler.gives("lr", "", lr)
+
+
+def _checkpoints(checkpoints: Section) -> None:
+    if not checkpoints.tree:
+        return
+    output = checkpoints.gives("output", "checkpoints_path", checkpoints.need("checkpoints_path", _from_here))
+    checkpoints.copy("checkpoint.every", "checkpoint_interval", count, ...)
+    checkpoints.gives("checkpoint.keep", "", ALL_CHECKPOINTS)
+    checkpoints.ignore("checkpoints_path_is_shared_file_system", "save_initial_state", "save_final_state")
+    resume = checkpoints.get("resume_checkpoint_path", _from_here)
+    for name in ("load_optimizer", "load_lr_scheduler"):
+        if not checkpoints.get(name, flag, True) and resume:
+            raise checkpoints.refusal(name, "lehr resumes a run whole. For weights alone, use --model.")
+    held = set(os.listdir(resume)) if resume and os.path.isdir(resume) else set()  # noqa: PTH112, PTH208
+    if held & {"latest.txt", "checkpoint_metadata.json"}:
+        way_out = "Convert it to a Hugging Face folder with nanotron's script, and name that with --model."
+        problem = f"{resume} holds a checkpoint in nanotron's own format, which lehr does not read."
+        raise checkpoints.refusal("resume_checkpoint_path", f"{problem} {way_out}")
+    if held and resume != output:
+        problem = (
+            "lehr resumes from the newest checkpoint in `checkpoints_path`. Name the run's folder in both."
+        )
+        raise checkpoints.refusal("resume_checkpoint_path", problem)
+    if not resume:
+        checkpoints.owner.departs(
+            "The same command resumes from `checkpoints_path`, and never overwrites it."
+        )
+
+
+def _from_here(written: str) -> str:
+    return os.path.normpath(Path.cwd() / text(written))
+
+
+def _on_s3(value: Any, key: Key) -> Iterator[Key]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _on_s3(name, key)
+            yield from _on_s3(item, (*key, str(name)))
+    elif isinstance(value, str) and value.lower().startswith("s3://"):
+        yield key

@@ -1,0 +1,166 @@
+"""A team of several processes. Hosts talk over gloo, so that no word between them waits for a GPU."""
+
+import atexit
+import copy
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lehr.config.mesh import HEARTBEAT, TIMEOUT, Parallel
+from lehr.distributed.team import Team
+from lehr.distributed.watchdog import Watchdog, is_lost_contact, lost_contact
+from lehr.errors import Failure, Refusal
+from lehr.hardware import gpu_count
+from lehr.kernels.trials import first_line
+
+T = TypeVar("T")
+
+ENDLESS = timedelta(days=30)  # the watchdog, and not a timeout, ends a wait for a process that is gone
+VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@cache
+def joined() -> "ProcessTeam":
+    """In the process group that the caller's program has made, or else in a new one."""
+    if missing := [name for name in VARIABLES if name not in os.environ and not dist.is_initialized()]:
+        raise Refusal(f"WORLD_SIZE is set, but {missing[0]} is not. Start lehr with torchrun or `--nproc`.")
+    if sys.platform == "linux" and not gpu_count() and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Else gloo's threads, on waking, push the one aside whose lock they then spin on: 2 ms a message.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        if not dist.is_initialized():
+            timeout = timedelta(seconds=TIMEOUT.seconds)
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store = _of_this_launch(store, rank, size)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        return ProcessTeam(dist.distributed_c10d._get_default_store())
+    except (RuntimeError, ValueError) as error:
+        raise Failure(
+            f"The processes did not find each other ({first_line(error)}). Check MASTER_ADDR "
+            "and MASTER_PORT, and name the network interface between the nodes in GLOO_SOCKET_IFNAME."
+        ) from None
+
+
+def _of_this_launch(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun keeps its store over restarts, with the dead processes' addresses and their error in it."""
+    if rank:
+        launch = store.get(f"lehr/answer/{store.add('lehr/question', 1)}").decode()
+        store.add(f"{launch}/arrived", 1)
+        return dist.PrefixStore(launch, store)
+    launch, answered, deadline = f"lehr/{uuid.uuid4().hex}", 0, time.monotonic() + TIMEOUT.seconds
+    while (arrived := store.add(f"{launch}/arrived", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"only {arrived + 1} of {size} came within {TIMEOUT}")
+        for answered in range(answered + 1, store.add("lehr/question", 0) + 1):  # noqa: B020
+            store.set(f"lehr/answer/{answered}", launch)
+        time.sleep(0.01)
+    return dist.PrefixStore(launch, store)
+
+
+class ProcessTeam(Team):
+    def __init__(self, store: dist.Store) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._patient = self._prompt = dist.new_group(backend="gloo", timeout=ENDLESS)
+        self._timeout: float | None = None
+        hosts = self.all_gather(socket.gethostname())
+        self.local_rank = int(os.environ.get("LOCAL_RANK", hosts[: self.rank].count(hosts[self.rank])))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1 + max(self.all_gather(self.local_rank))))
+        if "OMP_NUM_THREADS" not in os.environ:  # else each would take all cores of its node
+            cores = psutil.cpu_count(logical=False) or 1
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // self.local_size)))
+        own = store.clone()  # type: ignore[attr-defined]  # a connection serves one thread at a time
+        self._watchdog = Watchdog(own, self.rank, self.size, self.local_rank)
+
+    def run_on_first(self, work: Callable[[], T]) -> T:
+        with self.reporting():
+            try:
+                outcome: Any = work() if self.is_first else None
+            except Refusal as refusal:
+                outcome = refusal
+            outcome = self.broadcast(outcome)
+        if isinstance(outcome, Refusal):
+            raise outcome
+        return outcome
+
+    def broadcast(self, value: T) -> T:
+        self._meet()
+        values = [value]
+        dist.broadcast_object_list(values, 0, self._patient)
+        return value if self.is_first else values[0]
+
+    def all_gather(self, value: T) -> list[T]:
+        self._meet()
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self._patient)
+        return values
+
+    def all_reduce_sum(self, count: int) -> int:
+        return self._reduced(count, dist.ReduceOp.SUM)
+
+    def all_reduce_max(self, count: int) -> int:
+        return self._reduced(count, dist.ReduceOp.MAX)
+
+    def send(self, tensor: Tensor) -> None:
+        dist.send(tensor.cpu().contiguous(), 0, self._patient)
+
+    def receive(self, shape: tuple[int, ...], rank: int) -> Tensor:
+        tensor = torch.empty(shape)
+        dist.recv(tensor, rank, self._patient)
+        return tensor
+
+    def for_thread(self) -> "ProcessTeam":
+        other = copy.copy(self)
+        other._patient = other._prompt = dist.new_group(backend="gloo", timeout=ENDLESS)
+        return other
+
+    def watch(self, limits: Parallel | None = None, on_abort: Callable[[bool], None] | None = None) -> None:
+        self._watchdog.watch(((limits and limits.heartbeat) or HEARTBEAT).seconds, on_abort)
+        if limits and self._timeout != (seconds := (limits.timeout or TIMEOUT).seconds):
+            self._meet()
+            self._prompt, self._timeout = (
+                dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds)),
+                seconds,
+            )
+
+    def stop_watching(self) -> None:
+        self._meet()
+        self._watchdog.rest()
+        self._meet()
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            shown = lost_contact(error) if is_lost_contact(error) else error
+            self._watchdog.report(shown)
+            if shown is error:
+                raise
+            raise shown from None
+
+    def _meet(self) -> None:
+        """Waits in Python, where a signal is heard."""
+        meeting, pause = dist.barrier(self._patient, async_op=True), 1e-4
+        assert meeting
+        while not meeting.is_completed():
+            time.sleep(pause := min(0.02, 1.3 * pause))
+        meeting.wait()
+
+    def _reduced(self, count: int, operation: Any) -> int:
+        tensor = torch.tensor(count)
+        dist.all_reduce(tensor, operation, self._prompt)
+        return int(tensor)

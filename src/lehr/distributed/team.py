@@ -1,0 +1,90 @@
+"""The processes of a launch, and what their hosts tell each other. This is the team of one.
+
+Every process of a team makes the same calls in the same order. The first one decides, prints and writes.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, TypeVar
+
+from lehr.config.mesh import Parallel
+from lehr.errors import Refusal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Team:
+    rank = local_rank = 0
+    size = local_size = 1  # in all, and on this node
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def run_on_first(self, work: Callable[[], T]) -> T:
+        """The first process does the work, however long it takes. All get its result or its refusal."""
+        return work()
+
+    def broadcast(self, value: T) -> T:
+        """The first process's."""
+        return value
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every process's, once all have come here."""
+        return [value]
+
+    def all_reduce_sum(self, count: int) -> int:
+        return count
+
+    def all_reduce_max(self, count: int) -> int:
+        return count
+
+    def send(self, tensor: "Tensor") -> None:
+        """To the first process."""
+        raise NotImplementedError
+
+    def receive(self, shape: tuple[int, ...], rank: int) -> "Tensor":
+        raise NotImplementedError
+
+    def for_thread(self) -> "Team":
+        """The same processes, for another thread of each."""
+        return self
+
+    def watch(self, limits: Parallel | None = None, on_abort: Callable[[bool], None] | None = None) -> None:
+        """From now on, a failed or lost process ends this one. `on_abort` learns first if it was a stop."""
+
+    def stop_watching(self) -> None:
+        """Ends the watch, once all have come here."""
+
+    def reporting(self) -> AbstractContextManager[None]:
+        """An error in here ends all processes. Only the first error goes on to be shown."""
+        return nullcontext()
+
+
+def launched_processes() -> int:
+    """As torchrun or another launcher tells it."""
+    if not (size := os.environ.get("WORLD_SIZE", "1")).isdecimal():
+        raise Refusal(f"WORLD_SIZE is `{size}`, which is no number of processes. Unset it.")
+    return int(size)
+
+
+def join_team() -> Team:
+    if launched_processes() <= 1:
+        return Team()
+    require_distributed()
+    from lehr.distributed.processes import joined
+
+    return joined()
+
+
+def require_distributed() -> None:
+    import torch.distributed as dist
+
+    if not dist.is_available() or not dist.is_gloo_available():
+        raise Refusal(
+            "This torch was built without torch.distributed. Train with `--nproc 1`, or install another."
+        )

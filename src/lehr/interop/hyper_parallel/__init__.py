@@ -1,5 +1,0 @@
-"""The YAML of hyper_parallel's LLMTrainer → a run file."""
-
-from lehr.interop.hyper_parallel.config import SECTIONS, is_hyper_parallel, translate
-
-__all__ = ["SECTIONS", "is_hyper_parallel", "translate"]

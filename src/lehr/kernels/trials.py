@@ -1,0 +1,140 @@
+"""Short trials of the fast kernels on the user's own device, each against the portable path.
+
+A kernel that is missing, fails or gives other numbers costs one notice, and is not used.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lehr.kernels.attention import attention
+from lehr.kernels.masks import BLOCK, block_mask, dense_mask
+from lehr.kernels.native import library
+from lehr.kernels.scan import selective_scan
+from lehr.spec.attention import AttentionSpec
+from lehr.spec.mamba import MambaSpec
+
+log = logging.getLogger(__name__)
+
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}  # of each result's largest value
+SCAN_STEPS = 144  # two whole chunks and a short one
+TIMED_TOKENS, TIMED_ROUNDS = 16_384, 5
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def compiler_fault(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(8, device=device))
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
+def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: torch.dtype) -> bool:
+    """Whether Triton's does, at this mixer's sizes."""
+    random, channels = _Random(device), mixer.expand * width
+    u, B, C = (random(dtype, 2, SCAN_STEPS, size) for size in (channels, *[mixer.state_size] * 2))
+    delta, A = (
+        random(torch.float32, *u.shape).abs() / 8,
+        -4 * random(torch.float32, channels, mixer.state_size).abs(),
+    )
+    starts = random(torch.float32, 2, SCAN_STEPS) > 2 if isolate else None
+    fast, portable = (partial(selective_scan, starts=starts, path=path) for path in ("triton", "portable"))
+    if fault := _fault(fast, portable, [u, delta, A, B, C], dtype):
+        log.warning(f"The Triton scan does not work here, so Mamba layers are slower ({fault})")
+    return not fault
+
+
+def native_works(dtype: torch.dtype) -> bool:
+    """Whether the CPU kernels can be built, and the most intricate one agrees."""
+
+    def fast(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with library.using():
+            return attention(q, k, v)
+
+    random = _Random("cpu")
+    inputs = [random(dtype, 1, heads, 80, 32) for heads in (2, 1, 1)]
+    if fault := _fault(fast, attention, inputs, dtype) if library.IS_SUPPORTED else "they need Linux":
+        log.warning(f"The native CPU kernels need g++ and do not work here, so training is slower ({fault})")
+    return not fault
+
+
+def flex_works(mixer: AttentionSpec, device: str, dtype: torch.dtype) -> bool:
+    """Whether it compiles and agrees, with a window, at this mixer's head size."""
+    random, length, window = _Random(device), 2 * BLOCK + 16, BLOCK
+    inputs = [
+        random(dtype, 1, length, n, mixer.head_dim).transpose(1, 2)
+        for n in (mixer.heads, mixer.kv_heads, mixer.kv_heads)
+    ]
+    earliest = (torch.arange(length, device=device) - window + 1).clamp(min=0)[None]
+    compiled = torch.compile(attention, dynamic=False, fullgraph=True)
+    portable = partial(attention, mask=dense_mask(length, length, earliest.device, window=window))
+    if fault := _fault(partial(compiled, mask=block_mask(earliest)), portable, inputs, dtype):
+        log.warning(f"FlexAttention does not work here, so masks are slower ({fault})")
+    return not fault
+
+
+def fastest_attention(
+    candidates: Sequence[str], mixers: Sequence[AttentionSpec], seq_len: int, device: str
+) -> str:
+    """Of those that work for every mixer: in bf16, forward and backward."""
+    random, rows, seconds, fault = _Random(device), max(1, TIMED_TOKENS // seq_len), {}, None
+    cases = [
+        [
+            random(torch.bfloat16, rows, seq_len, n, m.head_dim).transpose(1, 2)
+            for n in (m.heads, m.kv_heads, m.kv_heads)
+        ]
+        for m in mixers
+    ]
+    for name in candidates:
+        kernel = partial(attention, kernel=name)
+        faults = (_fault(kernel, attention, inputs, torch.bfloat16) for inputs in cases)
+        if not (fault := next(filter(None, faults), None)):
+            seconds[name] = sum(_seconds(kernel, inputs) for inputs in cases)
+    if not seconds:
+        log.warning(f"{' and '.join(candidates)} attention does not work here ({fault})")
+    return min(seconds, key=seconds.__getitem__, default="portable")
+
+
+class _Random:
+    """Leaves torch's own generator alone."""
+
+    def __init__(self, device: str) -> None:
+        self.device, self.generator = device, torch.Generator().manual_seed(0)
+
+    def __call__(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, dtype)
+
+
+def _results(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """The output, and the gradients of half its squared length."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, output.detach())]
+
+
+def _fault(
+    fast: Callable[..., Tensor], portable: Callable[..., Tensor], inputs: list[Tensor], dtype: torch.dtype
+) -> str | None:
+    try:
+        for found, expected in zip(_results(fast, inputs), _results(portable, inputs), strict=True):
+            if not (found - expected).abs().max() <= TOLERANCES[dtype] * expected.abs().max():
+                return "it gives other results than the portable path"
+    except Exception as error:  # a compiler, a driver and a missing package each have their own
+        return first_line(error)
+    return None
+
+
+def _seconds(function: Callable[..., Tensor], inputs: list[Tensor]) -> float:
+    started = time.perf_counter()
+    for _ in range(TIMED_ROUNDS):
+        last = _results(function, inputs)[-1]
+    last.sum().item()  # waits for the device
+    return time.perf_counter() - started

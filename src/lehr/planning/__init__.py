@@ -1,0 +1,1 @@
+"""Memory, time, sizes and layouts, estimated by arithmetic so that the same run gets the same choices."""

@@ -1,0 +1,185 @@
+"""How a step is laid out over devices and passes: `parallel`, `micro_batch` and `recompute`.
+
+What is left open is chosen by estimates, never by timings, so the same devices get the same choice.
+"""
+
+import logging
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+
+from lehr.config import ModelSpec, Plan, Run
+from lehr.config.mesh import AXES, Mesh, Parallel, meshes
+from lehr.config.run import Recompute
+from lehr.config.sharding import misfit
+from lehr.errors import Refusal
+from lehr.hardware import Hardware
+from lehr.planning.estimates import cost
+from lehr.planning.footprint import Footprint
+from lehr.values import TokenCount, micro_batch_rows
+
+log = logging.getLogger(__name__)
+
+# Tokens in a pass beyond which nothing gets faster; on a CPU, more would only leave the cache.
+FAST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
+MEMORY_SHARE = 0.8
+PASSES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
+RECOMPUTING = {None: 1.0, "none": 1.0, "selective": 1.05, "full": 1.33}  # how much longer a pass takes
+NETWORK = 50e9  # bytes a second from each GPU to other nodes
+LINK_SHARE = 0.6  # of a link's speed that collectives reach
+HOP_SECONDS = 10e-6  # for each device that a collective passes through
+SPLIT_COST = 1.03  # of each halving of the pieces that a layer's work is cut into
+MARGINS = {"shard": 0.02, "tensor": 0.02, "context": 0.04, "pipeline": 0.06}
+EXAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Option:
+    """For the phase with the longest rows. Its figures are estimates."""
+
+    mesh: Mesh
+    recompute: Recompute | None
+    rows: int  # in a pass
+    memory: int
+    fits: bool
+    sent: dict[str, int]
+    seconds: float
+
+    def order(self) -> tuple[bool, float]:
+        """The estimates are rough, so a layout has to earn each further axis."""
+        margin = 1 + sum(share for axis, share in MARGINS.items() if self.mesh.count(axis) > 1)
+        return not self.fits, self.seconds * margin if self.fits else self.memory
+
+
+def check(parallel: Parallel | None, spec: ModelSpec, devices: int) -> None:
+    """Refuses a layout that does not divide the devices or the model."""
+    if parallel is None or parallel.is_left_open:
+        return
+    if not (mesh := parallel.over(devices)):
+        asked, multiple = Mesh.of(parallel), "" if parallel.shard and parallel.replicate else "a multiple of "
+        problem = f"{asked} takes {multiple}{asked.size} devices, and this launch has {devices}."
+        other_count = "" if misfit(asked, spec) else f"--nproc {asked.size}, or "
+        raise Refusal(f"{problem} Use {other_count}{_working(spec, devices, asked)}", "parallel")
+    if fault := misfit(mesh, spec):
+        raise Refusal(f"{fault[1]}. Use {_working(spec, devices, mesh)}", f"parallel.{fault[0]}")
+    if parallel.schedule and mesh.pipeline == 1:
+        log.warning("`parallel.schedule` has no effect without `parallel.pipeline`.")
+
+
+def fill(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Run:
+    best = options(run, spec, plan, hardware)[0]
+    seq_len = max(phase.seq_len for phase in plan.phases)
+    rows = (
+        best.rows
+        if all(phase.seq_len == seq_len for phase in plan.phases)
+        else TokenCount(best.rows * seq_len)
+    )
+    parallel = best.mesh.written_into(run.parallel) if hardware.count > 1 else run.parallel
+    return replace(run, parallel=parallel, recompute=best.recompute, micro_batch=run.micro_batch or rows)
+
+
+def options(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[Option]:
+    """Those that the run leaves open, the fastest first. If none fits into memory, the smallest."""
+    if run.parallel and not run.parallel.is_left_open:
+        candidates = list(filter(None, [run.parallel.over(hardware.count)]))
+    else:
+        candidates = [
+            m for m in meshes(hardware.count) if m.tensor <= hardware.per_node and not misfit(m, spec)
+        ]
+    judge = _Judge(run, spec, plan, hardware)
+    return sorted(map(judge.best, candidates), key=Option.order)
+
+
+def option_of(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Option:
+    """That of a resolved run."""
+    return _Judge(run, spec, plan, hardware).option(run.mesh, run.recompute)
+
+
+def slowdown(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> float:
+    """Against devices that never wait or recompute."""
+    judge = _Judge(run, spec, plan, hardware)
+    return judge.option(run.mesh, run.recompute).seconds / judge.ideal_seconds
+
+
+class _Judge:
+    def __init__(self, run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> None:
+        self._run, self._hardware, self._footprint = run, hardware, Footprint(run, spec, hardware)
+        self._phase = phase = max(plan.phases, key=lambda phase: phase.seq_len)
+        self._room = MEMORY_SHARE * hardware.memory
+        flops = cost(spec, phase.seq_len)
+        self._head_share = 6 * spec.vocab_size * spec.hidden_size / flops
+        self.ideal_seconds = phase.tokens_per_step * flops / hardware.flops(run.precision) / hardware.count
+
+    def best(self, mesh: Mesh) -> Option:
+        """With no more recomputation than it takes to fit."""
+        for recompute in [self._run.recompute] if self._run.recompute else (None, "selective", "full"):
+            if (option := self.option(mesh, recompute)).fits:
+                break
+        return option
+
+    def option(self, mesh: Mesh, recompute: Recompute | None) -> Option:
+        seq_len, own = self._phase.seq_len, mesh.own_rows(self._phase.rows_per_step)
+
+        def memory(most: int) -> int:
+            passes, rows = mesh.passes(own, most)
+            return self._footprint.memory(mesh, recompute, seq_len, rows, passes).total
+
+        if self._run.micro_batch:
+            size = micro_batch_rows(self._run.micro_batch, seq_len)
+        else:
+            fast = TokenCount(FAST_MICRO_BATCH_TOKENS[self._hardware.kind] * mesh.count("context", "tensor"))
+            passes = self._footprint.lanes(mesh, recompute)
+            passes = passes if mesh.pipeline == 1 else PASSES_PER_STAGE * mesh.pipeline
+            most = max(1, min(own // passes, micro_batch_rows(fast, seq_len)))
+            most = max(1, bisect_right(range(1, most + 1), self._room, key=memory))
+            # Equal passes need one compiled graph.
+            size = next((size for size in range(most, most // 2, -1) if own % size == 0), most)
+        passes, rows = mesh.passes(own, size)
+        sent, held = self._footprint.sent(mesh, recompute, seq_len, rows, passes), memory(size)
+        seconds = self._seconds(mesh, recompute, own if mesh.pipeline == 1 else passes * rows, passes, sent)
+        return Option(mesh, recompute, size, held, held <= self._room, sent, seconds)
+
+    def _seconds(
+        self, mesh: Mesh, recompute: Recompute | None, rows: int, passes: int, sent: dict[str, int]
+    ) -> float:
+        seconds = self.ideal_seconds * rows * mesh.count("replicate", "shard") / self._phase.rows_per_step
+        seconds *= RECOMPUTING[recompute] * SPLIT_COST ** math.log2(mesh.count("context", "tensor"))
+        layers = [len(own) for own in self._footprint.layers_by_device(mesh)]
+        shares = [(1 - self._head_share) * count / sum(layers) for count in layers]
+        seconds *= mesh.pipeline * max(*shares, shares[-1] + self._head_share)
+        bubble = 1 + (mesh.pipeline - 1) / (passes * mesh.stages_per_device)
+
+        def sending(cause: str, *axes: str) -> float:
+            return sent[cause] / self._speed(mesh, axes or (cause,))
+
+        # Weights and gradients travel while a pass is at work, but a pipeline's wait for its ends.
+        beside = sending("replicate") + sending("shard", "shard", "context")
+        hops = 3 * (mesh.count("shard", "context") - 1) * (passes if mesh.pipeline == 1 else 1) + 2 * (
+            mesh.replicate - 1
+        )
+        beside += HOP_SECONDS * hops * max(layers)
+        between = sending("tensor") + sending("context") + sending("pipeline")
+        hidden = 0.8 * min(beside, seconds / 2) if mesh.pipeline == 1 else 0.0
+        return (seconds + between) * bubble + beside - hidden + sending("muon", "shard", "context", "tensor")
+
+    def _speed(self, mesh: Mesh, axes: tuple[str, ...]) -> float:
+        """A ring that leaves a node uses the network links of all its members there."""
+        hardware = self._hardware
+        on_node = max(1, hardware.per_node // mesh.stride(axes[-1]))
+        return LINK_SHARE * (
+            hardware.link if mesh.count(*axes) <= on_node else min(hardware.link, on_node * NETWORK)
+        )
+
+
+def _working(spec: ModelSpec, devices: int, asked: Mesh) -> str:
+    """The layouts that are most like the asked one, and plain sharding, which always works."""
+    if devices == 1:
+        return "no `parallel` key."
+
+    def distance(mesh: Mesh) -> tuple[int, int]:
+        used = sum((mesh.count(axis) > 1) != (asked.count(axis) > 1) for axis in AXES)
+        return used, sum(abs(mesh.count(axis) - asked.count(axis)) for axis in AXES)
+
+    nearest = sorted((mesh for mesh in meshes(devices) if not misfit(mesh, spec)), key=distance)
+    examples = dict.fromkeys([*nearest[: EXAMPLES - 1], Mesh(shard=devices)])
+    return f"a layout that works on {devices}: {', '.join(map(str, examples))}."

@@ -1,0 +1,146 @@
+"""A model's architecture with nothing left open. It counts its parameters without allocating any."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lehr.spec.attention import AttentionSpec
+from lehr.spec.block import BlockSpec
+from lehr.spec.mamba import MambaSpec
+from lehr.spec.mlp import FeedForwardSpec
+from lehr.spec.norm import NormSpec
+from lehr.spec.parameters import Parameter, Parameters, within
+
+# Settings that belong to no block, under the same names in the run file. Labels change no result.
+LABELS = ("context_length", "name", "description", "family")
+MODEL_WIDE = (
+    "tie_embeddings",
+    "embedding_scale",
+    "embedding_dropout",
+    "position_table",
+    "head_bias",
+    *LABELS,
+)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A Llama of these sizes, unless `pattern` gives other blocks. Read the layers from `blocks`."""
+
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn_size: int
+    tie_embeddings: bool = True
+    qk_norm: bool = False
+    rope_base: float = 10_000.0
+    norm_eps: float = 1e-5
+    pattern: tuple[BlockSpec, ...] = ()  # repeated over the layers
+    final_norm: NormSpec | None = None  # if not the first block's
+    embedding_scale: float = 1.0
+    embedding_dropout: float = 0.0
+    position_table: int = 0  # rows of a learned table that is added to the embedding
+    head_bias: bool = False
+    context_length: int | None = field(default=None, compare=False)
+    name: str | None = field(default=None, compare=False)
+    description: str | None = field(default=None, compare=False)
+    family: str | None = field(default=None, compare=False)  # transformers' model_type, where several fit
+
+    def __post_init__(self) -> None:
+        for block in self.cycle:
+            block.mixer.check(self.hidden_size)
+
+    @classmethod
+    def of(cls, blocks: Sequence[BlockSpec], final_norm: NormSpec | None = None, **rest: Any) -> "ModelSpec":
+        """From every layer's block, in the one form under which equal models compare equal."""
+        layers, first = list(blocks), blocks[0]
+        period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[:-n])
+        mixers = (block.mixer for block in blocks if isinstance(block.mixer, AttentionSpec))
+        attention = next(mixers, AttentionSpec(0, 0, 0))
+        spec = cls(
+            layers=len(layers),
+            **{key: getattr(attention, key) for key in ("heads", "kv_heads", "head_dim", "qk_norm")},
+            ffn_size=first.ffn.size if first.ffn else 0,
+            rope_base=attention.rope_base or cls.rope_base,
+            norm_eps=first.norm.eps,
+            pattern=tuple(layers[:period]),
+            final_norm=None if final_norm == first.norm else final_norm,
+            **rest,
+        )
+        return replace(spec, pattern=()) if spec.pattern == (spec._llama_block,) else spec
+
+    @property
+    def _llama_block(self) -> BlockSpec:
+        attention = AttentionSpec(self.heads, self.kv_heads, self.head_dim, self.qk_norm, self.rope_base)
+        return BlockSpec(attention, FeedForwardSpec(self.ffn_size), NormSpec("rms", self.norm_eps))
+
+    @property
+    def cycle(self) -> tuple[BlockSpec, ...]:
+        return self.pattern or (self._llama_block,)
+
+    def block(self, layer: int) -> BlockSpec:
+        cycle = self.cycle
+        return cycle[layer % len(cycle)]
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        cycle = self.cycle
+        return [cycle[layer % len(cycle)] for layer in range(self.layers)]
+
+    @property
+    def layer_kinds(self) -> list[str]:
+        return [block.mixer.kind for block in self.blocks]
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, AttentionSpec)]
+
+    @property
+    def mambas(self) -> list[MambaSpec]:
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, MambaSpec)]
+
+    @property
+    def output_norm(self) -> NormSpec:
+        return self.final_norm or self.cycle[0].norm
+
+    @property
+    def longest_row(self) -> int | None:
+        return min(filter(None, (self.context_length, self.position_table)), default=None)
+
+    def with_blocks(self, blocks: Sequence[BlockSpec], **changes: Any) -> "ModelSpec":
+        kept = {key: getattr(self, key) for key in ("vocab_size", "hidden_size", *MODEL_WIDE)}
+        return ModelSpec.of(blocks, self.output_norm, **kept | changes)
+
+    def without_dropout(self) -> "ModelSpec":
+        def calm(part: Any) -> Any:
+            return replace(part, dropout=0.0) if hasattr(part, "dropout") else part
+
+        blocks = [calm(replace(block, mixer=calm(block.mixer), ffn=calm(block.ffn))) for block in self.blocks]
+        return self.with_blocks(blocks, embedding_dropout=0.0)
+
+    def parameters(self) -> Parameters:
+        width, table = self.hidden_size, (self.vocab_size, self.hidden_size)
+        found = {"embedding.weight": Parameter(table, "head" if self.tie_embeddings else "embedding")}
+        if self.position_table:
+            found["position_table.weight"] = Parameter((self.position_table, width), "embedding")
+        for layer, block in enumerate(self.blocks):
+            found |= within(f"blocks.{layer}", block.parameters(width))
+        found |= within("norm", self.output_norm.parameters(width))
+        if not self.tie_embeddings:
+            found["head.weight"] = Parameter(table, "head")
+        if self.head_bias:
+            found["head_bias"] = Parameter((self.vocab_size,), "bias")
+        return found
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.size for parameter in self.parameters().values())
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward: six per multiplied parameter, plus the mixers' own work."""
+        multiplied = sum(part.size for part in self.parameters().values() if part.role != "embedding")
+        mixing = sum(block.mixer.flops_per_token(self.hidden_size, seq_len) for block in self.blocks)
+        return 6 * multiplied + mixing
