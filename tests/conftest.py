@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
-from support import Workspace
 
 from lehr import hardware
+from tests.support.workspace import Workspace
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

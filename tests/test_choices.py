@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from chat_support import write_base
-from support import WORDS, write_jsonl
-from test_export import load_strictly
 from transformers import AutoTokenizer
 
 from lehr.config.run import Source
 from lehr.data.choices import read_questions
+from tests.support.chats import write_base
+from tests.support.inputs import WORDS, write_jsonl
+from tests.support.transformers_oracle import load_strictly
 
 
 def questions(count=40):

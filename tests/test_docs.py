@@ -9,13 +9,14 @@ import jsonschema
 import pytest
 import yaml
 from huggingface_hub import constants
-from support import REPOSITORY, sentences, write_jsonl
-from test_nanotron import CONFIG
 
 import lehr
 from lehr.config import dump_run
 from lehr.config.reference import json_schema
 from lehr.formats import hf_hub
+from tests.support.files import REPOSITORY
+from tests.support.inputs import sentences, write_jsonl
+from tests.support.nanotron_samples import CONFIG
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = {"laptop": 5e6, "hybrid": 54e6, "chat": 135e6, "gpt2": 124e6, "hanse-100m": 99e6, "cluster-8b": 8e9}

@@ -10,7 +10,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, snapshot
+
+from tests.support.files import REPOSITORY, snapshot
 
 STORED = REPOSITORY / "tests/stored"
 RUNS = {"checkpoint-1": 1, "checkpoint-1-samples": 1, "checkpoint-2": 2, "checkpoint-3": 3}

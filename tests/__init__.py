@@ -1,0 +1,1 @@
+"""Each folder tests the package of lehr that has its name. What tests share is in `support`."""

@@ -1,0 +1,170 @@
+"""Every layout trains what one process trains, on sizes that divide as badly as they may."""
+
+import itertools
+from functools import partial
+
+import pytest
+
+from tests.support import ranks
+from tests.support.inputs import sentences, write_jsonl
+from tests.support.ranks import assert_agree, needs_ranks
+from tests.support.tensors import assert_same_tensors
+
+pytestmark = needs_ranks
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+# An odd vocabulary, odd inner widths, and rows whose number and length nothing divides.
+AWKWARD = {"hidden_size": 24, "layers": 5, "heads": 12, "kv_heads": 3, "head_dim": 4, "ffn_size": 37}
+AWKWARD |= {"vocab_size": 263, "qk_norm": True}
+HYBRID = AWKWARD | {"pattern": ["mamba", "attention"], "state_size": 3, "mamba_norms": True}
+QWEN3_5 = AWKWARD | {"pattern": ["deltanet", "attention"], "norm": "rms_offset", "attention_gate": True}
+QWEN3_5 |= {"rope_share": 0.5, "key_heads": 3, "value_heads": 12, "key_dim": 4, "value_dim": 3}
+# A head of three values is often near 0, where its norm doubles rounding at each step, on one process too.
+QWEN3_5 |= {"norm_eps": 1e-2}
+# GPT-2's parts, with every kind of dropout.
+CLASSIC = AWKWARD | {
+    "kv_heads": 6,
+    "norm": "layer",
+    "gated": False,
+    "position_table": 23,
+    "positions": "none",
+}
+CLASSIC |= dict.fromkeys(("attention_bias", "ffn_bias", "head_bias"), True) | {"tie_embeddings": False}
+CLASSIC |= dict.fromkeys(("embedding_dropout", "attention_dropout", "ffn_dropout", "dropout"), 0.1)
+PHASES = [
+    {"name": "short", "steps": 6, "seq_len": 17, "tokens_per_step": 7 * 17},
+    {"name": "long", "steps": 4, "seq_len": 23, "tokens_per_step": 5 * 23},
+]
+USUAL = {"phases": PHASES, "tokens_per_step": None, "micro_batch": 3, "lr": {"peak": 2e-3, "warmup": 2}}
+USUAL |= {"eval": {"tokens": 7 * 17, "holdout": "5%", "every": 5}, "report": {"tensorboard": False}}
+ADAMW = {"name": "adamw", "clip": 0.5, "eps": 1e-6}
+WORK = {
+    "muon": {"model": AWKWARD, "optimizer": {"clip": 0.5}},
+    "hybrid": {"model": HYBRID, "optimizer": {"clip": 0.5}, "isolate_documents": True},
+    "deltanet": {"model": QWEN3_5, "optimizer": {"clip": 0.5}, "isolate_documents": True, "z_loss": 1e-3},
+    "classic": {"model": CLASSIC, "optimizer": ADAMW, "recompute": "selective"},
+    "tuning": {
+        "model": HYBRID,
+        "optimizer": ADAMW,
+        "sources": {"chats": "chats.jsonl"},
+        "chat": "bare",
+        "freeze": ["embedding", "blocks.[012]", "blocks.4.ffn.up"],
+        "recompute": "full",
+        "eval": USUAL["eval"] | {"choices": {"quiz": "quiz.jsonl"}},
+    },
+}
+
+SINGLE_AXES = ["replicate=2", "shard=3", "tensor=2", "tensor=3", "context=2", "context=4", "pipeline=2"]
+SINGLE_AXES += ["pipeline=3 schedule=afab", "pipeline=2 schedule=interleaved"]
+SINGLE_AXES += ["pipeline=2 schedule=interleaved stages_per_device=1"]
+FOUR_AXES = "shard=2 tensor=2 pipeline=2 context=2"
+COMBINATIONS = [
+    "replicate=2 shard=3",
+    "shard=2 tensor=3",
+    "tensor=2 context=3",
+    "replicate=2 context=2",
+    "shard=2 pipeline=2 schedule=interleaved",
+    "replicate=2 tensor=2 pipeline=2",
+    "shard=2 context=2 pipeline=2 schedule=afab",
+    "shard=8",
+    FOUR_AXES,
+]
+QUICK = [
+    ("muon", "replicate=2"),
+    ("muon", "shard=3"),
+    ("hybrid", "tensor=2 context=2"),
+    ("hybrid", "pipeline=2 schedule=interleaved"),
+    ("classic", "tensor=2"),
+    ("tuning", "shard=2 pipeline=2"),
+]
+MATRIX = [case for case in itertools.product(WORK, SINGLE_AXES + COMBINATIONS) if case not in QUICK]
+
+
+def write(space, work, **settings):
+    texts = sentences(300, words=(1, 3))
+    answers = sentences(300, 1, words=(1, 1))
+    write_jsonl("data.jsonl", sentences(400, words=(1, 6)))
+    write_jsonl(
+        "chats.jsonl",
+        [
+            {"prompt": a[:9], "completion": b[: 1 + n % 9]}
+            for n, (a, b) in enumerate(zip(texts, answers, strict=True))
+        ],
+    )
+    write_jsonl(
+        "quiz.jsonl",
+        [
+            {"context": text[:9], "choices": ["a", "kiln", "the"], "answer": n % 3}
+            for n, text in enumerate(texts[:7])
+        ],
+    )
+    space.write(**USUAL | WORK[work] | settings)
+
+
+@pytest.mark.parametrize(("work", "layout"), [*QUICK, *(slow(*case) for case in MATRIX)])
+def test_a_layout_trains_what_one_process_trains(space, work, layout):
+    write(space, work)
+    space.train("output=one", "recompute=none")
+    ranks.train(layout)
+    assert_agree(space, "out", "one")
+    assert max(space.column("grad_norm")) > 0.5, "clipping was never at work"
+    assert space.status()["world_size"] == ranks.size_of(layout)
+    assert (
+        space.weights()[next(iter(space.weights("one")))].shape
+        == next(iter(space.weights("one").values())).shape
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["context=2 pipeline=2", "shard=2 tensor=3"])
+def test_unusual_blocks_split_too(space, layout):
+    pattern = [
+        {"causal": False},
+        {"window": 5},
+        {"norm_position": "post"},
+        {"residual": False},
+        {"ffn_size": 0},
+    ]
+    write(space, "classic", model=AWKWARD | {"pattern": pattern})
+    space.train("output=one")
+    ranks.train(layout)
+    assert_agree(space, "out", "one")
+
+
+@pytest.mark.parametrize(
+    "layout", ["shard=2 tensor=2", *(slow(layout) for layout in SINGLE_AXES + COMBINATIONS)]
+)
+def test_initial_weights_are_those_of_one_process(space, layout):
+    write(space, "hybrid", skip_steps="1-10", eval="off")
+    space.train("output=one")
+    ranks.train(layout)
+    assert_same_tensors(space.weights(), space.weights("one"))
+
+
+RESUMES = [
+    ("muon", ["shard=2", "tensor=3", ""]),
+    slow("classic", ["", "shard=2 pipeline=2", "replicate=3"]),
+    slow("muon", ["shard=8", "shard=3", "replicate=2 shard=2"]),
+    slow("classic", ["shard=2", "shard=4", "tensor=2"]),
+    slow("hybrid", [FOUR_AXES, "pipeline=2 schedule=interleaved", "context=3"]),
+    slow("tuning", ["replicate=2", "tensor=2 pipeline=3", "shard=3 context=2"]),
+]
+
+
+@pytest.mark.parametrize(("work", "layouts"), RESUMES)
+def test_a_run_carries_on_in_another_layout(space, work, layouts):
+    write(space, work)
+    space.train("output=one")
+    for layout, last in zip(layouts, (3, 7, 10), strict=True):
+        (partial(ranks.train, layout) if layout else space.train)("--stop-after", last)
+        assert space.status().items() >= {"step": last, "world_size": ranks.size_of(layout)}.items()
+    assert_agree(space, "out", "one")
+
+
+@pytest.mark.parametrize("layout", ["shard=2", slow("replicate=2"), slow("replicate=2 tensor=2 pipeline=2")])
+def test_on_the_same_layout_a_resumed_run_is_the_unbroken_one(space, layout):
+    write(space, "hybrid")
+    ranks.train(layout, "output=unbroken")
+    ranks.train(layout, "--stop-after", 4)
+    ranks.train(layout, "eval.every=5")
+    space.assert_same_run("out", "unbroken")

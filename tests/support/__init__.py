@@ -1,0 +1,1 @@
+"""What tests share, in a module for each job. No test module imports another."""
