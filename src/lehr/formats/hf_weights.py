@@ -15,32 +15,20 @@ from lehr.config.run import Export
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, read_json, write_json, write_text, writing_folder
-from lehr.formats.hf_config import OWN_TYPE, mismatch, own_config, text_config, to_config
-from lehr.formats.hf_families import FAMILIES, QWEN3_5
-from lehr.formats.names import renamed
-from lehr.formats.tensors import Names, reading, write_in_turn
+from lehr.formats.families import FAMILIES
+from lehr.formats.hf_config import family_of, own_config, read_naming
+from lehr.formats.names import Naming, matches
+from lehr.formats.tensors import Names, shapes_in, write_in_turn
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"
-# Buffers that some files hold, and that follow from the config.
-_DERIVED = re.compile(r".*(inv_freq|\.attn\.(masked_)?bias)")
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_LANGUAGE_MODEL, _BESIDE_TEXT = "model.language_model.", ("model.visual.", "mtp.")
 
 
-def their_name(name: str) -> str:
-    """In a Llama."""
-    return renamed(name, [rename for part in FAMILIES["llama"].renames.values() for rename in part])
-
-
-def names_in(spec: ModelSpec, model_type: str, prefix: tuple[str, str] = ("", "")) -> Names:
-    """`prefix` is a pattern at the start of the family's names, and what a file has in its place."""
-    if model_type == OWN_TYPE:
-        return Names(spec, {})
-    family, wrapper = FAMILIES[model_type], (f"^{prefix[0]}", prefix[1])
-    return Names(spec, family.renames | {"": (*family.renames[""], wrapper)}, family.transposed)
+def names_in(spec: ModelSpec, model_type: str) -> Names:
+    return Names(spec, FAMILIES[model_type].naming)
 
 
 def export(
@@ -57,14 +45,9 @@ def export(
     own_format: bool = False,
 ) -> None:
     """`packing` is how documents were joined in training, which `lehr eval` does likewise."""
-    config = (own_config if own_format or mismatch(spec) else to_config)(spec, context_length)
-    config |= {f"{role}_token_id": tokenizer and tokenizer.id_of(role) for role in ("bos", "eos", "pad")}
-    config |= {"lehr": packing}
-    names = names_in(spec, config["model_type"])
-
-    def type_of(name: str) -> torch.dtype:
-        found = DTYPES[dtype] if dtype else weights[name].dtype
-        return found if found in DTYPES.values() else torch.float32
+    family = None if own_format else family_of(spec)
+    names = Names(spec, family.naming if family else Naming())
+    outline = _outline(names, weights, dtype)
 
     def fetch(key: str) -> Tensor:
         tensor = names.joined(key, weights).to(outline[key].dtype)
@@ -72,12 +55,13 @@ def export(
             raise Failure(f"`{key}` holds a value that is too large for fp16. Export in bf16 or fp32.")
         return tensor
 
-    outline = {
-        key: torch.empty(names.shape(key), dtype=type_of(parts[0]), device="meta")
-        for key, parts in names.parts.items()
-        if parts[0] in weights
-    }
-    config |= dict.fromkeys(("dtype", "torch_dtype"), str(type_of("embedding.weight")).removeprefix("torch."))
+    config = family.write(spec, context_length) if family else own_config(spec, context_length)
+    for role in ("bos", "eos", "pad"):
+        config[f"{role}_token_id"] = tokenizer.id_of(role) if tokenizer else None
+    config["lehr"] = packing
+    first_dtype = str(next(iter(outline.values())).dtype).removeprefix("torch.")
+    config |= {"dtype": first_dtype, "torch_dtype": first_dtype}  # for transformers 5 and 4
+
     with explaining_write(path):
         with writing_folder(path) as folder:
             _write_shards(folder, outline, fetch, shard_bytes)
@@ -92,6 +76,19 @@ def export(
                 file.unlink()
 
 
+def _outline(names: Names, weights: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
+    """Each tensor's shape and type in the export, without its values."""
+    outline = {}
+    for key, parts in names.parts.items():
+        if parts[0] not in weights:
+            continue
+        stored_as = DTYPES[dtype] if dtype else weights[parts[0]].dtype
+        if stored_as not in DTYPES.values():
+            stored_as = torch.float32
+        outline[key] = torch.empty(names.shape(key), dtype=stored_as, device="meta")
+    return outline
+
+
 def _write_shards(
     folder: Path, outline: dict[str, Tensor], fetch: Callable[[str], Tensor], shard_bytes: int
 ) -> None:
@@ -104,29 +101,20 @@ def _write_shards(
 
 def read_weights(folder: Path, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     """Each of the spec's tensors under lehr's name. A missing, surplus or misshapen one is refused."""
-    model_type, paths = text_config(read_json(folder / "config.json"))["model_type"], _weight_files(folder)
-    keys = [key for path in paths for key in _keys_in(path)]
-    prefix = "", ""
-    if model_type == "gpt2" and any(key.startswith(("wte.", "h.")) for key in keys):
-        prefix = r"transformer\.", ""  # the first GPT-2s were saved without their head's wrapper
-    elif any(key.startswith(_LANGUAGE_MODEL) for key in keys):
-        prefix = r"model\.", _LANGUAGE_MODEL
-    names = names_in(spec, model_type, prefix)
-    found = names.check(paths)
-    beside = {key for key in found if model_type == QWEN3_5 and key.startswith(_BESIDE_TEXT)}
-    for key in sorted(found.keys() - names.parts.keys() - beside):
-        if not (_DERIVED.fullmatch(key) or (spec.tie_embeddings and key == "lm_head.weight")):
-            raise Refusal(f"{found[key]} holds `{key}`, for which config.json has no place.")
-    if beside:
+    paths = _weight_files(folder)
+    naming = read_naming(folder).as_stored(key for path in paths for key in shapes_in(path))
+    names = Names(spec, naming)
+    files = names.check(paths)
+    left_out = {key for key in files if matches(naming.left_out, key)}
+    for key in sorted(files.keys() - names.parts.keys() - left_out):
+        is_tied_copy = key == "lm_head.weight" and spec.tie_embeddings
+        if not is_tied_copy and not matches(naming.derived, key):
+            raise Refusal(f"{files[key]} holds `{key}`, for which config.json has no place.")
+    if left_out:
         log.warning(
-            f"Only the text model is read: {len(beside):,} tensors for images and drafts are left out."
+            f"Only the text model is read: {len(left_out):,} tensors for images and drafts are left out."
         )
-    return names.read(found)
-
-
-def _keys_in(path: Path) -> list[str]:
-    with reading(path) as file:
-        return file.keys()
+    return names.read(files)
 
 
 def _weight_files(folder: Path) -> list[Path]:

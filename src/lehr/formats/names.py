@@ -1,12 +1,13 @@
 """Parameters' names in other programs, as substitutions that are applied in turn."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 Renames = Sequence[tuple[str, str]]
 
-# The published Mamba's names, which transformers and hermes share but for `a_log` and `skip`.
-MAMBA: Renames = (
+# The names in Mamba's published code, which other programs follow but for `a_log` and `skip`.
+PUBLISHED_MAMBA: Renames = (
     (r"\.mixer\.[xz]\.", ".mixer.in_proj."),
     (r"\.mixer\.(dt_in|b|c)\.", ".mixer.x_proj."),
     (r"\.mixer\.conv_", ".mixer.conv1d."),
@@ -16,7 +17,22 @@ MAMBA: Renames = (
 )
 
 
+@dataclass(frozen=True)
+class Naming:
+    """How another program stores lehr's parameters. Those that get the same name are fused, row after row."""
+
+    renames: Renames = ()
+    mixer_renames: Mapping[str, Renames] = field(default_factory=dict)  # by the layer's kind; applied first
+    # Regular expressions that are searched for in the other program's names.
+    transposed: str | None = None  # stored as [inputs, outputs]
+    fused_by_head: str | None = None  # the parts take turns within each head
+
+
 def renamed(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def matches(pattern: str | None, name: str) -> bool:
+    return pattern is not None and re.search(pattern, name) is not None

@@ -1,8 +1,10 @@
-"""lehr's tensors under another program's names. Those that get the same name are joined, row after row."""
+"""Safetensors files that hold lehr's parameters under another program's names.
+
+Throughout, a `name` is lehr's and a `key` is the other program's.
+"""
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +17,10 @@ from torch import Tensor
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.files import explaining_map
-from lehr.formats.names import Renames, renamed
+from lehr.formats.names import Naming, matches, renamed
 
 _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_LAYER = re.compile(r"blocks\.(\d+)\.")
 
 
 @contextmanager
@@ -34,10 +37,13 @@ def reading(path: Path) -> Iterator[Any]:
 def write_in_turn(path: Path, outline: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
     """A safetensors file of tensors like the outline's, one in memory at a time. The library needs all."""
     keys = sorted(outline, key=lambda key: -outline[key].itemsize)  # so each is aligned
-    header, end = dict[str, Any](__metadata__={"format": "pt"}), 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
     for key in keys:
-        start, end, like = end, end + outline[key].nbytes, outline[key]
+        like = outline[key]
+        end = start + like.nbytes
         header[key] = {"dtype": _TYPES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
+        start = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -47,22 +53,31 @@ def write_in_turn(path: Path, outline: Mapping[str, Tensor], fetch: Callable[[st
 
 
 class Names:
-    def __init__(self, spec: ModelSpec, renames: Mapping[str, Renames], transposed: str = "") -> None:
-        """`renames` has a list for each kind of mixer, and under "" one for all, which is applied last.
+    """A naming, applied to one model."""
 
-        `transposed` is a pattern of the other program's matrices that are [inputs, outputs].
-        """
-        self.parameters, kinds = spec.parameters(), spec.layer_kinds
-        self.parts: dict[str, list[str]] = defaultdict(list)
-        self._groups: dict[str, int] = {}  # of rows, in each of which all parts have their turn
+    def __init__(self, spec: ModelSpec, naming: Naming) -> None:
+        self._spec = spec
+        self._naming = naming
+        self.parameters = spec.parameters()
+        self.parts: dict[str, list[str]] = {}  # the names that each key holds
         for name in self.parameters:
-            own = renames.get(kinds[int(name.split(".")[1])], ()) if name.startswith("blocks.") else ()
-            self.parts[key := renamed(name, [*own, *renames.get("", ())])].append(name)
-            if (
-                ".mixer.gate." in name and len(self.parts[key]) > 1
-            ):  # each head's query is followed by its gate
-                self._groups[key] = spec.block(int(name.split(".")[1])).mixer.independent_parts(0)[0]
-        self._transposed = {key for key in self.parts if transposed and re.search(transposed, key)}
+            self.parts.setdefault(self._key_of(name), []).append(name)
+
+    def _key_of(self, name: str) -> str:
+        if self._naming.mixer_renames and (mixer := self._mixer_of(name)):
+            name = renamed(name, self._naming.mixer_renames.get(mixer.kind, ()))
+        return renamed(name, self._naming.renames)
+
+    def _mixer_of(self, name: str) -> Any:
+        layer = _LAYER.match(name)
+        return self._spec.block(int(layer[1])).mixer if layer else None
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        shapes = [self.parameters[name].shape for name in self.parts[key]]
+        shape = shapes[0]
+        if len(shapes) > 1:
+            shape = (sum(part[0] for part in shapes), *shape[1:])
+        return shape[::-1] if matches(self._naming.transposed, key) else shape
 
     def join(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         present = (key for key, names in self.parts.items() if any(name in weights for name in names))
@@ -70,47 +85,55 @@ class Names:
 
     def joined(self, key: str, weights: Mapping[str, Tensor]) -> Tensor:
         parts = [weights[name].detach().cpu() for name in self.parts[key] if name in weights]
+        tensor = parts[0]
         if len(parts) > 1:
-            grouped = [part.unflatten(0, (self._groups.get(key, 1), -1)) for part in parts]
-            parts = [torch.cat(grouped, 1).flatten(0, 1)]
-        return self._turned(key, parts[0]).contiguous()
+            groups = self._groups(key)
+            tensor = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+        return self._transposed(key, tensor).contiguous()
 
     def split(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         """The inverse of `joined`."""
-        names, groups = self.parts[key], self._groups.get(key, 1)
-        rows = [self.parameters[name].shape[0] // groups for name in names]
-        parts = self._turned(key, tensor).unflatten(0, (groups, -1)).split(rows, 1)
-        return zip(names, (part.flatten(0, 1) for part in parts), strict=True)
+        names = self.parts[key]
+        parts = [self._transposed(key, tensor)]
+        if len(names) > 1:
+            groups = self._groups(key)
+            rows = [self.parameters[name].shape[0] // groups for name in names]
+            parts = [part.flatten(0, 1) for part in parts[0].unflatten(0, (groups, -1)).split(rows, 1)]
+        return zip(names, parts, strict=True)
+
+    def _groups(self, key: str) -> int:
+        """Of a fused tensor's rows. In each group, all parts have their turn."""
+        return self._mixer_of(self.parts[key][0]).heads if matches(self._naming.fused_by_head, key) else 1
+
+    def _transposed(self, key: str, tensor: Tensor) -> Tensor:
+        return tensor.T if matches(self._naming.transposed, key) else tensor
 
     def check(self, paths: Iterable[Path]) -> dict[str, Path]:
         """From the headers alone, refuses a missing or misshapen tensor. Returns the file of every key."""
-        found = {}
+        files = {}
         for path in paths:
-            with reading(path) as file:
-                for key in file.keys():  # noqa: SIM118, not a mapping
-                    found[key], shape = path, tuple(file.get_slice(key).get_shape())
-                    if key in self.parts and shape != self.shape(key):
-                        raise Refusal(
-                            f"{path}: `{key}` is {shape}; config.json says {self.shape(key)}. "
-                            "Use the config and tokenizer that these weights were trained with."
-                        )
-        for key in (key for key in self.parts if key not in found):
-            place = next(iter(found.values()), "The file")
+            for key, shape in shapes_in(path).items():
+                files[key] = path
+                if key in self.parts and shape != self.shape(key):
+                    raise Refusal(
+                        f"{path}: `{key}` is {shape}; config.json says {self.shape(key)}. "
+                        "Use the config and tokenizer that these weights were trained with."
+                    )
+        if missing := [key for key in self.parts if key not in files]:
+            place = next(iter(files.values()), "The file")
             raise Refusal(
-                f"{place} lacks the tensor `{key}`. Check the config, or download or copy it again."
+                f"{place} lacks the tensor `{missing[0]}`. Check the config, or download or copy it again."
             )
-        return found
+        return files
 
-    def read(self, found: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
+    def read(self, files: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
         """Under lehr's names. A file is opened anew for each, so that what has been read leaves memory."""
         for key in self.parts:
-            with reading(found[key]) as file:
+            with reading(files[key]) as file:
                 yield from self.split(key, file.get_tensor(key))
 
-    def shape(self, key: str) -> tuple[int, ...]:
-        shapes = [self.parameters[name].shape for name in self.parts[key]]
-        shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-        return shape[::-1] if key in self._transposed else shape
 
-    def _turned(self, key: str, tensor: Tensor) -> Tensor:
-        return tensor.T if key in self._transposed else tensor
+def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    with reading(path) as file:
+        keys = file.keys()
+        return {key: tuple(file.get_slice(key).get_shape()) for key in keys}

@@ -5,8 +5,7 @@ from typing import Any
 
 from lehr.compat.translation import Section, choice, count, flag, natural, positive, share, text
 from lehr.config.model import MAX_LAYERS
-from lehr.formats.hf_config import layer_types
-from lehr.formats.hf_families import DELTANET_KEYS, LAYER_TYPES
+from lehr.formats.families.qwen3_5 import DELTANET_KEYS, LAYER_TYPES, layer_types
 from lehr.values import whole_number
 
 NO_EXPERTS = "lehr has no mixtures of experts (MoE). Train a dense model."

@@ -1,0 +1,139 @@
+"""What a family says about itself, and how a config.json is written and read by that.
+
+Throughout, `config` is transformers' config.json and `keys` are those of the run file's `model`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lehr.config import ModelSpec
+from lehr.config.block_keys import keys_of
+from lehr.config.document import Document, Origin
+from lehr.config.model import Model
+from lehr.config.schema import build
+from lehr.errors import Refusal
+from lehr.formats.families import rope
+from lehr.formats.names import Naming
+from lehr.spec.model import MODEL_WIDE
+
+Config = dict[str, Any]
+Keys = dict[str, Any]
+
+REQUIRED = object()
+_ACTIVATIONS_IN = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_ACTIVATIONS_OUT = {"gelu_tanh": "gelu_pytorch_tanh"}
+
+
+class ConfigKey(NamedTuple):
+    name: str
+    default: Any = REQUIRED  # None leaves the choice to lehr
+
+
+class Prefix(NamedTuple):
+    """A file that has a name starting with one of `signs` has `stored` in place of `usual` in all."""
+
+    usual: str
+    stored: str
+    signs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FamilyNaming(Naming):
+    """With what else a Hugging Face folder may hold, and how the Trainer lists the parameters."""
+
+    other_prefix: Prefix | None = None
+    derived: str = r"inv_freq$"  # buffers that follow from the config
+    left_out: str | None = None  # parts besides the text model, which are passed over with a notice
+    # The order in which a layer's modules hold their parameters, which numbers the optimizer's state.
+    module_order: tuple[str, ...] = ()
+    undecayed: str = r"bias|layernorm|[._]norm\."  # those in the Trainer's second parameter group
+
+    def as_stored(self, names: Iterable[str]) -> "FamilyNaming":
+        """For the files that hold these tensors."""
+        prefix = self.other_prefix
+        if prefix and any(name.startswith(prefix.signs) for name in names):
+            return replace(self, renames=(*self.renames, (f"^{re.escape(prefix.usual)}", prefix.stored)))
+        return self
+
+
+def has_only_attention(spec: ModelSpec) -> bool:
+    return set(spec.layer_kinds) == {"attention"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    architecture: str
+    multimodal_type: str | None = None  # of the models that have this one as their `text_config`
+    keys: Mapping[str, ConfigKey]  # by lehr's key
+    implied: Keys = field(default_factory=dict)  # what it always has
+    fixed: Config = field(default_factory=dict)  # its settings that lehr has in one form only
+    naming: FamilyNaming
+    # Whether to try at all. Reading back finds every other obstacle.
+    can_describe: Callable[[ModelSpec], bool] = has_only_attention
+    # What `keys` cannot say. Each gets the result so far, and returns the whole.
+    write_rest: Callable[[ModelSpec, Config], Config] = lambda spec, config: config
+    read_rest: Callable[[Config, Keys], Keys] = lambda config, keys: keys
+
+    def write(self, spec: ModelSpec, context_length: int) -> Config:
+        """What this family lacks is lost, which only reading back shows."""
+        keys = _keys_of_model(spec)
+        config: Config = {"architectures": [self.architecture], "model_type": self.model_type}
+        config |= {theirs.name: keys[ours] for ours, theirs in self.keys.items() if ours in keys}
+        config |= self.fixed
+        if "rope_base" in self.keys:
+            config |= rope.write(keys["rope_base"], keys.get("rope_scaling"))
+        config = self.write_rest(spec, config)
+        if not spec.position_table:
+            config["max_position_embeddings"] = context_length
+        return config | {"dtype": "float32", "torch_dtype": "float32"}
+
+    def read(self, config: Config, path: Path) -> ModelSpec:
+        try:
+            keys = self.read_rest(config, self._read_keys(config))
+        except Refusal as refusal:
+            raise Refusal(f"{path}: {refusal}") from None
+        return build_spec(keys, path)
+
+    def _read_keys(self, config: Config) -> Keys:
+        rope_settings = rope.settings_in(config)
+        if unsupported := self._unsupported(config, rope_settings):
+            raise Refusal(f"lehr's model does not have `{unsupported}`. Choose a model without it.")
+        keys = dict(self.implied)
+        given = config | rope_settings
+        for ours, theirs in self.keys.items():
+            if theirs.default is REQUIRED and given.get(theirs.name) is None:
+                raise Refusal(f"`{theirs.name}` is missing. Restore the file.")
+            keys[ours] = given.get(theirs.name, theirs.default)
+        if "activation" in keys:
+            keys["activation"] = _ACTIVATIONS_IN.get(str(keys["activation"]), keys["activation"])
+        return keys | rope.read_scaling(rope_settings)
+
+    def _unsupported(self, config: Config, rope_settings: Config) -> str | None:
+        for name, only in self.fixed.items():
+            if config.get(name, only) != only:
+                return f"{name}: {config[name]}"
+        if rope.kind_of(rope_settings) not in rope.KINDS:
+            return f"rope scaling: {rope.kind_of(rope_settings)}"
+        return "quantization_config" if "quantization_config" in config else None
+
+
+def build_spec(keys: Any, path: Path) -> ModelSpec:
+    """A refusal names `path` as the place of the keys."""
+    document = Document(origins={(): Origin(str(path), path.parent)})
+    return build(Model, keys, (), document).spec()
+
+
+def _keys_of_model(spec: ModelSpec) -> Keys:
+    """One value for each key, as transformers spells it: that of the first layer that makes use of it."""
+    keys: Keys = {"rope_base": spec.rope_base, "activation": "silu"}
+    for block in reversed(spec.cycle):
+        keys |= {key: value for key, value in keys_of(block).items() if value or key not in keys}
+    keys |= {key: getattr(spec, key) for key in ("vocab_size", "hidden_size", "layers", *MODEL_WIDE)}
+    keys["activation"] = _ACTIVATIONS_OUT.get(keys["activation"], keys["activation"])
+    keys["ffn_size"] = keys["ffn_size"] or 1
+    keys["window"] = keys.get("window") or None
+    return keys

@@ -1,0 +1,59 @@
+"""Llama, whose keys and names most other families start from."""
+
+from lehr.config import ModelSpec
+from lehr.formats.families.family import ConfigKey, Family, FamilyNaming, has_only_attention
+from lehr.formats.names import Renames
+
+SIZE_KEYS = {
+    "vocab_size": ConfigKey("vocab_size"),
+    "hidden_size": ConfigKey("hidden_size"),
+    "layers": ConfigKey("num_hidden_layers"),
+}
+DENSE_KEYS = SIZE_KEYS | {
+    "heads": ConfigKey("num_attention_heads"),
+    "kv_heads": ConfigKey("num_key_value_heads", None),
+    "ffn_size": ConfigKey("intermediate_size"),
+    "activation": ConfigKey("hidden_act", "silu"),
+    "tie_embeddings": ConfigKey("tie_word_embeddings", False),
+    "norm_eps": ConfigKey("rms_norm_eps", 1e-6),
+    "attention_dropout": ConfigKey("attention_dropout", 0.0),
+}
+ROTARY_KEYS = DENSE_KEYS | {
+    "head_dim": ConfigKey("head_dim", None),
+    "rope_base": ConfigKey("rope_theta", None),
+}
+
+ATTENTION_RENAMES: Renames = (
+    (r"\.mixer\.([qk]_norm)\.", r".self_attn.\1."),
+    (r"\.mixer\.([qkvo])(ut)?\.", r".self_attn.\1_proj."),
+)
+NAMING = FamilyNaming(
+    mixer_renames={"attention": ATTENTION_RENAMES},
+    renames=(
+        (r"^embedding\.", "model.embed_tokens."),
+        (r"^norm\.", "model.norm."),
+        (r"^head\.", "lm_head."),
+        (r"^blocks\.", "model.layers."),
+        (r"\.mixer_norm\.", ".input_layernorm."),
+        (r"\.ffn_norm\.", ".post_attention_layernorm."),
+        (r"\.ffn\.(\w+)\.", r".mlp.\1_proj."),
+    ),
+    module_order=("self_attn", "mlp", "input_layernorm", "post_attention_layernorm"),
+)
+
+
+def _can_describe(spec: ModelSpec) -> bool:
+    return has_only_attention(spec) and spec.family in (None, "llama")
+
+
+FAMILY = Family(
+    model_type="llama",
+    architecture="LlamaForCausalLM",
+    keys={
+        **ROTARY_KEYS,
+        "attention_bias": ConfigKey("attention_bias", False),
+        "ffn_bias": ConfigKey("mlp_bias", False),
+    },
+    naming=NAMING,
+    can_describe=_can_describe,
+)
