@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from lehr.kernels.head_loss import chunk_loss
 from lehr.report.progress import Curve
 from lehr.resolve import resolver
 from tests.support.inputs import write_jsonl
+from tests.support.models import TINY
 
 GPU = hardware.Hardware("cuda", "a GPU", 24 * 10**9, True, True, 1e13, 5e13)
 BARE = """
@@ -26,6 +28,13 @@ del torch._C._c10d_init
 hidden = [name for name in sys.modules if name.startswith("torch.distributed.")]
 sys.modules.update(dict.fromkeys([*hidden, "transformers", "datasets"]))
 assert not torch.distributed.is_available()
+"""
+# Prints the system's count of the command's peak memory. A child of the test would start at the test's own.
+AS_A_CHILD = """
+import resource, subprocess
+status = subprocess.call([sys.executable, "-m", "lehr", *sys.argv[1:]])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
 """
 
 
@@ -142,6 +151,7 @@ def test_the_disk_estimate_covers_what_a_run_leaves(space):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs getrusage")
 @pytest.mark.parametrize(("model", "seq_len"), [("5m", 256), ("40m", 1024), ("hermes/hybrid-tiny", 512)])
 def test_the_memory_estimate_is_within_a_quarter(space, model, seq_len):
     sizes = {"base": model, "vocab_size": 16_384}
@@ -150,8 +160,12 @@ def test_the_memory_estimate_is_within_a_quarter(space, model, seq_len):
         model=sizes, tokens_per_step=4096, phases=[{"steps": 3, "seq_len": seq_len}], checkpoint={"every": 2}
     )
     estimate = space.json("plan", "run.yaml")["estimates"]["memory_bytes"]
-    space.process("train", "run.yaml", env={"OMP_NUM_THREADS": "2"})
-    assert estimate == pytest.approx(space.status()["peak_memory"]["main"], rel=0.25)
+    printed = space.process(
+        "train", "run.yaml", prelude=AS_A_CHILD, env={"OMP_NUM_THREADS": "2"}, cold=True
+    ).out
+    measured = int(printed.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
+    assert estimate == pytest.approx(measured, rel=0.25)
+    assert space.status()["peak_memory"]["main"] == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -177,6 +191,38 @@ def test_a_gpus_memory_decides_the_micro_batch(space, monkeypatch):
     assert "GB of memory" in space.refusal("model=8b")
     monkeypatch.setattr(resolver, "detect", lambda _: replace(GPU, has_bf16=False))
     assert "cannot compute in bf16" in space.refusal("precision=bf16")
+
+
+def saved_for_backward(model, rows, seq_len):
+    """The bytes that autograd keeps of a forward pass, less the weights."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        hidden = model(torch.zeros(rows, seq_len, dtype=torch.long))
+    assert hidden.requires_grad
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+def test_what_a_gpu_is_planned_to_hold_is_what_training_holds(space):
+    """Measured on a CPU, where the same tensors are kept."""
+    sizes = TINY | {"hidden_size": 64, "ffn_size": 192}
+    planned = {}
+    activations = {}
+    for layers in (2, 4):
+        space.write(model=sizes | {"layers": layers}, optimizer="adamw", tokens_per_step=256, micro_batch=4)
+        on_gpus = "device=auto", "compile=false", "parallel.replicate=2", "--device-type", "h100"
+        planned[layers] = space.json("plan", "run.yaml", *on_gpus)["layout_estimates"]["memory_bytes"]
+        activations[layers] = saved_for_backward(space.trainer().model, rows=4, seq_len=32)
+    growth = planned[4]["activations"] - planned[2]["activations"]  # without the head's part
+    assert growth == pytest.approx(activations[4] - activations[2], rel=0.25)
+    space.train("--stop-after", 1)
+    state = sum(file.stat().st_size for file in Path("out/checkpoints/step-1").glob("*.safetensors"))
+    assert planned[4]["state"] == pytest.approx(state, rel=0.02)
 
 
 def test_running_out_of_memory_shrinks_an_open_micro_batch_and_explains_a_set_one(space, monkeypatch):

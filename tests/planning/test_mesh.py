@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from lehr.config.sharding import Sharding, balanced_stages, misfit
 from lehr.data.batch import DataRank
 from lehr.distributed.optimizer import Matrix, deal
 from lehr.kernels import trials
+from lehr.kernels.attention import attention
+from lehr.kernels.masks import BLOCK, block_mask
 from lehr.spec.attention import AttentionSpec
 from tests.support.models import HYBRID, TINY, random_model
 from tests.support.tensors import largest_tensor
@@ -200,8 +203,36 @@ def test_recomputation_keeps_less(space):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-def test_the_trial_of_flex_attention_passes_on_a_gpu_and_costs_a_notice_elsewhere(caplog):
-    """A CPU has no backward pass for it."""
+def test_the_trial_of_flex_attention_passes_on_a_gpu_and_costs_a_notice_elsewhere(caplog, monkeypatch):
+    """A CPU has no backward pass for it, which must be the only fault that is found."""
+
+    def call(compiled, *arguments, **keywords):
+        try:
+            return compiled(*arguments, **keywords)
+        except Exception as error:
+            errors.append(str(error))
+            raise
+
+    errors = []
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *given, **options: partial(call, compile(*given, **options)))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     assert trials.flex_works(AttentionSpec(4, 2, 16), device, torch.float32) == (device == "cuda")
-    assert ("FlexAttention does not work" in caplog.text) == (device == "cpu")
+    assert caplog.text.count("FlexAttention does not work") == len(errors) == (device == "cpu")
+    assert all("does not support backward on CPU" in error for error in errors), errors
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_gives_a_plain_softmax_within_windows_and_documents():
+    """Forward and uncompiled, which any CPU can do."""
+    length = 2 * BLOCK + 16
+    places = torch.arange(length)
+    window = (places - BLOCK + 1).clamp(min=0)
+    documents = places // 100 * 100
+    earliest = torch.stack([window, documents])
+    q = torch.randn(2, 4, length, 16)
+    k, v = torch.randn(2, 2, 2, length, 16)
+    is_seen = (earliest[:, None, :, None] <= places) & (places <= places[:, None])
+    scores = q @ k.repeat_interleave(2, 1).mT / 16**0.5
+    expected = scores.masked_fill(~is_seen, -math.inf).softmax(-1) @ v.repeat_interleave(2, 1)
+    torch.testing.assert_close(attention(q, k, v, block_mask(earliest)), expected)
