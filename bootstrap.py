@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]  # each worker takes a gigabyte
 
 
 def succeeds(*command: object) -> bool:
@@ -58,7 +59,7 @@ def main() -> int:
     if status := subprocess.call([python, "-m", "pip", "install", "--quiet", "--editable", package]):
         return status
     if testing:
-        return subprocess.call([python, "-m", "pytest", *arguments[1:]], cwd=ROOT)
+        return subprocess.call([python, "-m", "pytest", *IN_PARALLEL, *arguments[1:]], cwd=ROOT)
     with subprocess.Popen([python, "-m", "lehr", *arguments]) as process:
         try:
             return process.wait()

@@ -1,23 +1,39 @@
+import atexit
+import gc
+import multiprocessing
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 from lehr import hardware
+from tests.support import forks
 from tests.support.workspace import Workspace
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # for child processes: bits depend on the thread count
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers costs more than tiny graphs do
+
+
+def pytest_collection_finish():
+    forks.session_environment.update(os.environ)
+    gc.freeze()  # else every full collection goes through all of torch and transformers
+    atexit.register(gc.unfreeze)  # else Triton reports its objects as leaked
 
 
 @pytest.fixture(autouse=True)
 def surroundings(tmp_path, monkeypatch):
-    """Every test has its own folder and cache."""
+    """Every test has its own folder and cache, and leaves no variable and no fork to the next."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LEHR_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # in child processes too: bits depend on the thread count
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    with mock.patch.dict(os.environ, LEHR_CACHE=str(tmp_path / "cache")):
+        yield
+        monkeypatch.undo()
+    for process in multiprocessing.active_children():
+        process.kill()
 
 
 @pytest.fixture

@@ -254,7 +254,8 @@ def test_a_wrong_export_fails_the_run(space, monkeypatch, fault):
 @posix
 def test_a_closed_pipe_does_not_keep_a_run_from_saving(space):
     every_step = "import lehr.report.progress as p; p.LINE_SECONDS = 0"
-    with space.start("train", "run.yaml", ENDLESS, prelude=every_step) as process:
+    # Python's shutdown writes to the pipe too.
+    with space.start("train", "run.yaml", ENDLESS, prelude=every_step, cold=True) as process:
         try:
             next(line for line in process.stdout if line.startswith("step 2/"))
             process.stdout.close()

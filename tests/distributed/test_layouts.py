@@ -1,10 +1,11 @@
 """Every layout trains what one process trains, on sizes that divide as badly as they may."""
 
-import itertools
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+import lehr
 from tests.support import ranks
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.ranks import assert_agree, needs_ranks
@@ -53,6 +54,7 @@ WORK = {
         "eval": USUAL["eval"] | {"choices": {"quiz": "quiz.jsonl"}},
     },
 }
+WORK["untrained"] = WORK["hybrid"] | {"skip_steps": "1-10", "eval": "off"}
 
 SINGLE_AXES = ["replicate=2", "shard=3", "tensor=2", "tensor=3", "context=2", "context=4", "pipeline=2"]
 SINGLE_AXES += ["pipeline=3 schedule=afab", "pipeline=2 schedule=interleaved"]
@@ -77,7 +79,7 @@ QUICK = [
     ("classic", "tensor=2"),
     ("tuning", "shard=2 pipeline=2"),
 ]
-MATRIX = [case for case in itertools.product(WORK, SINGLE_AXES + COMBINATIONS) if case not in QUICK]
+LAYOUTS = SINGLE_AXES + COMBINATIONS
 
 
 def write(space, work, **settings):
@@ -101,18 +103,77 @@ def write(space, work, **settings):
     space.write(**USUAL | WORK[work] | settings)
 
 
-@pytest.mark.parametrize(("work", "layout"), [*QUICK, *(slow(*case) for case in MATRIX)])
-def test_a_layout_trains_what_one_process_trains(space, work, layout):
+@pytest.fixture
+def reference(space, tmp_path_factory):
+    """Gives the folder in which one process has trained a work. That is done once in a session."""
+
+    def trained(work):
+        folder = tmp_path_factory.getbasetemp() / f"reference-{work}"
+        if not folder.exists():
+            write(space, work)
+            space.train("output=reference", "recompute=none")
+            Path("reference").rename(folder)
+        return folder
+
+    return trained
+
+
+def assert_trained_alike(space, output, reference, layout):
+    assert_agree(space, output, reference)
+    assert max(space.column("grad_norm", output)) > 0.5, "clipping was never at work"
+    assert space.status(output)["world_size"] == ranks.size_of(layout)
+
+
+@pytest.mark.parametrize(("work", "layout"), QUICK)
+def test_a_layout_trains_what_one_process_trains(space, reference, work, layout):
     write(space, work)
-    space.train("output=one", "recompute=none")
     ranks.train(layout)
-    assert_agree(space, "out", "one")
-    assert max(space.column("grad_norm")) > 0.5, "clipping was never at work"
-    assert space.status()["world_size"] == ranks.size_of(layout)
-    assert (
-        space.weights()[next(iter(space.weights("one")))].shape
-        == next(iter(space.weights("one").values())).shape
-    )
+    assert_trained_alike(space, "out", reference(work), layout)
+
+
+def test_initial_weights_are_those_of_one_process(space, reference):
+    write(space, "untrained")
+    ranks.train("shard=2 tensor=2")
+    assert_same_tensors(space.weights(), space.weights(reference("untrained")))
+
+
+def train_each(works, layout, rank):
+    """Through the Python interface, as a command takes its process to end with it."""
+    for work in works:
+        Path(f"begun-{work}").touch()
+        run = lehr.load_run(f"{work}.yaml", f"output={work}", *ranks.overrides_of(layout))
+        assert lehr.Trainer(run).train().state == "finished"
+
+
+def train_in_few_launches(works, layout):
+    """Returns the errors by work. A rank's first run costs it twice what a later one does."""
+    errors = {}
+    while works:
+        launch = ranks.Launch(ranks.size_of(layout), plant=partial(train_each, works, layout))
+        result = launch.finish(expect=None, seconds=1200)
+        if set(launch.statuses) == {0}:
+            break
+        begun = [work for work in works if Path(f"begun-{work}").exists()] or works
+        errors[begun[-1]] = f"{launch.statuses}\n{result.err[-5000:]}"
+        works = works[len(begun) :]
+    return errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_work_on_every_layout(space, reference, subtests, layout):
+    works = [work for work in WORK if (work, layout) not in QUICK]
+    for work in works:
+        write(space, work)
+        Path("run.yaml").rename(f"{work}.yaml")
+    errors = train_in_few_launches(works, layout)
+    for work in works:
+        with subtests.test(work):
+            assert work not in errors, errors[work]
+            if work == "untrained":
+                assert_same_tensors(space.weights(work), space.weights(reference(work)))
+            else:
+                assert_trained_alike(space, work, reference(work), layout)
 
 
 @pytest.mark.slow
@@ -131,16 +192,6 @@ def test_unusual_blocks_split_too(space, layout):
     assert_agree(space, "out", "one")
 
 
-@pytest.mark.parametrize(
-    "layout", ["shard=2 tensor=2", *(slow(layout) for layout in SINGLE_AXES + COMBINATIONS)]
-)
-def test_initial_weights_are_those_of_one_process(space, layout):
-    write(space, "hybrid", skip_steps="1-10", eval="off")
-    space.train("output=one")
-    ranks.train(layout)
-    assert_same_tensors(space.weights(), space.weights("one"))
-
-
 RESUMES = [
     ("muon", ["shard=2", "tensor=3", ""]),
     slow("classic", ["", "shard=2 pipeline=2", "replicate=3"]),
@@ -152,13 +203,12 @@ RESUMES = [
 
 
 @pytest.mark.parametrize(("work", "layouts"), RESUMES)
-def test_a_run_carries_on_in_another_layout(space, work, layouts):
+def test_a_run_carries_on_in_another_layout(space, reference, work, layouts):
     write(space, work)
-    space.train("output=one")
     for layout, last in zip(layouts, (3, 7, 10), strict=True):
         (partial(ranks.train, layout) if layout else space.train)("--stop-after", last)
         assert space.status().items() >= {"step": last, "world_size": ranks.size_of(layout)}.items()
-    assert_agree(space, "out", "one")
+    assert_agree(space, "out", reference(work))
 
 
 @pytest.mark.parametrize("layout", ["shard=2", slow("replicate=2"), slow("replicate=2 tensor=2 pipeline=2")])

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 import lehr
@@ -76,6 +75,8 @@ def test_muon_takes_each_matrix_whole_and_once(space, layout):
 
 
 def test_an_odd_tied_table_is_exported_whole_and_as_trained(space):
+    import transformers  # not at the top, as every rank with a plant imports this module
+
     space.write(model=TINY | {"vocab_size": 261}, lr=2e-3)
     space.train("output=one")
     ranks.train("tensor=2 pipeline=2", "checkpoint.every=3")
@@ -172,6 +173,7 @@ def test_with_one_kept_and_a_slow_rank_a_whole_checkpoint_is_always_there(space)
     wait_for(folder.checkpoint_steps)
     Path("out/checkpoints/mine.txt").write_text("not lehr's")
     while launch.processes[0].is_alive():
+        time.sleep(0.002)
         steps = folder.checkpoint_steps()
         try:
             damage = [folder.checkpoint(step).damage() for step in steps]
@@ -220,29 +222,48 @@ def test_a_signal_to_one_rank_saves_on_all(space, place, name):
 
 
 def run_a_fast_clock(rank):
+    """On which every step takes 100 s, whatever the machine's speed."""
+
+    def ahead(clock):
+        return clock() + 100 * len(steps)
+
+    steps = []
     if rank == 1:
-        for name in ("time", "monotonic"):
-            clock, start = getattr(time, name), getattr(time, name)()
-            setattr(time, name, lambda clock=clock, start=start: start + 20 * (clock() - start))
+        before(MeshEngine, "step", lambda *_: steps.append(None))
+        time.time = partial(ahead, time.time)
+        time.monotonic = partial(ahead, time.monotonic)
 
 
 def test_ranks_whose_clocks_differ_agree_on_when_to_save_and_stop(space):
-    arguments = ENDLESS, "time_limit=80s", "checkpoint.every=5s", "checkpoint.keep=99"
+    arguments = ENDLESS, "time_limit=30min", "checkpoint.every=5min", "checkpoint.keep=99"
     assert "time_limit" in ranks.train("shard=2", *arguments, plant=run_a_fast_clock, expect=75).out
     folder = RunFolder(Path("out"))
     assert len(folder.checkpoint_steps()) > 1 and folder.newest_whole_step() == space.steps_logged()
 
 
 def prepare_slowly(rank):
-    before(Preparer, "store", lambda *_: (ranks.note(rank), time.sleep(3)))
+    before(Preparer, "store", lambda *_: (ranks.note(rank), time.sleep(7)))
 
 
 @pytest.mark.slow
 def test_preparation_may_outlast_every_timeout_and_nodes_may_have_their_own_caches(space):
-    space.write(tokenizer={"train": 300}, parallel={"timeout": "2s", "heartbeat": "2s"})
+    space.write(tokenizer={"train": 300}, parallel={"timeout": "5s", "heartbeat": "5s"})
     result = Launch(4, "train", "run.yaml", "--stop-after", 1, plant=prepare_slowly, nodes=2).finish()
     assert sorted(path.name for path in Path().glob("rank-*")) == ["rank-0.json", "rank-2.json"]
     assert result.out.count("Stopped after step 1") == 1
+
+
+def stall(rank):
+    if rank == 1:
+        before(MeshEngine, "step", lambda call, *_: call == 2 and time.sleep(1000))
+
+
+@pytest.mark.slow
+def test_a_rank_that_stalls_in_a_step_ends_the_run_after_the_timeout(space):
+    """Its heart still beats, and the default timeout is longer than this test waits."""
+    launch = Launch(2, "train", "run.yaml", "parallel.timeout=3s", plant=stall)
+    assert "raise `parallel.timeout`" in launch.finish(expect=1, seconds=120).err
+    assert space.status()["state"] == "failed"
 
 
 def fail_in(place, culprit, rank):
@@ -291,7 +312,7 @@ def test_bad_input_is_refused_once_by_all(space):
 
 @pytest.mark.parametrize("name", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
 def test_a_lost_rank_ends_the_others_with_one_message(space, name):
-    launch = Launch(3, "train", "run.yaml", ENDLESS, "parallel={shard: 3, heartbeat: 3s}")
+    launch = Launch(3, "train", "run.yaml", ENDLESS, "parallel={shard: 3, heartbeat: 5s}")
     wait_for(space.steps_logged)
     os.kill(launch.processes[1].pid, getattr(signal, name))
     wait_for(lambda: not launch.processes[0].is_alive() and not launch.processes[2].is_alive())

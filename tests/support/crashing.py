@@ -5,6 +5,7 @@ Forking from a process that has only imported torch makes a launch cost millisec
 copy of the folder `start`, and resumes once; `crashing.py random` kills one run at seeded moments.
 """
 
+import gc
 import itertools
 import os
 import random
@@ -19,6 +20,7 @@ from pathlib import Path
 import tensorboardX  # noqa: F401, imported once for all children
 import torch.fx.experimental.symbolic_shapes  # noqa: F401, likewise
 
+import lehr.cli.commands  # likewise
 import lehr.training.journal
 from lehr.cli import main
 from lehr.data import build
@@ -103,4 +105,6 @@ def kill_at_random():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # else each fork's first collection copies every page of the modules
     {"calls": kill_at_every_call, "random": kill_at_random}[sys.argv[1]]()
+    gc.unfreeze()

@@ -3,8 +3,34 @@
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+
+from tests.support import forks
 
 TORCHRUN = sys.executable, "-m", "torch.distributed.run"
+# Code with one of these words looks at how the interpreter starts or ends.
+SIGNS_OF_A_COLD_START = ("sys.modules", "atexit")
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+def start_python(code, arguments, environment, cold=False):
+    """`python -c`, as a fork where that behaves the same. `cold` insists on a new interpreter."""
+    is_cold = cold or any(word in code for word in SIGNS_OF_A_COLD_START)
+    if not is_cold and forks.can_stand_in(environment):
+        return forks.ForkedPython(code, arguments, environment)
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        env=environment,
+    )
 
 
 def start(*command):
@@ -21,7 +47,7 @@ def finish(process, seconds=300):
 
 
 def wait_for(condition, process=None):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         assert process is None or process.poll() is None, process.communicate()

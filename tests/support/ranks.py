@@ -1,11 +1,7 @@
-"""Runs a command as the ranks of a launch.
-
-One server imports torch once for the whole test session, and every rank is a fork of it. So a launch costs
-well under a second, and yet a rank that dies takes no other test with it.
-"""
+"""Runs a command as the ranks of a launch, each a fork, so that one that dies takes no test with it."""
 
 import json
-import multiprocessing
+import math
 import os
 import sys
 import time
@@ -17,27 +13,24 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from lehr.cli import main
-from tests.support.workspace import Result
+from tests.support import forks
+from tests.support.processes import Result
 
 needs_ranks = pytest.mark.skipif(
     sys.platform != "linux" or not dist.is_available(), reason="forks after importing torch.distributed"
 )
-PRELOADED = [
-    "tests.support.ranks",
-    "tensorboardX",
-    "lehr.training",
-    "lehr.distributed.engine",
-    "lehr.distributed.processes",
-]
+AXES = ("replicate", "shard", "tensor", "pipeline", "context")
+WEIGHT_OF_A_NICE_LEVEL = 1.25  # in Linux's scheduler
 
 
-def _be_rank(environment, arguments, plant, logs):
-    os.environ.update(environment)
-    for stream, name in ((1, "out"), (2, "err")):
-        os.dup2(os.open(logs / name, os.O_WRONLY | os.O_APPEND), stream)
+def _be_rank(arguments, plant, logs):
+    with (logs / "out").open("a") as out, (logs / "err").open("a") as err:
+        forks.print_to(out.fileno(), err.fileno())
+    # Together the ranks weigh as two processes do, so a large launch starves no test that runs beside it.
+    os.nice(max(0, round(math.log(int(os.environ["WORLD_SIZE"]) / 2, WEIGHT_OF_A_NICE_LEVEL))))
     torch.set_num_threads(1)
     if plant:
-        plant(int(environment["RANK"]))
+        plant(int(os.environ["RANK"]))
     sys.exit(main(arguments) if arguments else 0)
 
 
@@ -45,51 +38,57 @@ class Launch:
     """`plant(rank)` runs first in each process. `nodes` divides them, each node with a cache of its own."""
 
     def __init__(self, count, *arguments, plant=None, nodes=1):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._logs = Path(f"logs-{self.store.port}").absolute()
         self._logs.mkdir(exist_ok=True)
         for name in ("out", "err"):
             (self._logs / name).write_text("")
+        words = [str(word) for word in arguments]
         self.processes = []
         for rank in range(count):
             node, local_rank = divmod(rank, count // nodes)
-            environment = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": count}
-            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.store.port}
-            environment |= {"TORCHELASTIC_USE_AGENT_STORE": True, "GLOO_SOCKET_IFNAME": "lo"}
-            environment |= {"LEHR_CACHE": os.environ["LEHR_CACHE"] + f"-{node}" * bool(node)}
-            environment = dict(os.environ) | {key: str(value) for key, value in environment.items()}
-            details = environment, [str(word) for word in arguments], plant, self._logs
-            self.processes.append(context.Process(target=_be_rank, args=details, daemon=True))
-            self.processes[-1].start()
+            environment = os.environ | {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(local_rank),
+                "WORLD_SIZE": str(count),
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(self.store.port),
+                "TORCHELASTIC_USE_AGENT_STORE": "True",
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+            if node:
+                environment["LEHR_CACHE"] += f"-{node}"
+            self.processes.append(forks.fork(_be_rank, words, plant, self._logs, environment=environment))
 
-    def finish(self, expect=0, seconds=240):
+    def finish(self, expect=0, seconds=600):
+        """`expect` is the status of all ranks, or a list with that of each, or None for any."""
         deadline = time.monotonic() + seconds
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
         self.statuses = [process.exitcode for process in self.processes]
         for process in self.processes:
             process.kill()
-        out, err = ((self._logs / name).read_text(encoding="utf-8") for name in ("out", "err"))
-        assert self.statuses == (expect if isinstance(expect, list) else [expect] * len(self.statuses)), err[
-            -5000:
-        ]
+        out = (self._logs / "out").read_text(encoding="utf-8")
+        err = (self._logs / "err").read_text(encoding="utf-8")
+        if expect is not None:
+            expected = expect if isinstance(expect, list) else [expect] * len(self.statuses)
+            assert self.statuses == expected, err[-5000:]
         return Result(self.statuses[0], out, err)
 
 
 def size_of(layout):
-    size = 1
-    for word in layout.split():
-        value = word.partition("=")[2]
-        size *= int(value) if value.isdigit() and "stages" not in word else 1
-    return size
+    settings = dict(word.split("=") for word in layout.split())
+    return math.prod(int(settings.get(axis, 1)) for axis in AXES)
+
+
+def overrides_of(layout):
+    """`layout` is like "shard=2 tensor=2"."""
+    return [f"parallel.{word}" for word in layout.split()]
 
 
 def train(layout, *arguments, expect=0, **options):
-    """`layout` is like "shard=2 tensor=2"."""
-    overrides = [f"parallel.{word}" for word in layout.split()]
-    return Launch(size_of(layout), "train", "run.yaml", *overrides, *arguments, **options).finish(expect)
+    launch = Launch(size_of(layout), "train", "run.yaml", *overrides_of(layout), *arguments, **options)
+    return launch.finish(expect)
 
 
 def assert_agree(space, left, right, tolerance=1e-4):

@@ -2,9 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
-from dataclasses import dataclass
 
 import yaml
 from safetensors.torch import load_file
@@ -14,21 +11,16 @@ from lehr.cli import main
 from tests.support.files import snapshot
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.models import TINY
+from tests.support.processes import Result, start_python
 from tests.support.tensors import assert_same_tensors
-
-
-@dataclass
-class Result:
-    status: int
-    out: str
-    err: str
 
 
 class Workspace:
     """A folder with data.jsonl and run.yaml, in which commands run as a user would type them."""
 
     def __init__(self, path, capsys):
-        self.path, self._capsys = path, capsys
+        self.path = path
+        self._capsys = capsys
         write_jsonl(path / "data.jsonl", sentences(400))
         self.write()
 
@@ -69,16 +61,10 @@ class Workspace:
     def trainer(self, *overrides, callbacks=()):
         return lehr.Trainer(lehr.load_run(self.path / "run.yaml", *overrides), callbacks)
 
-    def start(self, *arguments, prelude="", env=None):
-        """In a process of its own, after the Python code `prelude`."""
+    def start(self, *arguments, prelude="", env=None, cold=False):
+        """In a process of its own, after the Python code `prelude`. `cold` asks for a new interpreter."""
         code = f"import sys\n{prelude}\nfrom lehr.cli import main\nsys.exit(main(sys.argv[1:]))"
-        return subprocess.Popen(
-            [sys.executable, "-c", code, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            env=os.environ | (env or {}),
-        )
+        return start_python(code, [str(word) for word in arguments], os.environ | (env or {}), cold)
 
     def process(self, *arguments, expect=0, **options):
         process = self.start(*arguments, **options)
