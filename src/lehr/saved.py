@@ -1,27 +1,23 @@
-"""A trained model wherever it lies: a run, a checkpoint, a Hugging Face or hermes folder, or a hub id."""
+"""A trained model wherever it lies and whoever wrote it, with the tables of the formats in and out."""
 
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lehr.checkpoint.checkpoint import CHECKSUMS, DESCRIPTION, WEIGHTS, Checkpoint
+from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.compat.hermes import saved as hermes
-from lehr.compat.hermes.config import to_config
-from lehr.compat.hermes.definition import is_hermes_config, is_mal, read_definition, to_model
-from lehr.compat.hermes.tree import Node
-from lehr.config import ModelSpec, Run
+from lehr.config import ModelSpec
+from lehr.config.model import Model
 from lehr.config.presets import find_preset
-from lehr.config.run import Export
-from lehr.config.trainable import all_parameters
 from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
-from lehr.files import read_json, read_text
-from lehr.formats import hf_hub
-from lehr.formats.hf_config import mismatch, read_config
-from lehr.formats.model_card import model_card
+from lehr.formats import hf_folder, hf_hub, run_folder
+from lehr.formats.reader import Reader
+from lehr.formats.run_folder import packing_of as packing_of
+from lehr.formats.run_folder import whole as whole
 from lehr.spec.parameters import Parameters
 
 if TYPE_CHECKING:
@@ -29,7 +25,22 @@ if TYPE_CHECKING:
 
     from lehr.model import Transformer
 
-log = logging.getLogger(__name__)
+# The first that knows a path reads it.
+READERS: tuple[type[Reader], ...] = (
+    run_folder.CheckpointReader,
+    hermes.HermesReader,
+    hf_folder.HuggingFaceReader,
+)
+
+# By the name after --format. Each takes the model, the path, a dtype and a shard size in bytes.
+EXPORTERS: dict[str, Callable[["SavedModel", Path, str | None, int | None], None]] = {
+    "hf": partial(
+        hf_folder.export_for_transformers,
+        way_out="Try `--format hermes`, or `--format lehr` for a folder that lehr loads.",
+    ),
+    "hermes": hermes.export,
+    "lehr": hf_folder.export_for_lehr,
+}
 
 BYTES = Path("bytes")  # stands for the built-in tokenizer
 
@@ -38,68 +49,52 @@ BYTES = Path("bytes")  # stands for the built-in tokenizer
 class SavedModel:
     """Opening one reads its settings. Weights are fetched only by `tensors`."""
 
-    reference: str
-    folder: Path
-    spec: ModelSpec
-    context_length: int
-    packing: dict[str, Any]  # `separators` and `isolate_documents`, if lehr trained it
-    hermes_weights: Path | None = None  # their file, in a model of hermes's
+    reader: Reader
     named_tokenizer: Path | None = None
 
     @classmethod
     def open(cls, reference: str) -> "SavedModel":
-        if (find_preset(reference) and not Path(reference).exists()) or is_mal(reference):
-            kind = "MAL file" if is_mal(reference) else "preset"
-            raise Refusal(f"`{reference}` is a {kind}, which has no weights. Name a trained model.")
-        folder = hf_hub.locate(reference, hf_hub.SETTINGS)
-        if folder.is_file():
-            if folder.suffix.lower() == ".json":
-                return cls._from_config(str(folder.parent), folder)
-            if folder.suffix.lower() == ".safetensors" and (definition := hermes.trained_definition(folder)):
-                return cls._from_hermes(reference, definition, folder)
-            raise Refusal(f"{folder} is a file. Name the model's folder, which holds its config.json.")
-        if (run := RunFolder(folder)).is_run:
-            model = run.record().run.model  # it has the dropout and the labels, which an export may lack
-            assert model
-            return replace(cls.open(str(newest_model(run))), spec=model.spec())
-        if (folder / DESCRIPTION).exists() or (folder / CHECKSUMS).exists():
-            step, record = whole(Checkpoint(folder)).describe()
-            assert record.run.model
-            return cls(
-                reference,
-                folder,
-                record.run.model.spec(),
-                record.context_length(step),
-                packing_of(record.run),
-            )
-        if not (folder / "config.json").is_file():
-            raise Refusal(f"{reference} is no run folder, checkpoint or Hugging Face model: no config.json.")
-        return cls._from_config(reference, folder / "config.json")
+        """`reference` is a path or a hub id."""
+        _check_has_weights(reference)
+        path = hf_hub.locate(reference, hf_hub.SETTINGS)
+        readers = (kind.open(reference, path) for kind in READERS)
+        return cls(next(reader for reader in readers if reader))
 
-    @classmethod
-    def _from_config(cls, reference: str, path: Path) -> "SavedModel":
-        if is_hermes_config(read_json(path)):
-            return cls._from_hermes(reference, read_definition(path), path.with_name(hermes.WEIGHTS))
-        spec, config = read_config(path)
-        context_length = spec.position_table or config.get("max_position_embeddings") or 2048
-        return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
+    @property
+    def reference(self) -> str:
+        return self.reader.reference
 
-    @classmethod
-    def _from_hermes(cls, reference: str, definition: Node, weights: Path) -> "SavedModel":
-        spec = to_model(definition).spec()
-        notes = hermes.notes_of(weights) if weights.exists() else {}
-        context_length = notes.get("context_length") or definition["max_seq_len"]
-        return cls(reference, weights.parent, spec, context_length, dict(notes.get("packing") or {}), weights)
+    @property
+    def folder(self) -> Path:
+        return self.reader.folder
 
-    def with_tokenizer(self, reference: str | None) -> "SavedModel":
-        named = BYTES if reference == "bytes" else reference and locate_tokenizer(reference)
-        return replace(self, named_tokenizer=named) if named else self
+    @property
+    def spec(self) -> ModelSpec:
+        return self.reader.spec
+
+    @property
+    def context_length(self) -> int:
+        return self.reader.context_length
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        return self.reader.packing
 
     @property
     def tokenizer_folder(self) -> Path | None:
-        """hermes-train keeps no tokenizer beside its weights; `lehr hermes` has it in its run folder."""
-        places = [RunFolder(self.folder / hermes.RUN).tokenizer] * bool(self.hermes_weights) + [self.folder]
-        return next((place for place in places if (place / "tokenizer.json").is_file()), None)
+        folders = self.reader.tokenizer_folders()
+        return next((folder for folder in folders if (folder / "tokenizer.json").is_file()), None)
+
+    @property
+    def needs_named_tokenizer(self) -> bool:
+        return self.reader.keeps_tokenizer_apart and not self.tokenizer_folder
+
+    hermes_weights = needs_named_tokenizer
+
+    def with_tokenizer(self, reference: str | None) -> "SavedModel":
+        if not reference:
+            return self
+        return replace(self, named_tokenizer=BYTES if reference == "bytes" else locate_tokenizer(reference))
 
     def tokenizer(self) -> Tokenizer:
         path = self.named_tokenizer or self.tokenizer_folder
@@ -109,9 +104,7 @@ class SavedModel:
         if self.named_tokenizer and tokenizer.size > self.spec.vocab_size:
             sizes = f"{tokenizer.size} tokens, and the model's table {self.spec.vocab_size} rows"
             raise Refusal(f"{path} has {sizes}. Name the tokenizer that it was trained with.")
-        if self.hermes_weights and tokenizer.leading_ids and self.packing.get("separators", "eos") == "eos":
-            return tokenizer.without_leading_ids()  # hermes adds none, in training or to a prompt
-        return tokenizer
+        return self.reader.as_trained(tokenizer)
 
     def tokenizer_if_any(self) -> Tokenizer | None:
         """A model that was trained on token ids alone may have none."""
@@ -119,24 +112,13 @@ class SavedModel:
 
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
         """As they are stored, one at a time; a checkpoint's adapters are merged."""
-        from lehr.compat.hermes.weights import read_weights
-        from lehr.formats import hf_weights
-
-        if (self.folder / DESCRIPTION).exists():
-            return checkpoint_tensors(Checkpoint(self.folder), self.spec)
-        folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
-        if self.hermes_weights:
-            return read_weights(self.hermes_weights, self.spec)
-        return hf_weights.read_weights(folder, self.spec)
+        return self.reader.tensors()
 
     def fitted(self, parameters: Parameters) -> Iterator[tuple[str, "Tensor"]]:
-        """Rows for new tokens start as the mean of the others, so they hardly change a prediction."""
-        import torch
-
-        for name, tensor in (pair for pair in self.tensors() if pair[0] in parameters):
-            if added := parameters[name].shape[0] - len(tensor):
-                tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(added, *tensor.shape[1:])])
-            yield name, tensor
+        """Those of the tensors that are among `parameters`, with rows for any new tokens."""
+        for name, tensor in self.tensors():
+            if name in parameters:
+                yield name, _with_new_rows(tensor, parameters[name].shape)
 
     def load_into(self, model: "Transformer") -> None:
         weights = model.state_dict()
@@ -157,77 +139,44 @@ class SavedModel:
         self, path: Path, format: str = "hf", dtype: str | None = None, shard_bytes: int | None = None
     ) -> None:
         """Without a dtype, every tensor stays as it is stored."""
-        from lehr.formats import hf_weights
+        EXPORTERS[format](self, path, dtype, shard_bytes)
 
-        if format == "hf" and (reason := mismatch(self.spec)):
-            raise Refusal(f"{reason} Try `--format hermes`, or `--format lehr` for a folder that lehr loads.")
-        if format == "hermes":
-            if dtype not in (None, "fp32") or shard_bytes:
-                raise Refusal("hermes reads one file in fp32. Leave out --dtype and --shard-bytes.")
-            to_config(self.spec, self.context_length)  # refuses before the weights are read
-        is_from_ids = bool(self.packing) and not self.hermes_weights and format != "hermes"
-        tokenizer = self.tokenizer_if_any() if is_from_ids else self.tokenizer()
-        if (self.folder / DESCRIPTION).exists():  # it may be larger than memory
-            weights, dtype = _checkpoint_weights(Checkpoint(self.folder), self.spec), dtype or "fp32"
-        else:
-            weights = dict(self.tensors())
-        if tokenizer and format == "hermes":
-            hermes.export(path, self.spec, weights, tokenizer, self.context_length, self.packing)
-            return
-        model = self.spec, weights, tokenizer, self.context_length, self.packing
-        size, card = shard_bytes or Export.shard_bytes, self._card(in_transformers=format == "hf")
-        hf_weights.export(path, *model, dtype=dtype, shard_bytes=size, card=card, own_format=format == "lehr")
 
-    def _card(self, in_transformers: bool) -> str | None:
-        if (self.folder / DESCRIPTION).exists():
-            step, record = Checkpoint(self.folder).describe()
-            return model_card(record.run, self.spec, step, in_transformers)
-        return read_text(self.folder / "README.md", 16) if (self.folder / "README.md").is_file() else None
+def read_architecture(path: Path, hidden_size: int | None = None) -> Model | None:
+    """The model in a file that describes one without weights, if `path` is such a file."""
+    models = (kind.read_architecture(path, hidden_size) for kind in READERS)
+    return next((model for model in models if model), None)
+
+
+def runs_inside(output: Path) -> list[RunFolder]:
+    """The places for lehr's own run folder, should `output` be one that it wrote as another program."""
+    places = (kind.run_inside(output) for kind in READERS)
+    return [RunFolder(place) for place in places if place]
 
 
 def checkpoint_tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, "Tensor"]]:
-    return iter(_checkpoint_weights(checkpoint, spec).items())
-
-
-def _checkpoint_weights(checkpoint: Checkpoint, spec: ModelSpec) -> Mapping[str, "Tensor"]:
-    import torch
-
-    from lehr.model.lora import MergedWeights
-
-    run, stored = checkpoint.describe()[1].run, checkpoint.tensors(WEIGHTS)
-    parameters = all_parameters(run, spec)
-    return MergedWeights(spec, run.lora, lambda name: stored.read(name, torch.empty(parameters[name].shape)))
+    return iter(run_folder.checkpoint_weights(checkpoint, spec).items())
 
 
 def locate_tokenizer(reference: str) -> Path:
-    path = hf_hub.locate(reference, hf_hub.SETTINGS)
-    return RunFolder(path).tokenizer if RunFolder(path).is_run else path
+    folder = RunFolder(hf_hub.locate(reference, hf_hub.SETTINGS))
+    return folder.tokenizer if folder.is_run else folder.path
 
 
-def newest_model(folder: RunFolder) -> Path:
-    status = folder.status()
-    if status.get("state") == "finished" and folder.final.exists():
-        is_rounded = (
-            folder.record().run.export.dtype != "fp32" and status["step"] in folder.checkpoint_steps()
-        )
-        return folder.checkpoint(status["step"]).path if is_rounded else folder.final
-    if not (step := folder.newest_whole_step()):
-        if folder.final.exists():
-            return folder.final
-        raise Refusal(f"{folder.path} has no model yet. Train it until its first checkpoint.")
-    log.info(f"{folder.path} is not finished; using its checkpoint of step {step}.")
-    return folder.checkpoint(step).path
+def _check_has_weights(reference: str) -> None:
+    problem = "which has no weights. Name a trained model."
+    if find_preset(reference) and not Path(reference).exists():
+        raise Refusal(f"`{reference}` is a preset, {problem}")
+    for kind in READERS:
+        if language := kind.architecture_language(reference):
+            raise Refusal(f"`{reference}` is a {language} file, {problem}")
 
 
-def whole(checkpoint: Checkpoint) -> Checkpoint:
-    if not checkpoint.path.exists():
-        raise Refusal(
-            f"{checkpoint.path} does not exist. Name a checkpoint, like runs/NAME/checkpoints/step-100."
-        )
-    if damage := checkpoint.damage():
-        raise Refusal(f"{checkpoint.path} is not a whole checkpoint: {damage}. Choose another.")
-    return checkpoint
+def _with_new_rows(tensor: "Tensor", shape: tuple[int, ...]) -> "Tensor":
+    """They start as the mean of the others, so they hardly change a prediction."""
+    import torch
 
-
-def packing_of(run: Run) -> dict[str, Any]:
-    return {"separators": run.separators, "isolate_documents": run.isolate_documents}
+    if tensor.shape == shape:
+        return tensor
+    known = tensor.float()
+    return torch.cat([known, known.mean(0).expand(shape[0] - len(known), *known.shape[1:])])

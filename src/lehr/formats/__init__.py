@@ -1,1 +1,1 @@
-"""Other people's formats, one module each. Each translates to or from lehr's types, and none trains."""
+"""Saved models and other programs' files, in and out. Each module translates, and none trains."""

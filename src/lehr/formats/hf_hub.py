@@ -22,12 +22,9 @@ def locate(reference: str, files: list[str]) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
+    progress_bar = Silent if files == SETTINGS else None
     try:
-        return Path(
-            snapshot_download(
-                reference, allow_patterns=files, tqdm_class=Silent if files == SETTINGS else None
-            )
-        )
+        return Path(snapshot_download(reference, allow_patterns=files, tqdm_class=progress_bar))
     except Exception as error:  # the client has many, and they differ between its versions
         reason = str(error).strip().partition("\n")[0]
         raise Refusal(

@@ -13,14 +13,19 @@ _LEFT_OUT = ("output", "cache", "guard", "eval", "checkpoint", "export", "report
 
 
 def model_card(run: Run, spec: ModelSpec, step: int, in_transformers: bool) -> str:
-    plan, settings, base = Plan(run), run_to_mapping(run), run.model and run.model.pretrained
+    plan = Plan(run)
+    base = run.model.pretrained if run.model else None
     front: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["lehr"]}
-    front |= {"library_name": "transformers"} if in_transformers else {}
-    front |= {"base_model": base} if base and not PurePath(base).is_absolute() else {}
+    if in_transformers:
+        front["library_name"] = "transformers"
+    if base and not PurePath(base).is_absolute():
+        front["base_model"] = base
     if datasets := sorted({source.hub for source in run.sources.values() if source.hub}):
         front["datasets"] = datasets
-    recipe = _dump(_without_folders({key: value for key, value in settings.items() if key not in _LEFT_OUT}))
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`*", recipe))))
+    settings = {key: value for key, value in run_to_mapping(run).items() if key not in _LEFT_OUT}
+    recipe = _dump(_without_folders(settings))
+    longest_backticks = max(map(len, re.findall("`*", recipe)))
+    fence = "`" * max(3, longest_backticks + 1)
     origin = "from the weights named under `model.base`" if base else "from random weights"
     return (
         f"---\n{_dump(front)}---\n\n# A language model of {spec.parameter_count:,} parameters\n\n"

@@ -25,7 +25,7 @@ def load_plain(path: Path) -> Any:
                 f"{path} holds `{asked[1]:.80}`, and lehr unpickles no code. "
                 "Save it again with only lists, dicts, numbers and tensors."
             ) from None
-        reason = (
-            error.strerror if isinstance(error, OSError) and error.filename else "it is truncated or damaged"
-        )
+        reason: str | None = "it is truncated or damaged"
+        if isinstance(error, OSError) and error.filename:
+            reason = error.strerror
         raise Refusal(f"Cannot read {path} as a file of torch.save: {reason}. Copy it again.") from None

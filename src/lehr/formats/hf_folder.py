@@ -1,0 +1,76 @@
+"""A Hugging Face folder as a saved model, in and out. lehr's own format is one with another config.json."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lehr.config.run import Export
+from lehr.errors import Refusal
+from lehr.formats import hf_hub
+from lehr.formats.hf_config import mismatch, read_config
+from lehr.formats.reader import Reader
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lehr.saved import SavedModel
+
+USUAL_CONTEXT_LENGTH = 2048
+
+
+class HuggingFaceReader(Reader):
+    @classmethod
+    def open(cls, reference: str, path: Path) -> Reader:
+        """A folder, or its config under any name. What is neither is refused, so this kind is tried last."""
+        if not path.is_file():
+            path /= "config.json"
+            if not path.is_file():
+                problem = "is no run folder, checkpoint or Hugging Face model"
+                raise Refusal(f"{reference} {problem}: no config.json.")
+        elif path.suffix.lower() == ".json":
+            reference = str(path.parent)
+        else:
+            raise Refusal(f"{path} is a file. Name the model's folder, which holds its config.json.")
+        spec, config = read_config(path)
+        context_length = spec.position_table or config.get("max_position_embeddings") or USUAL_CONTEXT_LENGTH
+        return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
+
+    def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+        from lehr.formats import hf_weights
+
+        folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
+        return hf_weights.read_weights(folder, self.spec)
+
+
+def export_for_transformers(
+    saved: "SavedModel", path: Path, dtype: str | None, shard_bytes: int | None, *, way_out: str
+) -> None:
+    if reason := mismatch(saved.spec):
+        raise Refusal(f"{reason} {way_out}")
+    _export(saved, path, dtype, shard_bytes, own_format=False)
+
+
+def export_for_lehr(saved: "SavedModel", path: Path, dtype: str | None, shard_bytes: int | None) -> None:
+    _export(saved, path, dtype, shard_bytes, own_format=True)
+
+
+def _export(
+    saved: "SavedModel", path: Path, dtype: str | None, shard_bytes: int | None, *, own_format: bool
+) -> None:
+    from lehr.formats import hf_weights
+
+    reader = saved.reader
+    may_be_trained_on_ids = bool(saved.packing) and not reader.keeps_tokenizer_apart
+    tokenizer = saved.tokenizer_if_any() if may_be_trained_on_ids else saved.tokenizer()
+    hf_weights.export(
+        path,
+        saved.spec,
+        reader.weights(),
+        tokenizer,
+        saved.context_length,
+        saved.packing,
+        dtype=dtype or reader.dtype,
+        shard_bytes=shard_bytes or Export.shard_bytes,
+        card=reader.card(in_transformers=not own_format),
+        own_format=own_format,
+    )

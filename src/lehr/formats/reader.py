@@ -1,0 +1,73 @@
+"""What every kind of saved model offers. `lehr.saved` has the table of the kinds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from lehr.config import ModelSpec
+from lehr.config.model import Model
+from lehr.data.tokenizer import Tokenizer
+from lehr.files import read_text
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_CARD_MB = 16
+
+
+@dataclass(frozen=True)
+class Reader(ABC):
+    """A kind needs `open` and `tensors`. Opening reads only settings, and imports no torch."""
+
+    reference: str  # as the user named it
+    folder: Path
+    spec: ModelSpec
+    context_length: int
+    packing: dict[str, Any]  # `separators` and `isolate_documents`, if lehr trained it
+
+    dtype: ClassVar[str | None] = None  # of every tensor, where that is known without reading them
+    keeps_tokenizer_apart: ClassVar[bool] = False  # so it has one, though there is none in the folder
+
+    @classmethod
+    @abstractmethod
+    def open(cls, reference: str, path: Path) -> "Reader | None":
+        """None if what lies at `path` is of another kind."""
+
+    @abstractmethod
+    def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+        """Under lehr's names and in the type that they are stored in, one at a time."""
+
+    def weights(self) -> Mapping[str, "Tensor"]:
+        return dict(self.tensors())
+
+    def tokenizer_folders(self) -> list[Path]:
+        """Where to look, in order."""
+        return [self.folder]
+
+    def as_trained(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer as the program that trained the model applied it."""
+        return tokenizer
+
+    def card(self, in_transformers: bool) -> str | None:
+        """The README.md of an export."""
+        path = self.folder / "README.md"
+        return read_text(path, MAX_CARD_MB) if path.is_file() else None
+
+    # For a program that also has files which describe a model without weights, or an output folder.
+
+    @classmethod
+    def architecture_language(cls, reference: str) -> str | None:
+        """That of a file which, by its name alone, has no weights."""
+        return None
+
+    @classmethod
+    def read_architecture(cls, path: Path, hidden_size: int | None) -> Model | None:
+        """With another `hidden_size`, the sizes that the file leaves open follow it."""
+        return None
+
+    @classmethod
+    def run_inside(cls, output: Path) -> Path | None:
+        """Where lehr keeps its own run folder, when it writes this program's output."""
+        return None
