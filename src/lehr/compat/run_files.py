@@ -1,7 +1,7 @@
-"""Whatever may stand for a run: lehr's own file or folder, or the YAML of nanotron or hyper_parallel."""
+"""Whatever may stand for a run: lehr's own settings, or the config of nanotron or hyper_parallel."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,22 @@ from lehr.compat import hyper_parallel, nanotron
 from lehr.config import Run
 from lehr.config.blend import is_blend
 from lehr.config.document import Document
-from lehr.config.load import complete, read_run_file
+from lehr.config.load import Settings, complete, read_settings
+from lehr.config.python_values import to_paths, to_tree
 from lehr.config.schema import is_key, to_plain
 from lehr.errors import Refusal
 
-_TRAINERS = {nanotron: nanotron.is_nanotron, hyper_parallel: hyper_parallel.is_hyper_parallel}
+
+class _OtherTrainer(NamedTuple):
+    recognises: Callable[[dict[str, Any]], bool]
+    translate: Callable[[Document], Document]
+    sections: Sequence[str]
+
+
+_OTHER_TRAINERS = (
+    _OtherTrainer(nanotron.is_nanotron, nanotron.translate, nanotron.SECTIONS),
+    _OtherTrainer(hyper_parallel.is_hyper_parallel, hyper_parallel.translate, hyper_parallel.SECTIONS),
+)
 
 
 class Conversion(NamedTuple):
@@ -25,7 +36,7 @@ class Conversion(NamedTuple):
 
 
 def load_run(
-    path: str | os.PathLike | None = None,
+    path: Settings = None,
     *overrides: str,
     data: str | Sequence[str] = (),
     model: str | None = None,
@@ -34,21 +45,27 @@ def load_run(
 ) -> Run:
     """Defaults, then the file (or a run folder's), then the keywords, then `dotted.key=value` overrides.
 
-    Over another trainer's file, an override may name a key of lehr's or one of that trainer's.
+    A mapping may stand for the file. Its relative paths start from the working folder.
+    Over another trainer's config, an override may name a key of lehr's or one of that trainer's.
     """
-    if path and Path(path).suffix.lower() == ".py":
+    if isinstance(path, str | os.PathLike) and Path(path).suffix.lower() == ".py":
         raise Refusal(
             f"{path} is a Python program, and lehr runs no code from a config. Save its config as YAML, "
             'in nanotron with `config.save_as_yaml("config.yaml")`, and name that file.'
         )
-    document, names = read_run_file(path), {"model": model, "tokenizer": tokenizer, "output": output}
-    for trainer in (trainer for trainer, is_its in _TRAINERS.items() if is_its(document.tree)):
-        theirs = [override for override in overrides if _is_theirs(override, trainer.SECTIONS)]
-        for override in theirs:
+    document = read_settings(path)
+    paths = to_paths(data)
+    keywords = {"model": model, "tokenizer": tokenizer, "output": output}
+    trainer = next((trainer for trainer in _OTHER_TRAINERS if trainer.recognises(document.tree)), None)
+    if trainer is None:
+        return complete(document, overrides, paths, keywords)
+    our_overrides = []
+    for override in overrides:
+        if _is_theirs(override, trainer.sections):
             document.override(override)
-        overrides = tuple(override for override in overrides if override not in theirs)
-        return _completed(trainer.translate(document), overrides, data, names)
-    return complete(document, overrides, data, names)
+        else:
+            our_overrides.append(override)
+    return _complete_translated(trainer.translate(document), our_overrides, paths, keywords)
 
 
 def converted(path: str, overrides: Sequence[str], data: Sequence[str], names: dict[str, Any]) -> Conversion:
@@ -65,17 +82,18 @@ def _is_theirs(override: str, sections: Sequence[str]) -> bool:
     return key[0] in sections and (is_family or not is_key(".".join(key[:2])))
 
 
-def _completed(document: Document, overrides: Sequence[str], data: str | Sequence[str], names: dict) -> Run:
+def _complete_translated(
+    document: Document, overrides: Sequence[str], paths: list[str], keywords: dict[str, Any]
+) -> Run:
     """Other weights or data take the place of the file's, whose sizes and phases stay."""
-    if base := names.pop("model"):
-        document.set(("model", "base"), base)
-    paths, own = (
-        [data] if isinstance(data, str) else list(map(str, data)),
-        document.tree["sources"].get("data", {}),
-    )
-    if paths and "path" in own and not is_blend(" ".join(paths).split()):
+    if keywords["model"]:
+        document.set(("model", "base"), to_tree(keywords["model"], ("model",)))
+    keywords = keywords | {"model": None}
+    if not paths:
+        return complete(document, overrides, [], keywords)
+    if "path" in document.tree["sources"].get("data", {}) and not is_blend(" ".join(paths).split()):
         document.set(("sources", "data", "path"), paths)  # they are read as the file says
-        return complete(document, overrides, (), names)
-    for phase in document.tree["phases"] if paths else ():
+        return complete(document, overrides, [], keywords)
+    for phase in document.tree["phases"]:
         phase.update(mix=None, sources=None)
-    return complete(document, overrides, data, names)
+    return complete(document, overrides, paths, keywords)

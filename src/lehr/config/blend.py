@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Container, Sequence
-from itertools import count
 from pathlib import PurePath
 
 from lehr.errors import Refusal
@@ -22,19 +21,33 @@ def read_blend(words: Sequence[str]) -> dict[str, float]:
             raise Refusal(
                 f"a blend has a weight of 0 or more and then a path, but not at `{words[index]:.80}`."
             )
-        weights[words[index + 1]] = weights.get(words[index + 1], 0.0) + weight
+        path = words[index + 1]
+        weights[path] = weights.get(path, 0.0) + weight
     return weights
 
 
 def source_name(path: str, taken: Container[str]) -> str:
     """`books` for books.jsonl.zst, books/ and books/*.txt alike, and then `books-2`."""
-    names = (part.split(".")[0] for part in reversed(PurePath(path).parts) if not re.search(r"[*?]", part))
-    stem = next(filter(None, (re.sub(r"[^\w-]+", "-", name).strip("-") for name in names)), "data")
-    return next(name for name in (f"{stem}-{n}" if n > 1 else stem for n in count(1)) if name not in taken)
+    stem = _stem(path)
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
+
+
+def _stem(path: str) -> str:
+    for part in reversed(PurePath(path).parts):
+        stem = re.sub(r"[^\w-]+", "-", part.partition(".")[0]).strip("-")
+        if stem and not re.search(r"[*?]", part):
+            return stem
+    return "data"
 
 
 def _number(word: str) -> float | None:
     try:
-        return value if math.isfinite(value := float(word)) else None
+        value = float(word)
     except ValueError:
         return None
+    return value if math.isfinite(value) else None

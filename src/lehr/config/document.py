@@ -19,6 +19,8 @@ MAX_DEPTH = 32
 # `lr: 1e-3` followed by `lr.warmup=10` keeps the scalar under this key of the new mapping.
 SHORTHAND = ""
 
+COMMAND_LINE = "command line"  # the label of whatever was given apart from the file
+
 Key = tuple[str, ...]
 
 
@@ -46,8 +48,10 @@ class Document:
 
     def origin(self, key: Key) -> Origin:
         """Where the key, or else its nearest parent, was written."""
-        known = (key[:depth] for depth in range(len(key), -1, -1) if key[:depth] in self.origins)
-        return self.origins.get(next(known, ()), Origin("settings", Path.cwd()))
+        for depth in range(len(key), -1, -1):
+            if key[:depth] in self.origins:
+                return self.origins[key[:depth]]
+        return Origin("settings", Path.cwd())
 
     def override(self, assignment: str) -> None:
         """Applies one `dotted.key=value`."""
@@ -55,15 +59,16 @@ class Document:
         key = tuple(dotted.strip().split("."))
         if not equals or not all(key):
             raise Refusal(f"`{assignment}` is not an override. Write key=value, like phases.0.steps=20.")
-        self.set(key, None if text.strip() in ("", "null", "~") else text.strip())
-        if text.lstrip().startswith(("{", "[", '"', "'")):
+        value = text.strip()
+        self.set(key, None if value in ("", "null", "~") else value)
+        if value.startswith(("{", "[", '"', "'")):
             self._put(key, self._parse(text, key, None))
 
     def set(self, key: Key, value: Any) -> None:
         """Sets a value that was given on the command line."""
         self.origins = {known: origin for known, origin in self.origins.items() if known[: len(key)] != key}
         self._put(key, value)
-        self.origins[key] = Origin("command line", Path.cwd())
+        self.origins[key] = Origin(COMMAND_LINE, Path.cwd())
 
     def _put(self, key: Key, value: Any) -> None:
         self.tree = self._updated(self.tree, key, 0, value)
@@ -72,19 +77,22 @@ class Document:
         if depth == len(key):
             return value
         part = key[depth]
-        self.origins.setdefault(key[: depth + 1], Origin("command line", Path.cwd()))
+        self.origins.setdefault(key[: depth + 1], Origin(COMMAND_LINE, Path.cwd()))
         if isinstance(node, list) or (node is None and part == "0"):
-            items = list(node or [])
-            if not part.isdecimal() or int(part) > len(items):
-                raise Refusal(
-                    f"command line: `{'.'.join(key)}`: `{'.'.join(key[:depth])}` is a list of {len(items)}, "
-                    f"counted from 0. Use an index up to {len(items)}, which adds an entry."
-                )
-            old = items[int(part)] if int(part) < len(items) else None
-            items[int(part) : int(part) + 1] = [self._updated(old, key, depth + 1, value)]
-            return items
-        mapping = node if isinstance(node, dict) else {} if node is None else {SHORTHAND: node}
-        return {**mapping, part: self._updated(mapping.get(part), key, depth + 1, value)}
+            return self._updated_list(node or [], key, depth, value)
+        if not isinstance(node, dict):
+            node = {} if node is None else {SHORTHAND: node}
+        return {**node, part: self._updated(node.get(part), key, depth + 1, value)}
+
+    def _updated_list(self, items: list[Any], key: Key, depth: int, value: Any) -> list[Any]:
+        if not key[depth].isdecimal() or int(key[depth]) > len(items):
+            raise Refusal(
+                f"{COMMAND_LINE}: `{'.'.join(key)}`: `{'.'.join(key[:depth])}` is a list of {len(items)}, "
+                f"counted from 0. Use an index up to {len(items)}, which adds an entry."
+            )
+        index = int(key[depth])
+        old = items[index] if index < len(items) else None
+        return [*items[:index], self._updated(old, key, depth + 1, value), *items[index + 1 :]]
 
     def _parse(self, text: str, key: Key, path: Path | None) -> Any:
         try:
@@ -125,7 +133,8 @@ class Document:
         for name, value in node.value:
             origin = _origin(path, name.start_mark)
             if name.tag.endswith(":merge"):
-                for parent in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                parents = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for parent in parents:
                     if not isinstance(parent, yaml.MappingNode):
                         raise Refusal(f"{origin.label}: `<<` merges mappings only.")
                     merged = self._convert(parent, key, path, depth + 1) | merged
@@ -151,5 +160,5 @@ def _way_out(text: str) -> str:
 
 def _origin(path: Path | None, mark: Any) -> Origin:
     if path is None:
-        return Origin("command line", Path.cwd())
+        return Origin(COMMAND_LINE, Path.cwd())
     return Origin(f"{path}:{mark.line + 1}", path.absolute().parent)

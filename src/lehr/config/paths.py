@@ -1,6 +1,7 @@
 """Whether what a run names on disk is there. It is asked before anything slow is imported."""
 
 import glob
+from collections.abc import Iterator
 from pathlib import Path
 
 from lehr.config.run import Run
@@ -36,7 +37,8 @@ def matches(pattern: str) -> list[Path]:
 
 
 def is_run_folder(folder: Path) -> bool:
-    if not (record := folder / RECORD).is_file():
+    record = folder / RECORD
+    if not record.is_file():
         return False
     with record.open("rb") as file:
         return b'"lehr_run"' in file.read(100)  # the name alone could be anybody's
@@ -49,19 +51,27 @@ def megatron_pair(prefix: Path) -> Path | None:
 
 
 def check_paths(run: Run) -> None:
-    sections = {"sources": run.sources, "eval.sources": run.eval.sources if run.eval.enabled else {}}
-    sections["eval.choices"] = run.eval.choices if run.eval.enabled else {}
-    named = [
-        (f"{section}.{name}", pattern)
-        for section, sources in sections.items()
-        for name, source in sources.items()
-        for pattern in source.path or filter(None, [source.dataset])
-    ]
-    if not is_run_folder(Path(run.output or "")):  # a run that has begun has its own copies of these
-        others = {"tokenizer": run.tokenizer and run.tokenizer.path, "model": run.model and run.model.base}
-        named += [(key, place) for key, place in others.items() if place and Path(place).is_absolute()]
-    for key, pattern in named:
+    for key, pattern in _named_paths(run):
         try:
             matches(pattern)
         except Refusal as refusal:
             raise locate(Refusal(str(refusal), key), run.document) from None
+
+
+def _named_paths(run: Run) -> Iterator[tuple[str, str]]:
+    """Each path or glob, after its key."""
+    sections = {"sources": run.sources}
+    if run.eval.enabled:
+        sections |= {"eval.sources": run.eval.sources, "eval.choices": run.eval.choices}
+    for section, sources in sections.items():
+        for name, source in sources.items():
+            for pattern in source.path or ():
+                yield f"{section}.{name}", pattern
+            if source.dataset:
+                yield f"{section}.{name}", source.dataset
+    if is_run_folder(Path(run.output or "")):  # a run that has begun has its own copies of the rest
+        return
+    if run.tokenizer and run.tokenizer.path and Path(run.tokenizer.path).is_absolute():
+        yield "tokenizer", run.tokenizer.path
+    if run.model and run.model.base and Path(run.model.base).is_absolute():
+        yield "model", run.model.base

@@ -1,10 +1,18 @@
 """Models by name, each as the keys of a run file's `model`."""
 
+import re
 from typing import Any
 
 
 def _preset(vocab_size: int, hidden_size: int, layers: int, heads: int, kv_heads: int, ffn_size: int) -> dict:
-    return dict(locals())
+    return {
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "layers": layers,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "ffn_size": ffn_size,
+    }
 
 
 _LARGE = {"tie_embeddings": False, "rope_base": 500_000.0}
@@ -26,12 +34,17 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def _hermes(name: str, hidden_size: int, layers: int, heads: int, context_length: int, **rest: Any) -> dict:
-    sizes = {"vocab_size": 32_000, "hidden_size": hidden_size, "layers": layers, "ffn_size": 4 * hidden_size}
-    return (
-        sizes
-        | {"name": name, "heads": heads, "context_length": context_length, "tie_embeddings": False}
-        | rest
-    )
+    return {
+        "vocab_size": 32_000,
+        "hidden_size": hidden_size,
+        "layers": layers,
+        "ffn_size": 4 * hidden_size,
+        "name": name,
+        "heads": heads,
+        "context_length": context_length,
+        "tie_embeddings": False,
+        **rest,
+    }
 
 
 _HYBRID = ({"mixer": "mamba"}, {"mixer": "mamba"}, {"mixer": "attention"})
@@ -68,6 +81,19 @@ HERMES_PRESETS: dict[str, dict[str, Any]] = {
     )
 }
 
+ALL_PRESETS = PRESETS | HERMES_PRESETS
+
+# What the names in each group look like, so that a slip is not taken for a path or a hub id.
+_GROUPS = {r"[\d.]+[mb]": PRESETS, r"hermes/[^/\\]{,99}": HERMES_PRESETS}
+
 
 def find_preset(name: str) -> dict[str, Any] | None:
-    return (PRESETS | HERMES_PRESETS).get(name.lower().replace("_", "-"))
+    return ALL_PRESETS.get(name.lower().replace("_", "-"))
+
+
+def presets_like(name: str) -> list[str]:
+    """The group of presets whose names have this form. It is empty for a name that looks like none."""
+    for form, presets in _GROUPS.items():
+        if re.fullmatch(form, name, re.IGNORECASE):
+            return list(presets)
+    return []
