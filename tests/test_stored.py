@@ -1,20 +1,28 @@
 """What earlier versions stored still opens, and what a later one stores is refused clearly.
 
-Each folder in tests/stored was written by the first release that had its format, and is never written again.
+Each folder in tests/stored was written by a release, the first for each format, and is never written again.
 A run there is stopped after 3 of 6 steps; expected.json has the losses with which that release went on.
 """
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from tests.support import ranks
 from tests.support.files import REPOSITORY, snapshot
+from tests.support.ranks import needs_ranks
 
 STORED = REPOSITORY / "tests/stored"
 RUNS = {"checkpoint-1": 1, "checkpoint-1-samples": 1, "checkpoint-2": 2, "checkpoint-3": 3}
+RUNS |= {"hybrid": 1, "lora-chats": 1}  # Mamba, attention and DeltaNet with dropout; adapters and new tokens
+HERMES = (
+    "hermes train --config model.mal -t bytes.json -d input.jsonl -o out --seq-len 16 -b 2 --grad-accum 2 "
+    "--max-steps 6 --warmup-steps 2 --lr 0.01 device=cpu precision=fp32 cache=cache --resume"
+)
 
 
 def unpack(name):
@@ -23,17 +31,50 @@ def unpack(name):
     return "train", "out", f"sources.data.path={next(Path().glob('input.*'))}", "cache=cache"
 
 
+def assert_ends_as_it_did(space):
+    assert space.column("loss") == pytest.approx(json.loads(Path("expected.json").read_text()), abs=1e-4)
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_resumes_on_its_stored_tokens(space, name):
     command = unpack(name)
     assert json.loads(Path("out/checkpoints/step-3/checkpoint.json").read_text())["format"] == RUNS[name]
     stores, past = snapshot("cache/stores"), space.metrics()
-    space.lehr("export", "out/checkpoints/step-3", "exported")
+    own_format = ["--format", "lehr"] if name == "hybrid" else []  # transformers has nothing like it
+    space.lehr("export", "out/checkpoints/step-3", "exported", *own_format)
     assert "Training loss" in Path(space.json("report", "out")["output"]).read_text(encoding="utf-8")
     result = space.lehr(*command)
     assert "Resuming after step 3" in result.out and "Tokenizing" not in result.err
     assert snapshot("cache/stores") == stores and space.metrics()[:3] == past
-    assert space.column("loss") == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
+    assert_ends_as_it_did(space)
+
+
+@needs_ranks
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("checkpoint-2", "shard=2"),
+        pytest.param("checkpoint-2", "shard=3", marks=pytest.mark.slow),
+        pytest.param("hybrid", "shard=2 pipeline=2", marks=pytest.mark.slow),
+        pytest.param("lora-chats", "tensor=2", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stored_run_resumes_on_ranks(space, name, layout):
+    size = ranks.size_of(layout)
+    result = ranks.Launch(size, *unpack(name), *ranks.overrides_of(layout)).finish()
+    assert "Resuming after step 3" in result.out
+    assert space.status()["world_size"] == size
+    assert_ends_as_it_did(space)
+
+
+def test_a_stored_run_of_hermes_train_resumes_with_its_optimizer(space):
+    unpack("hermes")
+    stores = snapshot("cache/stores")
+    result = space.lehr(*HERMES.split())
+    assert re.findall(r" step=(\d)/6", result.out) == ["4", "5", "6"]
+    assert "starts fresh" not in result.err
+    assert snapshot("cache/stores") == stores
+    assert_ends_as_it_did(space)
 
 
 def test_a_stored_model_in_lehrs_own_format_gives_its_loss(space):
