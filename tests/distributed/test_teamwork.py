@@ -319,6 +319,7 @@ def test_a_lost_rank_ends_the_others_with_one_message(space, name):
     launch.processes[1].kill()
     result = launch.finish([1, -signal.SIGKILL, 1])
     assert result.err.count("Lost contact") == 1 and "Traceback" not in result.err
+    assert name == "SIGKILL" or "for 5 s" in result.err
     assert space.status()["state"] == "failed"
 
 

@@ -97,6 +97,7 @@ def test_muons_work_is_spread_evenly():
         ("tensor=2 context=4", 8, "parallel.context: 8 devices (context times tensor) do not divide"),
         ("pipeline=4", 4, "parallel.pipeline: 4 stages are more than the model's 2 layers"),
         ("pipeline=2 schedule=interleaved", 2, "4 stages are more"),
+        ("pipeline=2 schedule=interleaved stages_per_device=3", 2, "6 stages are more"),
         ("tensor=2", 3, "takes a multiple of 2 devices, and this launch has 3"),
         ("shard=2 replicate=2", 8, "takes 4 devices, and this launch has 8"),
     ],
