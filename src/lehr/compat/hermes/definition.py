@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lehr.compat.hermes.mal import parse_mal
-from lehr.compat.hermes.tree import MAX_FILE_MB, Node, Text, parse_json
+from lehr.compat.hermes.tree import Node, Text, parse_json
 from lehr.config.block_keys import MAX_SIZE, MAX_SMALL_SIZE
 from lehr.config.document import Document, Origin
 from lehr.config.model import MAX_LAYERS, Model
@@ -18,6 +18,9 @@ from lehr.config.schema import build
 from lehr.files import read_text
 
 log = logging.getLogger(__name__)
+
+MAX_MAL_MB = 2
+MAX_JSON_MB = 16
 
 NORMS = {"RmsNorm": "rms", "LayerNorm": "layer", "None": "none"}
 # Of two names for one function, the later is written.
@@ -41,8 +44,9 @@ def is_hermes_config(config: dict[str, Any]) -> bool:
 
 
 def read_definition(path: Path) -> Node:
-    text = Text(str(path), read_text(path, 2 if is_mal(path) else MAX_FILE_MB))
-    return parse_mal(text) if is_mal(path) else parse_json(text)
+    if is_mal(path):
+        return parse_mal(Text(str(path), read_text(path, MAX_MAL_MB)))
+    return parse_json(Text(str(path), read_text(path, MAX_JSON_MB)))
 
 
 def used_blocks(definition: Node) -> list[Node]:
@@ -58,7 +62,8 @@ def to_model(definition: Node, hidden_size: int | None = None) -> Model:
     blocks = used_blocks(definition)
     pattern = [_block(block, width) for block in blocks]
     _check_one_rotation(blocks, pattern, width)
-    embeddings, output = _get(definition, "embeddings", Node), _get(definition, "output", Node)
+    embeddings = _get(definition, "embeddings", Node)
+    output = _get(definition, "output", Node)
     keys = {
         "name": _get(definition, "name", str) or None,
         "description": _get(definition, "description", str, optional=True) or None,
@@ -73,13 +78,14 @@ def to_model(definition: Node, hidden_size: int | None = None) -> Model:
         "pattern": pattern,
     }
     if norm := _get(output, "norm", Node, optional=True):
-        keys["final_norm"], keys["final_norm_eps"] = _norm(norm)
+        keys |= {f"final_{key}": value for key, value in _norm(norm).items()}
     return build(Model, keys, (), Document(origins={(): Origin(definition.place(), Path())}))
 
 
 def report_surprises(definition: Node) -> None:
     """What the file says, and hermes or any trainer would pass over."""
-    blocks, notices = used_blocks(definition), []
+    blocks = used_blocks(definition)
+    notices = []
     if is_mal(definition.text.label):
         if definition["pattern"] and "block" in definition.offsets:
             notices.append(f"{definition.place('block')}: `block` has no effect beside `pattern`.")
@@ -98,9 +104,10 @@ def report_surprises(definition: Node) -> None:
 
 
 def _block(block: Node, width: int) -> dict[str, Any]:
-    ssm, ffn = _get(block, "ssm", Node, optional=True), _get(block, "ffn", Node)
+    ssm = _get(block, "ssm", Node, optional=True)
+    ffn = _get(block, "ffn", Node)
     keys = _attention(_get(block, "attention", Node), width) if ssm is None else _mamba(ssm)
-    keys["norm"], keys["norm_eps"] = _norm(_get(block, "norm", Node))
+    keys |= _norm(_get(block, "norm", Node))
     return keys | {
         "ffn_size": _size(ffn, "hidden_dim", optional=True) or 4 * width,
         "activation": ACTIVATIONS[_choice(ffn, "activation", ACTIVATIONS)],
@@ -114,14 +121,19 @@ def _block(block: Node, width: int) -> dict[str, Any]:
 
 
 def _mamba(ssm: Node) -> dict[str, Any]:
-    sizes = {"state_size": "state_dim", "conv_size": "conv_kernel", "expand": "expand"}
-    keys = {ours: _size(ssm, theirs, MAX_SMALL_SIZE) for ours, theirs in sizes.items()}
-    return keys | {"mixer": "mamba", "dt_rank": _size(ssm, "dt_rank", optional=True)}
+    return {
+        "state_size": _size(ssm, "state_dim", MAX_SMALL_SIZE),
+        "conv_size": _size(ssm, "conv_kernel", MAX_SMALL_SIZE),
+        "expand": _size(ssm, "expand", MAX_SMALL_SIZE),
+        "mixer": "mamba",
+        "dt_rank": _size(ssm, "dt_rank", optional=True),
+    }
 
 
 def _attention(attention: Node, width: int) -> dict[str, Any]:
     heads = _size(attention, "num_heads", optional=True) or 12
-    kv_heads, head_dim = (_size(attention, key, optional=True) for key in ("num_kv_heads", "head_dim"))
+    kv_heads = _size(attention, "num_kv_heads", optional=True)
+    head_dim = _size(attention, "head_dim", optional=True)
     if heads * (head_dim or width // heads) != width:
         problem = f"{heads} heads of size {head_dim or width / heads:g} do not make up hidden_size {width}."
         raise attention.refusal(f"{problem} Change `num_heads` or `head_dim`.", "head_dim", "num_heads")
@@ -138,54 +150,61 @@ def _attention(attention: Node, width: int) -> dict[str, Any]:
         "qk_norm": _get(attention, "qk_norm", bool, optional=True) or False,
         "window": None if window is None else window + 1,  # hermes does not count the query itself
     }
+    return keys | _positions(attention, width // heads)
+
+
+def _positions(attention: Node, head_dim: int) -> dict[str, Any]:
     encoding = attention.get("position_encoding")
     if encoding == "None":
-        return keys | {"positions": "none"}
+        return {"positions": "none"}
     if not isinstance(encoding, Node) or list(encoding) != ["Rope"]:
         problem = "expected `rope` or `none` positions: neither hermes nor lehr builds any other kind."
         raise attention.refusal(problem, "position_encoding")
-    if width // heads % 2:
-        problem = f"RoPE needs an even head size, not {width // heads}. Change `num_heads`."
+    if head_dim % 2:
+        problem = f"RoPE needs an even head size, not {head_dim}. Change `num_heads`."
         raise attention.refusal(problem, "head_dim", "num_heads")
     rope = _get(encoding, "Rope", Node)
-    theta, scaling = _get(rope, "theta", float), _get(rope, "scaling", float, optional=True)
-    for key in (key for key in ("theta", "scaling") if rope.get(key) is not None and rope[key] <= 0):
-        raise rope.refusal(f"expected a {key} above 0, found {rope[key]}.", key)
-    return keys | {"rope_base": theta, "rope_scaling": scaling or 1.0}
+    theta = _get(rope, "theta", float)
+    scaling = _get(rope, "scaling", float, optional=True)
+    for key in ("theta", "scaling"):
+        if rope.get(key) is not None and rope[key] <= 0:
+            raise rope.refusal(f"expected a {key} above 0, found {rope[key]}.", key)
+    return {"rope_base": theta, "rope_scaling": scaling or 1.0}
 
 
 def _check_one_rotation(blocks: list[Node], pattern: list[dict[str, Any]], width: int) -> None:
     first = None
     for block, keys in zip(blocks, pattern, strict=True):
-        if "rope_base" in keys:
-            own = "head size {}, theta {rope_base}, scaling {rope_scaling}".format(
-                width // keys["heads"], **keys
-            )
-            if (first := first or own) != own:
-                problem = f"hermes needs the same RoPE in all layers: {own} differs from {first}."
-                raise block["attention"].refusal(problem, "position_encoding", "num_heads")
+        if "rope_base" not in keys:
+            continue
+        own = f"head size {width // keys['heads']}, theta {keys['rope_base']}, scaling {keys['rope_scaling']}"
+        first = first or own
+        if own != first:
+            problem = f"hermes needs the same RoPE in all layers: {own} differs from {first}."
+            raise block["attention"].refusal(problem, "position_encoding", "num_heads")
 
 
-def _norm(norm: Node) -> tuple[str, float]:
+def _norm(norm: Node) -> dict[str, Any]:
     eps = _get(norm, "eps", float)
-    return NORMS[_choice(norm, "norm_type", NORMS)], eps if eps > 0 else 1e-5
+    return {"norm": NORMS[_choice(norm, "norm_type", NORMS)], "norm_eps": eps if eps > 0 else 1e-5}
 
 
 def _get(node: Node, key: str, kind: type, optional: bool = False) -> Any:
-    value, expected = node.get(key), _KINDS.get(kind, "a number")
+    value = node.get(key)
+    expected = _KINDS.get(kind, "a number")
     if value is None and optional:
         return None
     if key not in node:
         raise node.refusal(f"expected `{key}` in this object, as {expected}. Add it.")
-    is_number = (
-        kind is float
-        and isinstance(value, int | float)
-        and not isinstance(value, bool)
-        and abs(value) < math.inf
-    )
-    if not is_number and (type(value) is not kind or kind is float):
+    if not _is_of_kind(value, kind):
         raise node.refusal(f"expected {expected} for `{key}`, found `{value!s:.40}`.", key)
     return value
+
+
+def _is_of_kind(value: Any, kind: type) -> bool:
+    if kind is float:
+        return type(value) in (int, float) and abs(value) < math.inf
+    return type(value) is kind
 
 
 def _size(node: Node, key: str, highest: int = MAX_SIZE, optional: bool = False, lowest: int = 1) -> Any:
@@ -196,12 +215,14 @@ def _size(node: Node, key: str, highest: int = MAX_SIZE, optional: bool = False,
 
 
 def _dropout(node: Node) -> float:
-    if not 0 <= (value := _get(node, "dropout", float)) < 1:
+    value = _get(node, "dropout", float)
+    if not 0 <= value < 1:
         raise node.refusal(f"expected a dropout from 0 to below 1, found {value}.", "dropout")
     return value
 
 
 def _choice(node: Node, key: str, choices: Collection[str]) -> str:
-    if (value := _get(node, key, str)) not in choices:
+    value = _get(node, key, str)
+    if value not in choices:
         raise node.refusal(f"expected one of {', '.join(choices)} for `{key}`, found `{value:.40}`.", key)
     return value

@@ -6,7 +6,7 @@ The grammar has a fixed depth and a name must be defined above its use, so no te
 import math
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from lehr.compat.hermes.tree import Node, Text
 from lehr.config.model import MAX_LAYERS
@@ -22,60 +22,71 @@ ACTIVATIONS = {
     "gelu": "GELU",
 }
 
-# For each construct: key → (what its value is, its default), in the order of config.json.
-# A value is a word for a scalar, a mapping of choices, or the name of another construct.
-_CONSTRUCTS: dict[str, dict[str, tuple[Any, Any]]] = {
+_NORM_TYPES = {"rmsnorm": "RmsNorm", "layernorm": "LayerNorm", "none": "None"}
+
+
+class _Property(NamedTuple):
+    kind: Any  # a word for a scalar, a mapping of choices, or the name of another construct
+    default: Any  # `...` for that construct with its own defaults
+
+
+# Each construct's properties, in the order of config.json.
+_CONSTRUCTS: dict[str, dict[str, _Property]] = {
     "model": {
-        "description": ("string", None),
-        "vocab_size": ("integer", 32_000),
-        "max_seq_len": ("integer", 2048),
-        "hidden_size": ("integer", 768),
-        "num_layers": ("integer", 12),
-        "block": ("block", ...),
-        "pattern": ("pattern", None),
-        "embeddings": ("embeddings", ...),
-        "output": ("output", ...),
+        "description": _Property("string", None),
+        "vocab_size": _Property("integer", 32_000),
+        "max_seq_len": _Property("integer", 2048),
+        "hidden_size": _Property("integer", 768),
+        "num_layers": _Property("integer", 12),
+        "block": _Property("block", ...),
+        "pattern": _Property("pattern", None),
+        "embeddings": _Property("embeddings", ...),
+        "output": _Property("output", ...),
     },
     "block": {
-        "attention": ("attention", ...),
-        "ssm": ("ssm", None),
-        "ffn": ("ffn", ...),
-        "norm": ("norm", {"norm_type": "RmsNorm", "eps": 1e-5}),
-        "norm_position": ({"pre": "Pre", "post": "Post"}, "Pre"),
-        "residual": ("boolean", True),
-        "dropout": ("number", 0.0),
+        "attention": _Property("attention", ...),
+        "ssm": _Property("ssm", None),
+        "ffn": _Property("ffn", ...),
+        "norm": _Property("norm", {"norm_type": "RmsNorm", "eps": 1e-5}),
+        "norm_position": _Property({"pre": "Pre", "post": "Post"}, "Pre"),
+        "residual": _Property("boolean", True),
+        "dropout": _Property("number", 0.0),
     },
     "attention": {
-        "num_heads": ("integer", None),
-        "num_kv_heads": ("integer", None),
-        "head_dim": ("integer", None),
-        "dropout": ("number", 0.0),
-        "bias": ("boolean", False),
-        "position_encoding": ("positions", {"Rope": {"theta": 10_000.0, "scaling": None}}),
-        "window_size": ("integer", None),
-        "causal": ("boolean", True),
-        "qk_norm": ("boolean", False),
+        "num_heads": _Property("integer", None),
+        "num_kv_heads": _Property("integer", None),
+        "head_dim": _Property("integer", None),
+        "dropout": _Property("number", 0.0),
+        "bias": _Property("boolean", False),
+        "position_encoding": _Property("positions", {"Rope": {"theta": 10_000.0, "scaling": None}}),
+        "window_size": _Property("integer", None),
+        "causal": _Property("boolean", True),
+        "qk_norm": _Property("boolean", False),
     },
     "ssm": {
-        "state_dim": ("integer", 16),
-        "conv_kernel": ("integer", 4),
-        "expand": ("integer", 2),
-        "dt_rank": ("integer", None),
+        "state_dim": _Property("integer", 16),
+        "conv_kernel": _Property("integer", 4),
+        "expand": _Property("integer", 2),
+        "dt_rank": _Property("integer", None),
     },
     "ffn": {
-        "hidden_dim": ("integer", None),
-        "activation": (ACTIVATIONS, "SwiGLU"),
-        "bias": ("boolean", False),
-        "dropout": ("number", 0.0),
-        "gate": ("boolean", True),
+        "hidden_dim": _Property("integer", None),
+        "activation": _Property(ACTIVATIONS, "SwiGLU"),
+        "bias": _Property("boolean", False),
+        "dropout": _Property("number", 0.0),
+        "gate": _Property("boolean", True),
     },
-    "embeddings": {"tie_weights": ("boolean", False), "dropout": ("number", 0.0), "scale": ("number", None)},
-    "output": {"bias": ("boolean", False), "norm": ("norm", None)},
-    "rmsnorm": {"eps": ("number", 0.0)},
-    "layernorm": {"eps": ("number", 0.0)},
-    "rope": {"theta": ("number", 10_000.0), "scaling": ("number", None)},
-    "alibi": {"learned_slopes": ({"learned": True, "fixed": False}, False)},
-    "learned": {"max_positions": ("integer", 0)},
+    "embeddings": {
+        "tie_weights": _Property("boolean", False),
+        "dropout": _Property("number", 0.0),
+        "scale": _Property("number", None),
+    },
+    "output": {"bias": _Property("boolean", False), "norm": _Property("norm", None)},
+    "rmsnorm": {"eps": _Property("number", 0.0)},
+    "layernorm": {"eps": _Property("number", 0.0)},
+    "rope": {"theta": _Property("number", 10_000.0), "scaling": _Property("number", None)},
+    "alibi": {"learned_slopes": _Property({"learned": True, "fixed": False}, False)},
+    "learned": {"max_positions": _Property("integer", 0)},
 }
 # How MAL spells a key, where that is not just the key.
 _SPELLINGS = {
@@ -118,7 +129,8 @@ def parse_mal(text: Text) -> Node:
 
 class _Parser:
     def __init__(self, text: Text) -> None:
-        self.text, self.at = text, 0
+        self.text = text
+        self.at = 0
         self.defined: dict[str, dict[str, Node]] = {kind: {} for kind in KINDS}
 
     def file(self) -> Node:
@@ -128,7 +140,8 @@ class _Parser:
             if kind is None:
                 raise self._expected(f"a definition: {', '.join(KINDS)}")
             self.at += len(kind)
-            name, models = self._name(f"a name for the {kind}"), self.defined["model"]
+            name = self._name(f"a name for the {kind}")
+            models = self.defined["model"]
             if kind == "model" and models and name not in models:
                 problem = f"a second model, after `{next(iter(models))}`; hermes would pick one at random."
                 raise self.text.refusal(start, f"{problem} Keep one model in a file.")
@@ -152,18 +165,17 @@ class _Parser:
         keys = _KEYS[construct]
         self._sign("{")
         while self._next() != "}":
-            start, word = self.at, self._word()
+            start = self.at
+            word = self._word()
             if word not in keys:
-                homes = " or ".join(f"`{home}`" for home, known in _KEYS.items() if word in known)
-                hint = f"It belongs in {homes}." if homes else word and suggest(word[:40], keys)
-                raise self._expected(f"a property of `{construct}` or `}}`", hint)
+                raise self._expected(f"a property of `{construct}` or `}}`", _property_hint(word, keys))
             self.at += len(word)
             key = keys[word]
             if key in ("embeddings", "output"):  # they take no colon, and merge when repeated
                 self._body(key, node[key])
             else:
                 self._sign(":")
-                node[key] = self._value(_CONSTRUCTS[construct][key][0], keys)
+                node[key] = self._value(_CONSTRUCTS[construct][key].kind, keys)
             node.offsets[key] = start
         self.at += 1
         return node
@@ -173,32 +185,46 @@ class _Parser:
         start = self.at
         if isinstance(kind, dict):
             return kind[self._choice(kind, keys)]
-        if kind == "boolean":
-            return self._choice(("true", "false"), keys) == "true"
-        if kind == "integer":
-            return int(self._scalar(_INTEGER, "a whole number of up to 19 digits", keys))
-        if kind == "number":
-            if math.isinf(number := float(self._scalar(_NUMBER, "a number like 0.1 or 1e-5", keys))):
-                raise self.text.refusal(start, "expected a finite number. Lower this one.")
-            return number
-        if kind == "string":
-            if not (match := _STRING.match(self.text.content, start)):
-                raise self._expected("text between two double quotes")
-            self.at = match.end()
-            return match[1]
-        if kind == "norm":
-            word = self._choice(("rmsnorm", "layernorm", "none"), keys)
-            body = Node({"eps": 0.0}, self.text, {"": start}) if word == "none" else self._inline(word, start)
-            norm_type = {"rmsnorm": "RmsNorm", "layernorm": "LayerNorm", "none": "None"}[word]
-            return Node({"norm_type": norm_type} | body, self.text, body.offsets)
-        if kind == "positions":
-            word = self._choice(("rope", "alibi", "learned", "none"), keys)
-            if word == "none":
-                return "None"
-            return Node({word.title(): self._inline(word, start)}, self.text, {"": start})
-        if kind == "pattern":
-            return self._pattern()
+        match kind:
+            case "boolean":
+                return self._choice(("true", "false"), keys) == "true"
+            case "integer":
+                return int(self._scalar(_INTEGER, "a whole number of up to 19 digits", keys))
+            case "number":
+                return self._number(start, keys)
+            case "string":
+                return self._string()
+            case "norm":
+                return self._norm(start, keys)
+            case "positions":
+                return self._positions(start, keys)
+            case "pattern":
+                return self._pattern()
         return self._inline(kind, start) if self._next() == "{" else self._reference(kind, " or `{`")
+
+    def _number(self, start: int, keys: Collection[str]) -> float:
+        number = float(self._scalar(_NUMBER, "a number like 0.1 or 1e-5", keys))
+        if math.isinf(number):
+            raise self.text.refusal(start, "expected a finite number. Lower this one.")
+        return number
+
+    def _string(self) -> str:
+        match = _STRING.match(self.text.content, self.at)
+        if not match:
+            raise self._expected("text between two double quotes")
+        self.at = match.end()
+        return match[1]
+
+    def _norm(self, start: int, keys: Collection[str]) -> Node:
+        word = self._choice(_NORM_TYPES, keys)
+        body = Node({"eps": 0.0}, self.text, {"": start}) if word == "none" else self._inline(word, start)
+        return Node({"norm_type": _NORM_TYPES[word]} | body, self.text, body.offsets)
+
+    def _positions(self, start: int, keys: Collection[str]) -> Node | str:
+        word = self._choice(("rope", "alibi", "learned", "none"), keys)
+        if word == "none":
+            return "None"
+        return Node({word.title(): self._inline(word, start)}, self.text, {"": start})
 
     def _inline(self, construct: str, start: int) -> Node:
         return self._body(construct, self._default(construct, start))
@@ -216,7 +242,8 @@ class _Parser:
         return blocks
 
     def _reference(self, kind: str, alternative: str = "") -> Node:
-        name, known = self._name(f"the name of a `{kind}`{alternative}"), self.defined[kind]
+        name = self._name(f"the name of a `{kind}`{alternative}")
+        known = self.defined[kind]
         if name not in known:
             problem = f"no {kind} named `{name:.80}` is defined above this line. Define it before its use."
             hint = suggest(name[:80], list(known)[:50]) if known else ""
@@ -225,7 +252,8 @@ class _Parser:
 
     def _name(self, expected: str) -> str:
         self._next()
-        if not (match := _NAME.match(self.text.content, self.at)):
+        match = _NAME.match(self.text.content, self.at)
+        if not match:
             raise self._expected(expected)
         if len(match[0]) > MAX_NAME_CHARS:
             raise self._expected(f"a name of up to {MAX_NAME_CHARS} characters")
@@ -264,6 +292,19 @@ class _Parser:
     def _expected(self, expected: str, hint: str = "") -> Refusal:
         character = self._next()
         word = self._word() or character
-        found = "the end of the file" if not word else f"`{word:.40}`" if word.isprintable() else ascii(word)
-        hint = hint or _HINTS.get(word) or ("MAL's words are in lower case." if word != word.lower() else "")
-        return self.text.refusal(self.at, f"expected {expected}, found {found}. {hint}".strip())
+        hint = hint or _HINTS.get(word, "")
+        if not hint and word != word.lower():
+            hint = "MAL's words are in lower case."
+        return self.text.refusal(self.at, f"expected {expected}, found {_shown(word)}. {hint}".strip())
+
+
+def _shown(word: str) -> str:
+    if not word:
+        return "the end of the file"
+    return f"`{word:.40}`" if word.isprintable() else ascii(word)
+
+
+def _property_hint(word: str, keys: Collection[str]) -> str:
+    if homes := [f"`{construct}`" for construct, known in _KEYS.items() if word in known]:
+        return f"It belongs in {' or '.join(homes)}."
+    return suggest(word[:40], keys) if word else ""

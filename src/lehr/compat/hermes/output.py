@@ -15,14 +15,20 @@ from lehr.files import move, read_json, write_json, writing_folder
 
 log = logging.getLogger(__name__)
 
-METRICS, STATE, START = "metrics.jsonl", "training-state.json", "lehr-start"
+METRICS = "metrics.jsonl"
+STATE = "training-state.json"
+START = "lehr-start"
 OPTIMIZER_STATES = ("adamw-state.bin", "muon-state.bin")  # Burn's own records
 
 
 class Output:
     def __init__(self, path: Path) -> None:
-        self.path, self.run, self.start = path, RunFolder(path / RUN), path / START
-        self.config, self.weights, self.metrics = path / CONFIG, path / WEIGHTS, path / METRICS
+        self.path = path
+        self.run = RunFolder(path / RUN)
+        self.start = path / START
+        self.config = path / CONFIG
+        self.weights = path / WEIGHTS
+        self.metrics = path / METRICS
         if any(place.is_file() for place in (path, *path.parents)):
             raise Refusal(f"{path} is a file, or lies inside one. Name a folder with --output.")
 
@@ -39,30 +45,29 @@ class Output:
 
     def is_to_be_adopted(self) -> bool:
         """For --resume: whether weights and a step are all that lehr can carry on from."""
-        state, has_own_run = (
-            self.state() if self.weights.exists() else {},
-            self.run.is_run or self.start.exists(),
-        )
-        if not has_own_run and not state:
-            way_out = f", and start from its weights with --checkpoint {self.weights}."
-            raise Refusal(
-                f"{self.path} has no {STATE} with weights to resume from. Leave out --resume"
-                + (way_out if self.weights.exists() else ", or check --output.")
-            )
-        if not state or not has_own_run or state.get("producer") != "lehr":
-            return bool(state)
+        state = self.state() if self.weights.exists() else {}
+        has_own_run = self.run.is_run or self.start.exists()
+        if not state and not has_own_run:
+            problem = f"{self.path} has no {STATE} with weights to resume from. Leave out --resume"
+            if self.weights.exists():
+                raise Refusal(f"{problem}, and start from its weights with --checkpoint {self.weights}.")
+            raise Refusal(f"{problem}, or check --output.")
+        if not state:
+            return False
+        if not has_own_run or state.get("producer") != "lehr":
+            return True
         return state["step"] > self.start_step and not self.run.newest_whole_step()
 
     def adopt(self, config: dict[str, Any]) -> None:
         """Keeps the folder's files as the start of a new run. Cut short, it is simply done again."""
         self._move_within([self.run.path, self.start])
-        kept = {STATE: STATE, METRICS: METRICS, CONFIG: "config-before.json"}
-        self.keep_start(
-            self.weights, config, {name: kept[name] for name in kept if (self.path / name).exists()}
-        )
+        copies = {STATE: STATE, METRICS: METRICS, CONFIG: "config-before.json"}
+        present = {name: copy for name, copy in copies.items() if (self.path / name).exists()}
+        self.keep_start(self.weights, config, present)
         self.write_state(self.state())
-        for name in (name for name in OPTIMIZER_STATES if (self.path / name).exists()):
-            move(self.path / name, self.start / name)
+        for name in OPTIMIZER_STATES:
+            if (self.path / name).exists():
+                move(self.path / name, self.start / name)
 
     def keep_start(self, weights: Path, config: dict[str, Any], others: dict[str, str] | None = None) -> None:
         """`others` are files of the output, with the names of their copies."""
@@ -75,7 +80,8 @@ class Output:
     def set_aside(self, inputs: Iterable[Path], checkpoint: Path | None) -> Path | None:
         """Clears the way for a new run, and returns where `checkpoint` is afterwards."""
         names = (CONFIG, WEIGHTS, METRICS, STATE, *OPTIMIZER_STATES, RUN, START)
-        real, checkpoint = self.path.resolve(), checkpoint and checkpoint.resolve()
+        real = self.path.resolve()
+        checkpoint = checkpoint.resolve() if checkpoint else None
         moved = [real / name for name in names if (real / name).exists()]
         if not moved:
             return checkpoint
@@ -84,11 +90,13 @@ class Output:
         if must_stay or self.path.is_symlink() or os.path.ismount(real):
             place = self._move_within(moved)
         else:
-            moved, place = [real], _free(real.parent, f"{real.name}-previous")
+            moved = [real]
+            place = _free(real.parent, f"{real.name}-previous")
             move(real, place)
             log.warning(f"{self.path} held an earlier run, which is now in {place}.")
-        is_moved = checkpoint and any(checkpoint.is_relative_to(path) for path in moved)
-        return place / checkpoint.relative_to(real) if checkpoint and is_moved else checkpoint
+        if checkpoint and any(checkpoint.is_relative_to(path) for path in moved):
+            return place / checkpoint.relative_to(real)
+        return checkpoint
 
     def _move_within(self, entries: list[Path]) -> Path:
         place = _free(self.path, "previous")
@@ -112,4 +120,5 @@ def _state(folder: Path) -> dict[str, Any]:
 
 
 def _free(parent: Path, stem: str) -> Path:
-    return next(place for number in count(1) if not os.path.lexists(place := parent / f"{stem}-{number}"))
+    places = (parent / f"{stem}-{number}" for number in count(1))
+    return next(place for place in places if not os.path.lexists(place))

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-LATEST, EARLIER = "1.8.62", "1.8.58"
+LATEST = "1.8.62"
+EARLIER = "1.8.58"
 MUON_MULTIPLE = 20
 SHUFFLE_BUFFER = 8192
 _FLAGS = {
@@ -86,24 +86,26 @@ def to_settings(flags: Flags, spec: ModelSpec, samples: dict[str, int]) -> dict[
     """`samples` counts the rows of each stage. The model, tokenizer and output are left to the caller."""
     tokens_per_step = flags.rows_per_step * flags.seq_len
     steps = _stage_steps(flags, samples)
-    total, order = sum(steps.values()), {"shuffle": flags.window > 0, "shuffle_window": flags.window or None}
-    decay_start = int(0.9 * total) if flags.schedule == "wsd" else flags.warmup_steps
+    total = sum(steps.values())
+    sources = {
+        name: {
+            "path": flags.stages[name],
+            "format": "hermes",
+            "kind": "text",
+            "shuffle": flags.window > 0,
+            "shuffle_window": flags.window or None,
+            "tokens_per_pass": samples[name] // flags.rows_per_step * tokens_per_step,
+        }
+        for name in steps
+    }
     return {
         "seed": flags.seed % 2**63,
-        "sources": {
-            name: {"path": flags.stages[name], "format": "hermes", "kind": "text"}
-            | order
-            | {"tokens_per_pass": samples[name] // flags.rows_per_step * tokens_per_step}
-            for name in steps
-        },
+        "sources": sources,
         "tokens_per_step": tokens_per_step,
         "phases": [
             {"name": name, "steps": steps[name], "seq_len": flags.seq_len, "mix": {name: 1}} for name in steps
         ],
-        # hermes counts steps from 1, which is a schedule from 0 with its first step left out.
-        "lr": {"peak": flags.lr, "warmup": flags.warmup_steps, "start_at_zero": True, "offset": 1}
-        | {"decay": "cosine", "decay_start": decay_start, "decay_span": max(1, total - decay_start)}
-        | {"final": 0.1, "overlap": True},
+        "lr": _schedule(flags, total),
         "optimizer": _optimizer(flags, spec),
         "guard": {"patience": 1},
         "eval": "off",
@@ -115,11 +117,11 @@ def to_settings(flags: Flags, spec: ModelSpec, samples: dict[str, int]) -> dict[
 def position(flags: Flags, run: Run, plan: Plan, step: int) -> dict[str, int]:
     """Where in the data a step ends, as training-state.json has it. Stage and epoch count from 0."""
     (name,) = plan.phase(step).weights
-    epoch, rest = divmod(plan.taken(step)[name] - 1, run.sources[name].tokens_per_pass or 1)
+    epoch, last_token = divmod(plan.taken(step)[name] - 1, run.sources[name].tokens_per_pass or 1)
     return {
         "stage": list(flags.stages).index(name),
         "epoch": epoch,
-        "samples_in_stage": (rest + 1) // flags.seq_len,
+        "samples_in_stage": (last_token + 1) // flags.seq_len,
     }
 
 
@@ -131,7 +133,8 @@ def flag_of(key: str) -> str:
 def _stage_steps(flags: Flags, samples: dict[str, int]) -> dict[str, int]:
     """Of the stages that get any."""
     whole = {name: count // flags.rows_per_step * flags.epochs for name, count in samples.items()}
-    available, total = sum(whole.values()), flags.max_steps or sum(whole.values())
+    available = sum(whole.values())
+    total = flags.max_steps or available
     one_step = f"one step of {flags.rows_per_step:,} samples of {flags.seq_len:,} tokens"
     if not available:
         raise Refusal(f"The data is too short for {one_step}. Lower --batch-size, --grad-accum or --seq-len.")
@@ -139,11 +142,33 @@ def _stage_steps(flags: Flags, samples: dict[str, int]) -> dict[str, int]:
         raise Refusal(
             f"--max-steps is {total:,}, and the data has {available:,}. Lower it, or raise --epochs."
         )
-    for name in (name for name in whole if not whole[name]):
-        log.warning(f"{flags.stages[name][0]} is too short for {one_step}, so nothing of it is trained on.")
-    ends = zip(whole.items(), accumulate(whole.values()), strict=True)
-    cut = {name: min(end, total) - (end - steps) for (name, steps), end in ends}
-    return {name: steps for name, steps in cut.items() if steps > 0}
+    steps: dict[str, int] = {}
+    remaining = total
+    for name, stage_steps in whole.items():
+        if not stage_steps:
+            log.warning(
+                f"{flags.stages[name][0]} is too short for {one_step}, so nothing of it is trained on."
+            )
+        elif remaining:
+            steps[name] = min(stage_steps, remaining)
+            remaining -= steps[name]
+    return steps
+
+
+def _schedule(flags: Flags, steps: int) -> dict[str, Any]:
+    decay_start = int(0.9 * steps) if flags.schedule == "wsd" else flags.warmup_steps
+    return {
+        "peak": flags.lr,
+        "warmup": flags.warmup_steps,
+        # hermes counts steps from 1, which is a schedule from 0 with its first step left out.
+        "start_at_zero": True,
+        "offset": 1,
+        "decay": "cosine",
+        "decay_start": decay_start,
+        "decay_span": max(1, steps - decay_start),
+        "final": 0.1,
+        "overlap": True,
+    }
 
 
 def _optimizer(flags: Flags, spec: ModelSpec) -> dict[str, Any]:

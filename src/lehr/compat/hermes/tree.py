@@ -8,8 +8,6 @@ from typing import Any
 
 from lehr.errors import Refusal
 
-MAX_FILE_MB = 16
-
 _JSON_STRUCTURE = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*:)?|[{}]')
 
 
@@ -19,7 +17,8 @@ class Text:
     content: str
 
     def place(self, offset: int) -> str:
-        line, column = self.content.count("\n", 0, offset) + 1, offset - self.content.rfind("\n", 0, offset)
+        line = self.content.count("\n", 0, offset) + 1
+        column = offset - self.content.rfind("\n", 0, offset)
         return f"{self.label}:{line}:{column}"
 
     def refusal(self, offset: int, problem: str) -> Refusal:
@@ -30,7 +29,8 @@ class Node(dict[str, Any]):
     def __init__(self, values: dict[str, Any], text: Text, offsets: dict[str, int]) -> None:
         """`offsets[""]` is the object's own."""
         super().__init__(values)
-        self.text, self.offsets = text, offsets
+        self.text = text
+        self.offsets = offsets
 
     def place(self, *keys: str) -> str:
         """Of the first of these keys that was written, or else of the object."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lehr.compat.hyper_parallel.data import Budget, read_data
-from lehr.compat.hyper_parallel.model import NO_EXPERTS, read_model
+from lehr.compat.hyper_parallel.model import MODEL_NAMES, NO_EXPERTS, read_model
 from lehr.compat.translation import (
     ALL_CHECKPOINTS,
     Section,
@@ -13,6 +13,7 @@ from lehr.compat.translation import (
     below_one,
     choice,
     count,
+    count_or_open,
     flag,
     is_near,
     natural,
@@ -22,7 +23,7 @@ from lehr.compat.translation import (
     share,
     text,
 )
-from lehr.config.document import Document
+from lehr.config.document import COMMAND_LINE, Document
 from lehr.errors import suggest
 from lehr.values import number
 
@@ -50,61 +51,67 @@ _RECOMPUTE = choice("full", "selective", "none", off="none", false="none", no="n
 
 
 def is_hyper_parallel(tree: dict[str, Any]) -> bool:
+    if "sources" in tree or "phases" in tree:
+        return False
     sections = {name: value for name, value in tree.items() if isinstance(value, dict)}
-    is_telling = any(keys & sections.get(name, {}).keys() for name, keys in _TELLING.items())
-    names_family = sections.get("model", {}).get("name") in ("qwen3_5", "glm5") and tree.keys() <= set(
-        SECTIONS
-    )
-    has_own = tree.get("train", ...) in (None, {}) or sections.keys() >= set(_LATER_SECTIONS)
-    return not tree.keys() & {"sources", "phases"} and (is_telling or names_family or has_own)
+    if any(keys & sections.get(name, {}).keys() for name, keys in _TELLING.items()):
+        return True
+    if sections.get("model", {}).get("name") in MODEL_NAMES and tree.keys() <= set(SECTIONS):
+        return True
+    has_empty_train = "train" in tree and tree["train"] in (None, {})
+    return has_empty_train or sections.keys() >= set(_LATER_SECTIONS)
 
 
 def translate(document: Document) -> Document:
     translation = Translation(document, "hyper_parallel")
     root = translation.root
-    model, data, train = (root.section(name) for name in SECTIONS)
+    model = root.section("model")
+    data = root.section("data")
+    train = root.section("train")
     later = "this is the schema of a later hyper_parallel. lehr reads the one of `model`, `data` and `train`."
-    for section in (root, model, data, train):
-        section.refuse(later, "_target_", *_LATER_SECTIONS * (section is root))
-    for name in root.tree.keys() - set(SECTIONS):
-        raise root.refusal(name, f"unknown key. {suggest(name, SECTIONS)}")
+    root.refuse(later, "_target_", *_LATER_SECTIONS)
+    for section in (model, data, train):
+        section.refuse(later, "_target_")
+    for name in root.tree:
+        if name not in SECTIONS:
+            raise root.refusal(name, f"unknown key. {suggest(name, SECTIONS)}")
 
     train.copy("seed", "seed", natural, 42)
-    rows, micro = (
-        train.get("global_batch_size", count, 8),
-        train.copy("micro_batch", "micro_batch_size", count, 1),
-    )
-    budget = Budget(train.get("max_steps", count, 100), train.get("num_train_epochs", count, 1), rows)
+    batch_size = train.get("global_batch_size", count, 8)
+    micro_batch = train.copy("micro_batch", "micro_batch_size", count, 1)
+    budget = Budget(train.get("max_steps", count, 100), train.get("num_train_epochs", count, 1), batch_size)
     read_model(model)
-    length = read_data(data, model, train, budget)
-    _optimizer(train.section("optimizer"), length)
-    if rows % (micro * _devices(train.section("accelerator"))):
+    schedule_length = read_data(data, model, train, budget)
+    optimizer = train.section("optimizer")
+    _optimizer(optimizer)
+    _schedule(optimizer, schedule_length)
+    data_ranks = _data_ranks(train.section("accelerator"))
+    if batch_size % (micro_batch * data_ranks):
         translation.departs(
-            f"A step has all {rows} samples, though micro-batches and devices do not divide them."
+            f"A step has all {batch_size} samples, though micro-batches and devices do not divide them."
         )
     _execution(train)
     _checkpoints(train.section("checkpoint"), budget)
     translation.departs("The seed gives another order of the data.")
-
-    for section, name in translation.unknown():
-        hint = suggest(name, sorted(section.known))
-        is_typed = document.origin((*section.key, name)).label == "command line"
-        is_slip = is_near(name, section.known) and not name.endswith("_token_id")
-        if is_typed or is_slip or section.key[-1] == "config_overrides":
-            raise section.refusal(name, f"unknown key. {hint}")
-        translation.ours.notes.append(
-            str(section.refusal(name, "unknown key, which hyper_parallel ignores too."))
-        )
+    _report_unknown_keys(translation)
     return translation.finished()
 
 
-def _optimizer(optimizer: Section, length: int | None) -> None:
-    """`length` is that of the schedule, if the run may end before it."""
-    translation = optimizer.owner
-    if (kind := optimizer.get("type", text, "adamw")).lower() != "adamw":
-        translation.ours.notes.append(
-            f"train.optimizer.type is {kind}, but hyper_parallel and so lehr use AdamW."
-        )
+def _report_unknown_keys(translation: Translation) -> None:
+    """hyper_parallel ignores them, so only one that was surely meant to count is refused."""
+    for section, name in translation.unknown():
+        is_typed = translation.theirs.origin((*section.key, name)).label == COMMAND_LINE
+        is_slip = is_near(name, section.known) and not name.endswith("_token_id")
+        if is_typed or is_slip or section.key[-1] == "config_overrides":
+            raise section.refusal(name, f"unknown key. {suggest(name, sorted(section.known))}")
+        translation.note(str(section.refusal(name, "unknown key, which hyper_parallel ignores too.")))
+
+
+def _optimizer(optimizer: Section) -> None:
+    translation = optimizer.translation
+    kind = optimizer.get("type", text, "adamw")
+    if kind.lower() != "adamw":
+        translation.note(f"train.optimizer.type is {kind}, but hyper_parallel and so lehr use AdamW.")
     optimizer.gives("optimizer.name", "type", "adamw")
     optimizer.gives("optimizer.betas", "betas", optimizer.each("betas", below_one) or [0.9, 0.999])
     optimizer.copy("optimizer.eps", "eps", positive, 1e-8)
@@ -116,33 +123,33 @@ def _optimizer(optimizer: Section, length: int | None) -> None:
         translation.departs("The loss is weighted by token, as `token_weighted` and not as `rank_average`.")
     optimizer.ignore("foreach", "bsz_warmup_ratio")
 
+
+def _schedule(optimizer: Section, length: int | None) -> None:
+    """`length` is that of the schedule, if the run may end before it."""
     lr = {
         "peak": optimizer.get("lr", positive, 1e-4),
         "warmup_ratio": optimizer.get("lr_warmup_ratio", share, 0.1),
+        "start_at_zero": True,
+        "decay": "none",
+        "length": length,
     }
-    lr |= {"start_at_zero": True, "decay": "none", "length": length}
-    floor, style = (
-        optimizer.get("lr_min", non_negative, 1e-5),
-        optimizer.get("lr_decay_style", text, "cosine"),
-    )
+    floor = optimizer.get("lr_min", non_negative, 1e-5)
+    style = optimizer.get("lr_decay_style", text, "cosine")
     if style != "constant":
         lr |= {"decay": "cosine", "decay_span": "100%", "floor": floor}
     if style not in ("constant", "cosine"):
-        translation.ours.notes.append(
+        optimizer.translation.note(
             f"train.optimizer.lr_decay_style is {style}, which there and so here is a cosine."
         )
     optimizer.gives("lr", "lr", lr)
 
 
-def _devices(accelerator: Section) -> int:
-    """Those along the data axes, as far as the file says."""
+def _data_ranks(accelerator: Section) -> int:
+    """Sets every axis, and counts the data-parallel ranks as far as the file says."""
     if accelerator.get("ep", count, 1) > 1:
         raise accelerator.refusal("ep", NO_EXPERTS)
-
-    def or_rest(word: str) -> int | None:
-        return None if word == "-1" else count(word)
-
-    shards = accelerator.copy("parallel.shard", "dp_shard", or_rest, accelerator.get("dp", or_rest, 1))
+    data_parallel = accelerator.get("dp", count_or_open, 1)
+    shards = accelerator.copy("parallel.shard", "dp_shard", count_or_open, data_parallel)
     replicas = accelerator.copy("parallel.replicate", "dp_replicate", count, 1)
     for axis, name in {"tensor": "tp", "context": "cp", "pipeline": "pp"}.items():
         accelerator.copy(f"parallel.{axis}", name, count, 1)
@@ -153,17 +160,23 @@ def _devices(accelerator: Section) -> int:
 
 
 def _execution(train: Section) -> None:
-    mixed, debug = train.section("mixed_precision"), train.section("debug")
+    mixed = train.section("mixed_precision")
+    debug = train.section("debug")
     dtype = precision(mixed, "param_dtype") if mixed.get("enabled", flag) else "fp32"
-    if mixed.gives("precision", "param_dtype", dtype) == "bf16":
-        train.owner.departs("Weights, gradients and optimizer state are kept in fp32; products are in bf16.")
+    mixed.gives("precision", "param_dtype", dtype)
+    if dtype == "bf16":
+        train.translation.departs(
+            "Weights, gradients and optimizer state are kept in fp32; products are in bf16."
+        )
     mixed.known.add("param_dtype")
     mixed.ignore("reduce_dtype", "output_dtype")
     train.section("gradient_checkpointing").copy("recompute", "activation_checkpoint", _RECOMPUTE, "none")
     debug.copy("deterministic", "deterministic", flag)
-    debug.gives("guard.patience", "check_nan_inf", 1 if debug.get("check_nan_inf", flag) else None)
+    if debug.get("check_nan_inf", flag):
+        debug.gives("guard.patience", "check_nan_inf", 1)
     debug.ignore("gc_steps", "deterministic_warn_only")
-    if (monitor := train.section("moe_monitor")).get("enabled", flag):
+    monitor = train.section("moe_monitor")
+    if monitor.get("enabled", flag):
         raise monitor.refusal("enabled", NO_EXPERTS)
     monitor.ignore("lr", "num_recomputations")
     train.section("logging").ignore(
@@ -181,13 +194,14 @@ def _execution(train: Section) -> None:
 def _checkpoints(checkpoint: Section, budget: Budget) -> None:
     output = Path.cwd() / checkpoint.get("output_dir", text, "outputs")
     checkpoint.gives("output", "output_dir", os.path.normpath(output))
-    if not (every := checkpoint.get("save_steps", natural, 500)):
-        checkpoint.owner.departs("The end of the run is saved, though `save_steps` is 0.")
+    every = checkpoint.get("save_steps", natural, 500)
+    if not every:
+        checkpoint.translation.departs("The end of the run is saved, though `save_steps` is 0.")
     checkpoint.gives("checkpoint.every", "save_steps", every or budget.steps)
     checkpoint.gives("checkpoint.keep", "", ALL_CHECKPOINTS)
     checkpoint.copy("checkpoint.background", "save_async", flag, False)
     if checkpoint.get("save_hf_weights", flag, True):
-        checkpoint.owner.departs(
+        checkpoint.translation.departs(
             "Only final/ is a Hugging Face folder. `lehr export` makes one of any checkpoint."
         )
     checkpoint.refuse(

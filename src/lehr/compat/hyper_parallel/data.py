@@ -25,64 +25,79 @@ def read_data(data: Section, model: Section, train: Section, budget: Budget) -> 
     if str(data.raw("type")).startswith("vl_"):
         raise data.refusal("type", f"`{data.raw('type')}`: {_NO_VISION}")
     data.refuse(f"{_NO_VISION} Remove it.", "image_*", "video_*", "vl_*", "messages_key")
-    kind, order = data.get("type", _TYPES, "dummy"), {"shuffle": data.get("shuffle", flag, True)}
+    kind = data.get("type", _TYPES, "dummy")
+    shuffle = data.get("shuffle", flag, True)
     phase: dict[str, Any] = {"steps": budget.steps, "seq_len": data.get("max_seq_len", count, 2048)}
     train.gives("samples_per_step", "global_batch_size", budget.samples_per_step)
     is_text = kind in ("hf_datasets", "json_file")
     if kind == "dummy":
         data.gives("sources.data", "type", {"random": ENDLESS})
         data.ignore("train_path")
-        data.owner.departs(_WHOLE_ROWS)
+        data.translation.departs(_WHOLE_ROWS)
     elif kind == "megatron":
-        phase["mix"] = _megatron(data, order)
+        phase["mix"] = _megatron(data, shuffle)
     elif kind == "preset_pt":
-        path = data.owner.path(data.need("train_path", text))
-        data.gives("sources.data", "train_path", {"path": path, "format": "preset_pt"} | order)
+        path = data.translation.path(data.need("train_path", text))
+        data.gives("sources.data", "train_path", {"path": path, "format": "preset_pt", "shuffle": shuffle})
         data.ignore("max_seq_len")
         phase |= {"seq_len": None, "epochs": budget.epochs}
     else:
-        phase |= _text(data, kind, order, budget)
+        phase |= _text(data, kind, shuffle, budget)
     train.gives("phases.0", "max_steps", phase)
     train.gives("phases.0.epochs", "num_train_epochs", phase.get("epochs"))
     _tokenizer(model, is_text)
-    data.ignore(*(() if is_text else _FOR_TEXT), *(() if kind == "megatron" else _FOR_MEGATRON))
+    unread = [] if is_text else list(_FOR_TEXT)
+    if kind != "megatron":
+        unread += _FOR_MEGATRON
+    data.ignore(*unread)
     data.ignore("num_workers", "prefetch_factor", "pin_memory", "mmap_bin_files", "pad_token_id")
     return budget.steps if kind == "preset_pt" else None
 
 
-def _megatron(data: Section, order: dict[str, Any]) -> dict[str, float]:
-    if isinstance(given := data.raw("train_path"), list):
+def _blend(data: Section) -> dict[str, float]:
+    """Each prefix's weight."""
+    given = data.raw("train_path")
+    if isinstance(given, list):
         entries = [word for entry in given for word in (entry if isinstance(entry, list) else [entry])]
         words = [data.parsed("train_path", word, text) for word in entries]
     else:
         whole = data.need("train_path", text)
         words = whole.split() if is_blend(whole.split()) else [whole]
     try:
-        weights = {words[0]: 1.0} if len(words) == 1 else read_blend(words or [""])
+        return {words[0]: 1.0} if len(words) == 1 else read_blend(words or [""])
     except Refusal as refusal:
         raise data.refusal("train_path", str(refusal)) from None
-    end, seed = data.get("eod_token_id", natural), data.get("megatron_seed", natural)
-    if (is_masked := data.get("eod_mask_loss", flag)) and end is None:
+
+
+def _megatron(data: Section, shuffle: bool) -> dict[str, float]:
+    """Returns the phase's mix."""
+    weights = _blend(data)
+    end_id = data.get("eod_token_id", natural)
+    seed = data.get("megatron_seed", natural)
+    masks_end = data.get("eod_mask_loss", flag)
+    if masks_end and end_id is None:
         raise data.refusal("eod_mask_loss", "needs `eod_token_id`. Add that.")
     keys = {
         "format": "megatron",
-        "ignore_id": end if is_masked else None,
-        "seed": seed if order["shuffle"] else None,
+        "ignore_id": end_id if masks_end else None,
+        "seed": seed if shuffle else None,
+        "shuffle": shuffle,
     }
-    data.owner.departs(
-        _WHOLE_ROWS, *["With `shuffle: false`, the files are read in order."] * (not order["shuffle"])
-    )
+    data.translation.departs(_WHOLE_ROWS)
+    if not shuffle:
+        data.translation.departs("With `shuffle: false`, the files are read in order.")
     mix: dict[str, float] = {}
     for prefix, weight in weights.items():
-        path = data.owner.path(re.sub(r"\.(bin|idx)$", "", prefix) + ".bin")
-        name = data.owner.source(data, "train_path", path, path, {"path": path} | keys | order)
+        path = data.translation.path(re.sub(r"\.(bin|idx)$", "", prefix) + ".bin")
+        name = data.translation.source(data, "train_path", path, path, {"path": path} | keys)
         mix[name] = mix.get(name, 0) + weight
     return mix
 
 
-def _text(data: Section, kind: str, order: dict[str, Any], budget: Budget) -> dict[str, Any]:
+def _text(data: Section, kind: str, shuffle: bool, budget: Budget) -> dict[str, Any]:
     """Returns the phase's budget."""
-    translation, rows = data.owner, data.get("train_size", count)
+    translation = data.translation
+    train_size = data.get("train_size", count)
     if kind == "hf_datasets":
         source = translation.dataset(data.need("train_path", text), data.get("subset", text), "train")
         source["kind"] = "text"
@@ -94,11 +109,8 @@ def _text(data: Section, kind: str, order: dict[str, Any], budget: Budget) -> di
         chat = {"template": "apart"} if is_empty else {"template": "human", "loss": "all"}
         data.gives("chat", "template", chat | {"overlong": "proportional"})
         data.ignore("subset")
-    data.gives(
-        "sources.data",
-        "train_path",
-        source | order | {"field": data.get("text_key", text, "text"), "first": rows},
-    )
+    source |= {"shuffle": shuffle, "field": data.get("text_key", text, "text"), "first": train_size}
+    data.gives("sources.data", "train_path", source)
     data.gives("separators", "", "own")
     translation.departs(
         "Each text, and each answer that is not cut, is followed by an end token (EOS).",
@@ -106,9 +118,11 @@ def _text(data: Section, kind: str, order: dict[str, Any], budget: Budget) -> di
     )
     if not data.get("streaming", flag):
         return {"epochs": budget.epochs, "round_epochs": "down"}
-    if rows and rows < budget.samples_per_step:
+    if not train_size:
+        return {}
+    if train_size < budget.samples_per_step:
         raise data.refusal("train_size", "is less than one step of `global_batch_size` samples. Raise it.")
-    return {"steps": min(budget.steps, budget.epochs * (rows // budget.samples_per_step))} if rows else {}
+    return {"steps": min(budget.steps, budget.epochs * (train_size // budget.samples_per_step))}
 
 
 def _tokenizer(model: Section, is_needed: bool) -> None:
@@ -116,6 +130,6 @@ def _tokenizer(model: Section, is_needed: bool) -> None:
     if not is_needed:
         model.ignore("tokenizer_path")
     elif named := model.get("tokenizer_path", text):
-        model.gives("tokenizer", "tokenizer_path", model.owner.reference(named))
+        model.gives("tokenizer", "tokenizer_path", model.translation.reference(named))
     elif not model.raw("weights_path"):
         raise model.refusal("", "text needs a tokenizer. Set `tokenizer_path` or `weights_path`.")

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lehr.compat.nanotron.model import Architecture, read_model, undecayed
-from lehr.compat.nanotron.stages import read_stages
+from lehr.compat.nanotron.stages import Budget, read_stages
 from lehr.compat.translation import (
     ALL_CHECKPOINTS,
     Section,
@@ -28,6 +28,11 @@ _OWN = ("general", "parallelism", "data_stages")
 SECTIONS = (*_OWN, "tokens", "checkpoints", "logging", "model", "optimizer", "tokenizer")
 
 
+class _Ranks(NamedTuple):
+    data: int
+    tensor: int
+
+
 def is_nanotron(tree: dict[str, Any]) -> bool:
     return "sources" not in tree and any(isinstance(tree.get(name), dict | list) for name in _OWN)
 
@@ -36,7 +41,7 @@ def translate(document: Document) -> Document:
     translation = Translation(document, "nanotron")
     root = translation.root
     root.refuse("lehr does not have this. Remove it, or set it to null.", "lighteval", "s3_upload", "doremi")
-    for key in _on_s3(document.tree, ()):
+    if (key := next(_on_s3(document.tree, ()), None)) is not None:
         raise locate(Refusal("lehr reads nothing from s3://. Name a local copy."), document, key)
     root.ignore("profiler", "metrics_logging")
     root.section("logging").ignore("log_level", "log_level_replica", "iteration_step_info_interval")
@@ -46,17 +51,14 @@ def translate(document: Document) -> Document:
         "project", "run", "step", "consumed_train_samples", "benchmark_csv_path", "ignore_sanity_checks"
     )
 
-    tokens, optimizer = root.section("tokens", needed=True), root.section("optimizer", needed=True)
-    replicas, tensor = _devices(root.section("parallelism", needed=True), optimizer)
-    steps, seq_len = tokens.need("train_steps", count), tokens.need("sequence_length", count)
-    rows = tokens.copy("micro_batch", "micro_batch_size", count, ...) * replicas
-    rows *= tokens.need("batch_accumulation_per_replica", count)
-    tokens.ignore("val_check_interval", "limit_val_batches", "limit_test_batches")
-
+    tokens = root.section("tokens", needed=True)
+    optimizer = root.section("optimizer", needed=True)
+    ranks = _ranks(root.section("parallelism", needed=True), optimizer)
+    budget = _budget(tokens, ranks.data)
     architecture = read_model(root.section("model", needed=True))
-    read_stages(root, architecture, tensor, steps, seq_len, rows)
+    read_stages(root, architecture, ranks.tensor, budget)
     _optimizer(optimizer, architecture)
-    _schedule(optimizer.section("learning_rate_scheduler", needed=True), steps)
+    _schedule(optimizer.section("learning_rate_scheduler", needed=True), budget.steps)
     _checkpoints(root.section("checkpoints"))
     translation.departs(
         "The loss is the mean over all of a step's targets, not over its micro-batches.",
@@ -67,31 +69,37 @@ def translate(document: Document) -> Document:
     return translation.finished()
 
 
-def _devices(parallelism: Section, optimizer: Section) -> tuple[int, int]:
-    """Those along the data axis and the tensor axis."""
+def _budget(tokens: Section, data_ranks: int) -> Budget:
+    steps = tokens.need("train_steps", count)
+    seq_len = tokens.need("sequence_length", count)
+    micro_batch = tokens.copy("micro_batch", "micro_batch_size", count, ...)
+    accumulation = tokens.need("batch_accumulation_per_replica", count)
+    tokens.ignore("val_check_interval", "limit_val_batches", "limit_test_batches")
+    return Budget(steps, seq_len, rows_per_step=micro_batch * accumulation * data_ranks)
+
+
+def _ranks(parallelism: Section, optimizer: Section) -> _Ranks:
     if parallelism.get("expert_parallel_size", count, 1) > 1:
         raise parallelism.refusal("expert_parallel_size", "lehr has no mixtures of experts. Set it to 1.")
-    axes = ("shard", "replicate") if optimizer.get("zero_stage", natural, 0) else ("replicate", "shard")
-    replicas = parallelism.copy(f"parallel.{axes[0]}", "dp", count, ...)
+    is_sharded = optimizer.get("zero_stage", natural, 0) > 0
+    data = parallelism.copy("parallel.shard" if is_sharded else "parallel.replicate", "dp", count, ...)
     tensor = parallelism.copy("parallel.tensor", "tp", count, ...)
     parallelism.copy("parallel.pipeline", "pp", count, ...)
     parallelism.copy("parallel.context", "context_parallel_size", count, 1)
-    parallelism.gives(f"parallel.{axes[1]}", "dp", 1)
+    parallelism.gives("parallel.replicate" if is_sharded else "parallel.shard", "dp", 1)
     parallelism.gives("parallel.adapt", "", True)
-    parallelism.gives(
-        "recompute", "recompute_layer", "full" if parallelism.get("recompute_layer", flag) else None
-    )
+    if parallelism.get("recompute_layer", flag):
+        parallelism.gives("recompute", "recompute_layer", "full")
     parallelism.ignore("pp_engine", "tp_mode", "tp_linear_async_communication", "tp_recompute_allgather")
     parallelism.ignore("moe_layer_recompute")
-    return replicas, tensor
+    return _Ranks(data, tensor)
 
 
 def _optimizer(optimizer: Section, architecture: Architecture) -> None:
     factory = optimizer.section("optimizer_factory", needed=True)
     if factory.copy("optimizer.name", "name", choice("adamw", "sgd"), "adamw") == "adamw":
-        factory.gives(
-            "optimizer.betas", "adam_beta1", [factory.need(f"adam_beta{n}", below_one) for n in (1, 2)]
-        )
+        betas = [factory.need("adam_beta1", below_one), factory.need("adam_beta2", below_one)]
+        factory.gives("optimizer.betas", "adam_beta1", betas)
         factory.copy("optimizer.eps", "adam_eps", positive, ...)
         factory.ignore("torch_adam_is_fused")
     optimizer.copy("optimizer.weight_decay", "weight_decay", non_negative, ...)
@@ -99,7 +107,7 @@ def _optimizer(optimizer: Section, architecture: Architecture) -> None:
     exclusions = "weight_decay_exclude_named_params"
     optimizer.gives("optimizer.no_decay", exclusions, undecayed(optimizer, exclusions))
     if not optimizer.get("accumulate_grad_in_fp32", flag, True) and architecture.precision == "bf16":
-        optimizer.owner.departs("Weights, gradients and optimizer state are kept in fp32.")
+        optimizer.translation.departs("Weights, gradients and optimizer state are kept in fp32.")
 
 
 def _schedule(scheduler: Section, steps: int) -> None:
@@ -112,14 +120,18 @@ def _schedule(scheduler: Section, steps: int) -> None:
     decay = scheduler.get("lr_decay_style", choice("linear", "cosine", "1-sqrt"), "linear")
     lr: dict[str, Any] = {"peak": peak, "warmup": 0, "decay": "none"}
     if not (warmup or span):
-        scheduler.owner.departs("With neither warm-up nor decay, the rate is learning_rate, not its square.")
+        scheduler.translation.departs(
+            "With neither warm-up nor decay, the rate is learning_rate, not its square."
+        )
     elif is_rising:
         lr |= {"warmup": max(1, warmup), "start_at_zero": True}
     if (warmup or span) and floor != peak:
         lr |= {"decay": decay, "decay_start": start, "decay_span": span, "floor": floor}
-        lr |= {"overlap": True} if start < lr["warmup"] else {}
+        if start < lr["warmup"]:
+            lr["overlap"] = True
         # The step after the warm-up has the peak, whatever the decay has come to.
-        lr |= {"hold": warmup + 1} if start < warmup or (start == warmup and not span) else {}
+        if start < warmup or (start == warmup and not span):
+            lr["hold"] = warmup + 1
     scheduler.gives("lr", "", lr)
 
 
@@ -130,6 +142,10 @@ def _checkpoints(checkpoints: Section) -> None:
     checkpoints.copy("checkpoint.every", "checkpoint_interval", count, ...)
     checkpoints.gives("checkpoint.keep", "", ALL_CHECKPOINTS)
     checkpoints.ignore("checkpoints_path_is_shared_file_system", "save_initial_state", "save_final_state")
+    _check_resume(checkpoints, output)
+
+
+def _check_resume(checkpoints: Section, output: str) -> None:
     resume = checkpoints.get("resume_checkpoint_path", _from_here)
     for name in ("load_optimizer", "load_lr_scheduler"):
         if not checkpoints.get(name, flag, True) and resume:
@@ -145,7 +161,7 @@ def _checkpoints(checkpoints: Section) -> None:
         )
         raise checkpoints.refusal("resume_checkpoint_path", problem)
     if not resume:
-        checkpoints.owner.departs(
+        checkpoints.translation.departs(
             "The same command resumes from `checkpoints_path`, and never overwrites it."
         )
 
@@ -156,7 +172,8 @@ def _from_here(written: str) -> str:
 
 def _on_s3(value: Any, key: Key) -> Iterator[Key]:
     if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        for name, item in entries:
             yield from _on_s3(name, key)
             yield from _on_s3(item, (*key, str(name)))
     elif isinstance(value, str) and value.lower().startswith("s3://"):

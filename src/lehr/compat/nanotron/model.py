@@ -3,12 +3,12 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from lehr.compat.translation import (
     Section,
     choice,
     count,
+    count_or_open,
     flag,
     natural,
     non_negative,
@@ -30,8 +30,13 @@ _QWEN2_SPEED = (
     "log_attn_probs",
 )
 _QWEN2_ONLY = (
-    *("sliding_window_size", "no_rope_layer", "rope_seq_len_interpolation_factor", "_use_doc_masking"),
-    *("moe_config", "flex_attention_mask", *_QWEN2_SPEED),
+    "sliding_window_size",
+    "no_rope_layer",
+    "rope_seq_len_interpolation_factor",
+    "_use_doc_masking",
+    "moe_config",
+    "flex_attention_mask",
+    *_QWEN2_SPEED,
 )
 _ACTIVATION = choice(
     "silu", "gelu", "relu", swish="silu", gelu_new="gelu_tanh", gelu_pytorch_tanh="gelu_tanh"
@@ -74,55 +79,64 @@ def read_model(model: Section) -> Architecture:
     config.copy("model.norm_eps", "rms_norm_eps", positive, 1e-6)
     config.copy("model.tie_embeddings", "tie_word_embeddings", flag, False)
     config.copy("padding_id", "pad_token_id", natural)
-    rotary = {"rope_base": config.get("rope_theta", positive, 10_000.0)}
+    rope_base = config.get("rope_theta", positive, 10_000.0)
     if is_llama:
-        config.gives("model.rope_base", "rope_theta", rotary["rope_base"])
+        config.gives("model.rope_base", "rope_theta", rope_base)
         config.ignore("attention_bias")
     else:
-        _qwen2(config, rotary, layers)
-    if any([config.get(name, flag) for name in ("rope_interleaved", "interleaved_rotary")]):  # noqa: C419, reads both
-        model.owner.departs(
+        _qwen2(config, rope_base, layers)
+    interleaved = [config.get(name, flag) for name in ("rope_interleaved", "interleaved_rotary")]
+    if any(interleaved):
+        model.translation.departs(
             "RoPE turns halves of a head, not pairs: the same model, with q's and k's rows reordered."
         )
-    weight = config.get("z_loss_coefficient", non_negative, 1e-4)
-    if config.get("z_loss_enabled", flag) and weight:
-        config.gives("z_loss", "z_loss_coefficient", {"weight": weight, "shifted": True})
+    z_loss = config.get("z_loss_coefficient", non_negative, 1e-4)
+    if config.get("z_loss_enabled", flag) and z_loss:
+        config.gives("z_loss", "z_loss_coefficient", {"weight": z_loss, "shifted": True})
     config.ignore("initializer_range", "max_position_embeddings", "bos_token_id", "eos_token_id")
     config.ignore("rope_scaling", "pretraining_tp", "use_cache", "_attn_implementation")
     model.ignore("ddp_bucket_cap_mb")
     _initial_weights(model.section("init_method", needed=True), layers)
-    vocab_size = config.get("vocab_size", lambda word: None if word == "-1" else count(word), 32_000)
-    masks = not is_llama and config.get("_use_doc_masking", flag, False)
-    multiple = model.get("make_vocab_size_divisible_by", count, 1)
-    dtype = model.gives("precision", "dtype", precision(model, "dtype"))
-    return Architecture(config, is_llama, masks, vocab_size, multiple, dtype)
+    return Architecture(
+        config=config,
+        is_llama=is_llama,
+        vocab_size=config.get("vocab_size", count_or_open, 32_000),
+        masks_documents=not is_llama and config.get("_use_doc_masking", flag, False),
+        vocab_multiple=model.get("make_vocab_size_divisible_by", count, 1),
+        precision=model.gives("precision", "dtype", precision(model, "dtype")),
+    )
 
 
 def undecayed(optimizer: Section, key: str) -> list[str]:
     """Globs of lehr's names, for regular expressions on nanotron's."""
-    ours = optimizer.owner.ours
-    names, spared = list(build(Model, ours.tree["model"], ("model",), ours).spec().parameters()), set()
+    ours = optimizer.translation.ours
+    names = list(build(Model, ours.tree["model"], ("model",), ours).spec().parameters())
+    spared = set()
     for pattern in optimizer.each(key, text):
         try:
             matched = {name for name in names if re.match(pattern, renamed(name, _NAMES))}
         except (re.error, RecursionError, OverflowError) as error:
-            raise optimizer.refusal(
-                key, f"`{pattern:.80}` is no regular expression ({error}). Correct it."
-            ) from None
+            problem = f"`{pattern:.80}` is no regular expression ({error}). Correct it."
+            raise optimizer.refusal(key, problem) from None
         if not matched:
-            ours.notes.append(f"optimizer.{key}: `{pattern}` matches the start of no parameter's name.")
+            optimizer.translation.note(
+                f"optimizer.{key}: `{pattern}` matches the start of no parameter's name."
+            )
         spared |= matched
     return condensed(spared, names)
 
 
 def _is_llama(config: Section) -> bool:
     named = [name for name in config.matching("is_*_config") if config.get(name, flag)]
-    for name in (name for name in named if name not in ("is_llama_config", "is_qwen2_config")):
-        raise config.refusal(name, "lehr reads nanotron's Llama and Qwen2 only.")
-    return "is_llama_config" in named or not (named or config.tree.keys() & set(_QWEN2_ONLY))
+    for name in named:
+        if name not in ("is_llama_config", "is_qwen2_config"):
+            raise config.refusal(name, "lehr reads nanotron's Llama and Qwen2 only.")
+    if named:
+        return "is_llama_config" in named
+    return config.tree.keys().isdisjoint(_QWEN2_ONLY)
 
 
-def _qwen2(config: Section, rotary: dict[str, Any], layers: int) -> None:
+def _qwen2(config: Section, rope_base: float, layers: int) -> None:
     config.refuse("lehr has no mixtures of experts. Set it to null.", "moe_config")
     config.refuse(
         "lehr has only `_use_doc_masking` and `sliding_window_size`. Use those.", "flex_attention_mask"
@@ -130,12 +144,14 @@ def _qwen2(config: Section, rotary: dict[str, Any], layers: int) -> None:
     config.ignore(*_QWEN2_SPEED)
     if config.copy("model.attention_bias", "attention_bias", flag):
         config.gives("model.attention_out_bias", "attention_bias", False)
-    rotary = rotary | {
+    rotary = {
+        "rope_base": rope_base,
         "rope_scaling": config.get("rope_seq_len_interpolation_factor", positive),
         "window": config.get("sliding_window_size", count),
     }
-    if (period := config.get("no_rope_layer", count, layers + 1)) <= layers:
-        config.gives("model.pattern", "no_rope_layer", [*[rotary] * (period - 1), {"positions": "none"}])
+    period = config.get("no_rope_layer", count, layers + 1)
+    if period <= layers:
+        config.gives("model.pattern", "no_rope_layer", [rotary] * (period - 1) + [{"positions": "none"}])
         return
     for key, value in rotary.items():
         config.gives(f"model.{key}", "", value)
