@@ -19,6 +19,7 @@ import lehr
 from lehr.data.batches import evaluation_batches
 from lehr.formats.hf_config import to_config
 from lehr.kernels import products
+from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
 
 WARM_STEPS = 3  # left out of the speed on both sides
@@ -39,11 +40,13 @@ class Contest:
     ) -> None:
         self.run, self.folder, self.device, self.peer_rate = run, folder, device, peer_rate
         self.output = folder / "lehr"
-        self.job = job = resolve(lehr.load_run(run, f"device={device}", output=str(self.output)), "read")
+        self.job = job = resolve(
+            lehr.load_run(run, f"device={device}", output=str(self.output)), Inputs("read")
+        )
         (self.phase,) = job.plan.phases
         if rows_for_steps == 0:  # there is no peer
             return
-        batches = job.corpus.batches(job.run, job.plan)
+        batches = job.batches()
         rows = [batches[step].input_ids for step in range(1, (rows_for_steps or job.plan.steps) + 1)]
         np.save(folder / "rows.npy", np.concatenate(rows))
         (folder / "config.json").write_text(json.dumps(to_config(job.spec, self.phase.seq_len)))
@@ -99,9 +102,9 @@ class Contest:
             AutoModelForCausalLM.from_pretrained(model_folder).to(self.device),
             self.phase.seq_len,
         )
-        selection = self.job.corpus.held_out(self.job.run)[0].selection
+        portion = self.job.corpus.held_out(self.job.run, self.job.plan)[0].portion
         nats = targets = 0
-        for batch in evaluation_batches(selection, seq_len, SCORED_ROWS * seq_len, 8, isolate=False):
+        for batch in evaluation_batches(portion, seq_len, SCORED_ROWS * seq_len, 8, isolate=False):
             ids, labels = (
                 torch.from_numpy(array).to(self.device) for array in (batch.input_ids, batch.labels)
             )

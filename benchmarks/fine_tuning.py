@@ -13,6 +13,7 @@ from pathlib import Path
 from harness import launch, read_metrics, scratch, spread
 
 import lehr
+from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
 
 PEERS = {
@@ -42,11 +43,11 @@ def main() -> None:
         start = ("--model", "5m", "--tokenizer", options.tokenizer, "--output", base.parent)
         launch("lehr", "train", "--data", data, *start, *shared, "phases.0={steps: 1, seq_len: 1024}")
         settings = (*shared, "phases.0.epochs=1", f"model={base}", f"output={output}")
-        job = resolve(lehr.load_run(None, *settings, data=data), "read")
-        batches = job.corpus.batches(job.run, job.plan)
+        job = resolve(lehr.load_run(None, *settings, data=data), Inputs("read"))
+        batches = job.batches()
         supervised = sum(batches[step].supervised for step in range(1, job.plan.steps + 1))
         (phase,), (source,) = job.plan.phases, job.corpus.training.values()
-        table = source.samples.training.table(phase.seq_len)
+        table = source.training.table(phase.seq_len)
         full = table.tokens / len(table.rows) / phase.seq_len
         print(f"{job.spec.parameter_count:,} parameters on {job.hardware.name}, {job.run.precision}")
         print(f"lehr: {supervised:,} targets in {phase.steps} steps, rows of {phase.seq_len} {full:.1%} full")

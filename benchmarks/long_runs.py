@@ -8,6 +8,7 @@ import numpy as np
 from harness import scratch, spread, synthetic_run
 
 import lehr
+from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
 
 RECIPE_INTERVAL = 1000  # steps between the Hanse recipe's checkpoints
@@ -17,11 +18,11 @@ def late_batches(folder: Path) -> None:
     sources = {f"source-{n}": "text.jsonl" for n in range(100)}
     phase = {"tokens": "10T", "seq_len": 4096, "mix": {name: n + 1 for n, name in enumerate(sources)}}
     run = synthetic_run(folder, 32_000, model="100m", sources=sources, tokens_per_step=2**22, phases=[phase])
-    job = resolve(lehr.load_run(run), "read")
+    job = resolve(lehr.load_run(run), Inputs("read"))
     seconds: dict[int, list[float]] = {10: [], 1_000_000: []}
     for _ in range(15):
         for step, times in seconds.items():
-            batches = job.corpus.batches(job.run, job.plan)
+            batches = job.batches()
             started = time.perf_counter()
             batches.fetch(step)
             times.append(time.perf_counter() - started)

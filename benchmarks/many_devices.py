@@ -97,12 +97,12 @@ def trace(layout: str, rank: int = 511) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from torch.utils.flop_counter import FlopCounterMode
 
+    from lehr.cli.outline import outlined
     from lehr.data.batch import Batch
     from lehr.distributed.axes import Groups
     from lehr.distributed.engine import MeshEngine
     from lehr.distributed.team import Team
     from lehr.kernels.head_loss import chunk_loss
-    from lehr.resolve.outline import outlined
 
     asked = lehr.load_run(
         None, f"parallel={layout}", "tokens_per_step=2097152", "compile=false", data=".", model="8b"

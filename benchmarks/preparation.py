@@ -12,12 +12,14 @@ from pathlib import Path
 from harness import launch, scratch, spread
 
 from lehr.config.run import Source
+from lehr.corpus.recognise import list_records
 from lehr.data.cache import Cache
 from lehr.data.discover import discover
+from lehr.data.kinds.text import TextData
 from lehr.data.prepare import Preparer
 from lehr.data.readers import read
+from lehr.data.source import Lookup
 from lehr.data.tokenizer import Tokenizer
-from lehr.resolve.sources import SourceData
 
 
 def main() -> None:
@@ -40,7 +42,8 @@ def main() -> None:
             # From the file to the synced store: hashing, reading, tokenizing and writing.
             cache, tokenizer = Cache(str(folder / f"cache-{number}")), Tokenizer.load(options.tokenizer)
             started = time.perf_counter()
-            SourceData.find("text", source, 100, 0, cache, patient=True).store(Preparer(cache, tokenizer, []))
+            listing = list_records("text", source, Lookup(cache, holdout_buckets=100))
+            TextData(listing, listing.segments).stored(Preparer(cache, tokenizer, []))
             ours.append(sum(map(len, encodings)) / (time.perf_counter() - started))
         print(f"library, text in memory: {spread(library, ',.0f')} tokens/s")
         print(f"lehr, file to store: {spread(ours, ',.0f')} tokens/s")

@@ -8,12 +8,12 @@ from lehr.config import Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.generation import Sampling, generate
 from lehr.hardware import detect
-from lehr.resolve.sizing import affordable_tokens
+from lehr.planning.sizing import affordable_tokens
 from lehr.saved import SavedModel
 
 PRESET = "1m"
 SECONDS = 90
-MAX_TOKENS = 5_000_000  # about four passes over the text
+MAX_TOKENS = 5_000_000  # about four epochs over the text
 PROMPTS = ("def read_file(path):\n", "class Queue:\n", "import os\n")
 
 

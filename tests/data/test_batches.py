@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 import lehr
-from lehr.data.batches import IGNORED, evaluation_batches
+from lehr.data.batches import evaluation_batches
 from lehr.data.permutation import Permutation
 from lehr.data.selection import Selection
+from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
+from lehr.values import IGNORED
 from tests.support.inputs import word_tokenizer, write_jsonl
 
 END = 9000
@@ -32,7 +34,7 @@ def numbered(space):
 
 
 def rows(*overrides):
-    job = resolve(lehr.load_run("run.yaml", *overrides), "read")
+    job = resolve(lehr.load_run("run.yaml", *overrides), Inputs("read"))
     batches = job.corpus.batches(job.run, job.plan)
     return [row.tolist() for step in range(1, job.plan.steps + 1) for row in batches[step].input_ids]
 
@@ -117,7 +119,7 @@ def test_repeats_are_shown_and_can_be_forbidden(numbered, space):
 
 def test_a_late_step_reads_only_its_own_rows(numbered, monkeypatch):
     numbered({"a": [500], "b": [500]}, phases=[{"steps": 10**9, "seq_len": 32}])
-    job = resolve(lehr.load_run("run.yaml"), "read")
+    job = resolve(lehr.load_run("run.yaml"), Inputs("read"))
     read, counts = Selection.read, []
     monkeypatch.setattr(
         Selection, "read", lambda self, start, count: counts.append(count) or read(self, start, count)
@@ -128,7 +130,7 @@ def test_a_late_step_reads_only_its_own_rows(numbered, monkeypatch):
 
 def test_evaluation_has_each_target_once(numbered):
     numbered({"a": [100]})
-    selection = resolve(lehr.load_run("run.yaml"), "read").corpus.training["a"].splits[0].training
+    selection = resolve(lehr.load_run("run.yaml"), Inputs("read")).corpus.training["a"].training
     labels = [
         label for batch in evaluation_batches(selection, 16, None, 3, False) for label in batch.labels.ravel()
     ]

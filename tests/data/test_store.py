@@ -10,12 +10,13 @@ import pytest
 import lehr
 from lehr.data import build, cache, pieces
 from lehr.data.tokenizer import trained_definition
+from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
 from tests.support.inputs import EOS, sentences, write_jsonl
 
 
 def source(name="data", *overrides):
-    return resolve(lehr.load_run("run.yaml", *overrides), "read").corpus.training[name]
+    return resolve(lehr.load_run("run.yaml", *overrides), Inputs("read")).corpus.training[name]
 
 
 def documents(selection):

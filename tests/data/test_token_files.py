@@ -12,6 +12,10 @@ import pytest
 import torch
 
 from lehr import Refusal
+from lehr.config.sources import Source
+from lehr.corpus.recognise import list_source
+from lehr.data.cache import Cache
+from lehr.data.source import Lookup, Opening
 from lehr.data.tokens import sets
 from lehr.formats.preset_batches import read_preset
 from tests.support import ranks
@@ -23,7 +27,6 @@ from tests.support.token_files import (
     documents,
     flat,
     needs_fixtures,
-    read_back,
     rows_of,
     starts_of,
     write_bare,
@@ -37,6 +40,15 @@ from tests.support.transformers_oracle import load_strictly
 DOCS = documents()
 SHARD = "set/00000_unshuffled.ds"
 WRITERS = [write_megatron, write_datatrove, write_hanse, write_llmc, write_bare]
+
+
+def read_back(path, vocab_size=2**17, **keys):
+    """All ids, and where documents open."""
+    listing = list_source("data", Source((str(Path(path).absolute()),), **keys), Lookup(Cache()))
+    selection = listing.open(Opening(vocab_size, None, isolate_documents=False)).split.training
+    parts = [selection.read(at, min(97, selection.tokens - at)) for at in range(0, selection.tokens, 97)]
+    ids, opens = map(np.concatenate, zip(*parts, strict=True))
+    return ids.tolist(), np.flatnonzero(opens).tolist()
 
 
 def use(space, source, **settings):
@@ -321,7 +333,7 @@ def test_boundaries_and_masks_decide_the_targets(space):
 def test_the_holdout_takes_whole_documents_that_training_never_sees(space):
     docs = [[1, 3 + n % 100, 3 + n // 100, 0, 0, 0, 2] for n in range(4000)]
     use(space, write_datatrove("set", docs), eval={"holdout": "10%"})
-    split = space.trainer().job.corpus.training["data"].splits[0]
+    split = space.trainer().job.corpus.training["data"].split
     parts = [
         part.read(0, part.tokens)[0].reshape(-1, 7).tolist() for part in (split.training, split.held_out)
     ]

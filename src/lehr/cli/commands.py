@@ -19,8 +19,8 @@ from lehr.errors import Refusal
 from lehr.text import printable
 
 if TYPE_CHECKING:
+    from lehr.resolve.inputs import Purpose
     from lehr.resolve.job import Job
-    from lehr.resolve.resolver import Purpose
     from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def demo(arguments: Namespace) -> Result:
 
 
 def anneal(arguments: Namespace) -> Result:
-    from lehr.resolve.anneal import branch
+    from lehr.history.anneal import branch
 
     output = Path(arguments.output) if arguments.output else None
     run = join_team().run_on_first(
@@ -84,8 +84,9 @@ def plan(arguments: Namespace) -> Result:
     if (arguments.devices or arguments.device_type) and not (arguments.file or arguments.data):
         return _plan_layout(arguments)
     job = _job(arguments, "plan", arguments.devices, arguments.device_type)
+    from lehr.planning.describe import compare_layouts
     from lehr.report.tables import print_layouts, print_plan, print_table
-    from lehr.resolve.summary import compare_layouts, describe_parameters, summarise
+    from lehr.training.summary import describe_parameters, summarise
 
     result = summarise(job) | compare_layouts(job.run, job.spec, job.plan, job.hardware)
     print_plan(result)
@@ -112,8 +113,8 @@ def _plan_layout(arguments: Namespace) -> Result:
     if arguments.rates or arguments.parameters:
         raise Refusal("--rates and --parameters need a run file or --data.")
     run = load_run(None, *arguments.overrides, data=".", model=arguments.model)
+    from lehr.cli.outline import outline
     from lehr.report.tables import device_line, layout_line, print_layouts, print_table
-    from lehr.resolve.outline import outline
 
     result = outline(run, arguments.devices, arguments.device_type)
     facts = {
@@ -131,20 +132,19 @@ def _plan_layout(arguments: Namespace) -> Result:
 def prepare(arguments: Namespace) -> Result:
     job = _job(arguments, "read")
     from lehr.report.tables import print_sources
-    from lehr.resolve.summary import summarise
+    from lehr.training.summary import summarise
 
     summary = summarise(job)
     print_sources(summary)
-    print(printable(f"The token stores are in {job.corpus.cache.folder}"))
-    return {"cache": str(job.corpus.cache.folder)} | {
-        key: summary[key] for key in ("sources", "eval_sources")
-    }
+    folder = job.corpus.listings.cache.folder
+    print(printable(f"The token stores are in {folder}"))
+    return {"cache": str(folder), "sources": summary["sources"], "eval_sources": summary["eval_sources"]}
 
 
 def batch(arguments: Namespace) -> Result:
     job = _job(arguments, "read")
     from lehr.report.rows import print_rows
-    from lehr.resolve.summary import describe_step
+    from lehr.training.summary import describe_step
 
     result = describe_step(job, arguments.step)
     if not arguments.json:
@@ -242,7 +242,7 @@ def export(arguments: Namespace) -> Result:
 
 
 def report(arguments: Namespace) -> Result:
-    from lehr.resolve.reports import write_report
+    from lehr.cli.report import write_report
 
     path = write_report(arguments.folders, arguments.output)
     print(printable(f"Wrote {path}"))
@@ -298,10 +298,10 @@ def _job(
     arguments: Namespace, purpose: "Purpose", count: int | None = None, name: str | None = None
 ) -> "Job":
     run = _run(arguments)
-    from lehr.resolve.job import Devices
+    from lehr.resolve.inputs import Devices, Inputs
     from lehr.resolve.resolver import resolve
 
-    return resolve(run, purpose, Devices(count or usual_processes(run), name=name))
+    return resolve(run, Inputs(purpose, Devices(count or usual_processes(run), name=name)))
 
 
 def _check_one_process(arguments: Namespace) -> None:

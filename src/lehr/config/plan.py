@@ -3,10 +3,12 @@
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from lehr.config.mix import Mix
-from lehr.config.run import Run
-from lehr.config.schedule import Schedule
+from lehr.config.run import Evaluation, Run
+from lehr.config.schedule import Curve, Schedule
+from lehr.values import decided
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,15 @@ class PlannedPhase:
     rows_per_step: int
     weights: dict[str, float]
     mix: Mix
-    schedule: Schedule  # with its length and offset filled in
+    schedule: Schedule  # in a run file's keys, with its length and offset filled in
     reset_optimizer: bool
     taken_before: Counter[str]  # tokens, by source
     rows_before: int  # of earlier phases with the same mix, so that cutting a phase in two changes no row
     by_sample: bool = False  # each planned row stands for one sample, however they are then packed
+
+    @cached_property
+    def curve(self) -> Curve:
+        return Curve.of(self.schedule, self.steps)
 
     @property
     def last_step(self) -> int:
@@ -38,10 +44,29 @@ class PlannedPhase:
     def tokens_per_step(self) -> int:
         return self.rows_per_step * self.seq_len
 
+    @property
+    def samples_per_step(self) -> int | None:
+        """If its steps are counted that way."""
+        return self.rows_per_step if self.by_sample else None
+
     def taken(self, step: int) -> Counter[str]:
         rows = Counter(self.mix.counts(self.rows_before + (step - self.steps_before) * self.rows_per_step))
         rows.subtract(self.mix.counts(self.rows_before))
         return self.taken_before + Counter({name: count * self.seq_len for name, count in rows.items()})
+
+
+@dataclass(frozen=True)
+class PlannedEvaluation:
+    """Both are 0 for a run without evaluation."""
+
+    every: int  # steps
+    tokens: int
+
+    @classmethod
+    def of(cls, settings: Evaluation) -> "PlannedEvaluation":
+        if not settings.enabled:
+            return cls(every=0, tokens=0)
+        return cls(every=decided(settings.every), tokens=decided(settings.tokens))
 
 
 class Plan:
@@ -51,34 +76,46 @@ class Plan:
         self.steps = sum(phase.steps or 0 for phase in run.phases)
         self.phases: list[PlannedPhase] = []
         self._skipped = run.skip_steps
-        before, taken = 0, Counter[str]()
+        before = 0
+        taken = Counter[str]()
         for name, phase in zip(run.phase_names, run.phases, strict=True):
-            steps, tokens_per_step = phase.steps, phase.tokens_per_step or run.tokens_per_step
-            assert steps and tokens_per_step and phase.seq_len and phase.mix, "the run is not resolved"
-            same = self.phases[-1] if self.phases and self.phases[-1].weights == phase.mix else None
+            steps = decided(phase.steps)
+            seq_len = decided(phase.seq_len)
+            weights = decided(phase.mix)
+            if phase.lr:
+                schedule = _placed(phase.lr, 0, steps)
+            else:
+                schedule = _placed(decided(run.lr), before, self.steps)
+            same = self.phases[-1] if self.phases and self.phases[-1].weights == weights else None
             planned = PlannedPhase(
                 name=name,
                 steps_before=before,
                 steps=steps,
-                seq_len=phase.seq_len,
-                rows_per_step=tokens_per_step // phase.seq_len,
-                weights=phase.mix,
-                mix=Mix(phase.mix),
-                schedule=_placed(phase.lr, 0, steps) if phase.lr else _placed(run.lr, before, self.steps),
+                seq_len=seq_len,
+                rows_per_step=decided(phase.tokens_per_step or run.tokens_per_step) // seq_len,
+                weights=weights,
+                mix=Mix(weights),
+                schedule=schedule,
                 reset_optimizer=phase.reset_optimizer,
                 taken_before=taken,
                 rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
                 by_sample=bool(phase.samples_per_step),
             )
             self.phases.append(planned)
-            before, taken = planned.last_step, planned.taken(planned.last_step)
+            before = planned.last_step
+            taken = planned.taken(before)
+        self.chunk_length: int = run.chunk_length or max(phase.seq_len for phase in self.phases)
+
+    def phases_of(self, source: str) -> list[PlannedPhase]:
+        """Those that give it a share."""
+        return [phase for phase in self.phases if source in phase.mix.names]
 
     def phase(self, step: int) -> PlannedPhase:
         return self.phases[bisect_left(self.phases, step, key=lambda phase: phase.last_step)]
 
     def rate(self, step: int) -> float:
         phase = self.phase(step)
-        return phase.schedule.rate(step - 1 - phase.steps_before, phase.steps)
+        return phase.curve.rate(step - 1 - phase.steps_before)
 
     def skips(self, step: int) -> bool:
         return any(steps.first <= step <= steps.last for steps in self._skipped)
@@ -93,7 +130,8 @@ class Plan:
 
     def rows(self, step: int) -> list[Row]:
         phase = self.phase(step)
-        before, after = phase.taken(step - 1), phase.taken(step)
+        before = phase.taken(step - 1)
+        after = phase.taken(step)
         return [
             Row(name, start)
             for name in phase.mix.names
@@ -101,8 +139,7 @@ class Plan:
         ]
 
 
-def _placed(schedule: Schedule | None, steps_before: int, steps: int) -> Schedule:
-    assert schedule, "the run is not resolved"
+def _placed(schedule: Schedule, steps_before: int, steps: int) -> Schedule:
     return replace(
         schedule, length=schedule.length or steps + schedule.offset, offset=schedule.offset + steps_before
     )

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from lehr.errors import Refusal
-from lehr.values import Count, Natural, NonNegative, Positive, Share, Span
+from lehr.values import Count, Natural, NonNegative, Positive, Share, Span, decided
 
 # Progress through the decay, from 0 to 1 → what is left of the distance from floor to peak.
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -54,23 +54,49 @@ class Schedule:
         return self.warmup.of(steps) if self.warmup else math.ceil(steps * (self.warmup_ratio or 0.0))
 
     def rate(self, done: int, steps: int) -> float:
-        """The rate of the step that follows `done` of `steps` steps.
+        """The rate of the step that follows `done` of `steps` steps."""
+        return Curve.of(self, steps).rate(done)
 
-        A step takes the decay's value at its own start, so the last step of a decay to 0 still learns.
-        """
-        assert self.peak is not None, "the run is not resolved"
-        done, steps = done + self.offset, self.length or steps + self.offset
-        warmup = self.warmup_steps(steps)
-        if done < warmup:
-            return self.peak * (done + (not self.start_at_zero)) / warmup
-        if not self.decays:
+
+@dataclass(frozen=True)
+class Curve:
+    """A schedule with nothing left open, and all its lengths in steps."""
+
+    peak: float
+    offset: int
+    warmup_steps: int
+    start_at_zero: bool
+    decay: str = "none"
+    decay_start: int = 0
+    decay_steps: int = 0
+    hold: int = 0
+    final: float = 1.0  # as a share of the peak
+
+    @classmethod
+    def of(cls, schedule: Schedule, steps: int) -> "Curve":
+        """`steps` are those of its phase."""
+        length = schedule.length or steps + schedule.offset
+        warmup = schedule.warmup_steps(length)
+        constant = cls(decided(schedule.peak), schedule.offset, warmup, schedule.start_at_zero)
+        if not schedule.decays:
+            return constant
+        span = decided(schedule.decay_span).of(length - warmup)
+        start = length - span if schedule.decay_start is None else schedule.decay_start
+        return replace(
+            constant,
+            decay=decided(schedule.decay),
+            decay_start=start if schedule.overlap else max(warmup, start),
+            decay_steps=span,
+            hold=schedule.hold or 0,
+            final=(schedule.floor or 0.0) / constant.peak if schedule.final is None else schedule.final,
+        )
+
+    def rate(self, done: int) -> float:
+        """A step takes the decay's value at its own start, so the last step of a decay to 0 still learns."""
+        done += self.offset
+        if done < self.warmup_steps:
+            return self.peak * (done if self.start_at_zero else done + 1) / self.warmup_steps
+        if self.decay not in _SHAPES or done < max(self.decay_start, self.hold):
             return self.peak
-        assert self.decay is not None and self.decay_span is not None
-        span = self.decay_span.of(steps - warmup)
-        start = steps - span if self.decay_start is None else self.decay_start
-        start = start if self.overlap else max(warmup, start)
-        if done < max(start, self.hold or 0):
-            return self.peak
-        left = _SHAPES[self.decay](min(1.0, (done - start) / span) if span else 1.0)
-        final = (self.floor or 0.0) / self.peak if self.final is None else self.final
-        return self.peak * (final + (1 - final) * left)
+        progress = min(1.0, (done - self.decay_start) / self.decay_steps) if self.decay_steps else 1.0
+        return self.peak * (self.final + (1 - self.final) * _SHAPES[self.decay](progress))

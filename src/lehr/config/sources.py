@@ -22,6 +22,7 @@ FORMATS: dict[str, Format] = {
 }
 COMPRESSIONS = {".zst": "zstd", ".zstd": "zstd", ".gz": "gzip", ".bz2": "bz2"}
 MIN_TRAINED_VOCABULARY = 266  # the bytes and the special tokens
+ID_KEYS = ("dtype", "eos_id", "ignore_id", "predict_starts", "max_tokens")  # for token ids alone
 SAMPLE_FIELDS = (
     "instruction",
     "input",
@@ -88,19 +89,23 @@ class Source:
             raise Refusal(
                 "a source needs either `path` or `hub`, or one of `dataset`, `random` and `python`."
             )
-        for name in ("revision",) if self.dataset else ("config", "split", "revision"):
+        hub_keys = ("revision",) if self.dataset else ("config", "split", "revision")
+        for name in hub_keys:
             if getattr(self, name) and not self.hub:
                 raise Refusal("has no effect without `hub`. Remove it.", name)
         if self.has_tokens:
             self._check_tokens()
+        if self.python:
+            self.refuse_keys(("format", "dtype", "encoding"), "has no effect without `path`")
         if self.first == Span():
             raise Refusal("leaves nothing to read. Raise it.", "first")
         if self.seed is not None and not (self.shuffle or self.random):
             raise Refusal("has no effect with `shuffle: false`. Remove it.", "seed")
         if self.shuffle_window and not self.shuffle:
             raise Refusal("has no effect with `shuffle: false`. Remove it.", "shuffle_window")
-        for name in (name for name in self.fields if name not in SAMPLE_FIELDS):
-            raise Refusal(f"a sample has no such field. {suggest(name, SAMPLE_FIELDS)}", f"fields.{name}")
+        for name in self.fields:
+            if name not in SAMPLE_FIELDS:
+                raise Refusal(f"a sample has no such field. {suggest(name, SAMPLE_FIELDS)}", f"fields.{name}")
         if self.fields and self.kind == "text":
             raise Refusal("has no effect on text, whose field is named with `field`. Remove it.", "fields")
         if self.has_samples:
@@ -119,12 +124,12 @@ class Source:
     @property
     def has_tokens(self) -> bool:
         """As far as its keys tell. Those of a resolved run do."""
-        return (
-            self.kind == "tokens" or self.format in get_args(TokenFormat) or bool(self.random or self.python)
-        )
+        return self.kind == "tokens" or self.format in get_args(TokenFormat) or bool(self.random)
 
     def order_seed(self, run_seed: int) -> int | None:
-        return None if not self.shuffle else run_seed if self.seed is None else self.seed
+        if not self.shuffle:
+            return None
+        return run_seed if self.seed is None else self.seed
 
     def with_kind(self, kind: Kind, key: str) -> "Source":
         """`key` is the source's own in the run file."""
@@ -135,12 +140,16 @@ class Source:
 
     def refuse_keys(self, names: Iterable[str], reason: str, key: str = "") -> None:
         """Any of them that is set."""
-        for name in (name for name in names if getattr(self, name) != getattr(Source, name, {})):
-            raise Refusal(f"{reason}. Remove it.", f"{key}.{name}".lstrip("."))
+        for name in names:
+            if getattr(self, name) != getattr(Source, name, {}):
+                raise Refusal(f"{reason}. Remove it.", f"{key}.{name}".lstrip("."))
 
     def _check_tokens(self) -> None:
         for_text = ["hub", "dataset", "field", "fields", "encoding", "strip", "bad_records", "first"]
-        for_text += ["kind"] * (self.kind != "tokens") + ["format"] * (self.format in get_args(Format))
+        if self.kind != "tokens":
+            for_text.append("kind")
+        if self.format in get_args(Format):
+            for_text.append("format")
         self.refuse_keys(for_text, "is for text, and this source has token ids")
         if not self.path:
             self.refuse_keys(("format", "dtype"), "has no effect without `path`")

@@ -18,9 +18,8 @@ import numpy as np
 from lehr.config.run import Source
 from lehr.data.chat import ChatEncoder
 from lehr.data.conversations import Conversation
-from lehr.data.discover import DataFile
 from lehr.data.pieces import encode_pieces, pieces
-from lehr.data.readers import read
+from lehr.data.readers import RecordFile, read
 from lehr.data.records import BadRecord
 from lehr.data.store import DOCUMENT, Manifest
 from lehr.data.templates import Rendered, Span
@@ -34,7 +33,7 @@ BATCH_PIECES = 4096
 COMMIT_SECONDS = 5.0
 
 # Has a file at hand for the time of a `with`; a hub's file is downloaded on entry and removed on exit.
-Fetch = Callable[[], AbstractContextManager[DataFile]]
+Fetch = Callable[[], AbstractContextManager[RecordFile]]
 Encoded = Sequence[tuple[list[int], np.ndarray | None]]  # ids, and for a sample which are in an answer
 
 

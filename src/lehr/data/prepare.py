@@ -17,8 +17,9 @@ from lehr.data.build import Fetch, bad_record, build
 from lehr.data.cache import Cache, key_of
 from lehr.data.chat import ChatEncoder
 from lehr.data.discover import COMPRESSIONS, DataFile, format_in, format_of
+from lehr.data.memory import GivenRecords
 from lehr.data.pieces import pieces
-from lehr.data.readers import read
+from lehr.data.readers import RecordFile, read
 from lehr.data.records import Record
 from lehr.data.store import Manifest, Store
 from lehr.data.tokenizer import SPECIAL_TOKENS, Tokenizer, trained_definition
@@ -30,7 +31,7 @@ TOKENIZER_SAMPLE_CHARS = 2**28
 
 @dataclass(frozen=True)
 class Input:
-    """A file, local or remote, as far as it is known without reading its records."""
+    """A file, local or remote, or a program's records, as far as it is known without reading its records."""
 
     label: str
     size: int  # in bytes
@@ -40,6 +41,11 @@ class Input:
     @classmethod
     def local(cls, file: DataFile, cache: Cache) -> "Input":
         return cls(file.label, file.path.stat().st_size, cache.digest(file.path), lambda: nullcontext(file))
+
+    @classmethod
+    def given(cls, records: GivenRecords) -> "Input":
+        content = records.content()
+        return cls(records.label, content.size, content.digest, lambda: nullcontext(records))
 
     @property
     def estimated_text_bytes(self) -> int:
@@ -99,24 +105,30 @@ class Preparer:
                 if not manifest.complete:
                     verb = "Carrying on with" if manifest.tokens else "Tokenizing"
                     log.info(f"{verb} {manifest.description}")
-                    started, fetches = time.monotonic(), [file.fetch for file in segment.inputs]
-                    chat = self.chat if segment.source.has_samples else None
+                    started = time.monotonic()
+                    fetches = [file.fetch for file in segment.inputs]
+                    chat = self._chat_for(segment)
                     manifest = build(
                         folder, manifest, fetches, segment.source, self.tokenizer, self.bos, chat
                     )
                     log.info(f"  {manifest.tokens:,} tokens in {time.monotonic() - started:.1f} s")
         return ready
 
+    def _chat_for(self, segment: Segment) -> ChatEncoder | None:
+        return self.chat if segment.source.has_samples else None
+
     def _key(self, segment: Segment) -> str:
-        separators = self.chat.fingerprint if segment.source.has_samples else self.bos
+        chat = self._chat_for(segment)
+        separators = chat.fingerprint if chat else self.bos
         return key_of(store.FORMAT, segment.fingerprint, self.tokenizer.fingerprint, separators)
 
     def _new_manifest(self, segment: Segment) -> Manifest:
+        chat = self._chat_for(segment)
         others = len(segment.inputs) - 1
         return Manifest(
             dtype="<u2" if self.tokenizer.size <= 2**16 else "<u4",
-            separators=0 if segment.source.has_samples else 1 + len(self.bos),
-            has_answers=segment.source.has_samples,
+            separators=0 if chat else 1 + len(self.bos),
+            has_answers=chat is not None,
             description=segment.inputs[0].label + (f" and {others:,} more" if others else ""),
         )
 
@@ -147,7 +159,7 @@ def _sample(segment: Segment, budget: int) -> Iterator[str]:
                     break
 
 
-def _file_pieces(file: DataFile, source: Source) -> Iterator[str]:
+def _file_pieces(file: RecordFile, source: Source) -> Iterator[str]:
     for record in read(file, source):
         if isinstance(record, Record):
             yield from (piece for _, piece, _ in pieces(record.blocks))

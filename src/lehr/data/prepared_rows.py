@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lehr.config.run import HOLDOUT_BUCKETS, Chat
-from lehr.data.samples import SAMPLE, Piece, Samples, SampleSplit, Table
+from lehr.config.run import HOLDOUT_BUCKETS
+from lehr.config.sources import Chat
+from lehr.data.samples import SAMPLE, Piece, Samples, Table
 from lehr.data.selection import Origin
 from lehr.data.stream import Tokens
 from lehr.data.tokens.sets import check_ids
@@ -30,7 +31,9 @@ class PreparedRow(NamedTuple):
 
 
 def check_keys(fields: Mapping[Any, Any], place: str) -> None:
-    for key in (key for key in fields if key not in _KEYS and fields[key] is not None):
+    for key, value in fields.items():
+        if key in _KEYS or value is None:
+            continue
         if key in _VISION_KEYS:
             raise Refusal(f"{place} has `{key}`, which is vision data. lehr trains on text only.")
         raise Refusal(f"{place} has `{key!s:.80}`, which lehr cannot use. Keep only {', '.join(_KEYS)}.")
@@ -66,7 +69,8 @@ class PreparedRows(Samples):
 
     def __init__(self, rows: "Rows", index: np.ndarray, seed: int | None) -> None:
         super().__init__([], index[:0], Chat(overlong="refuse"), 0, seed)
-        self._rows, self.index = rows, index
+        self._rows = rows
+        self.index = index
 
     def table(self, seq_len: int, alone: bool = True) -> Table:
         if (seq_len, True) not in self._tables:
@@ -74,6 +78,12 @@ class PreparedRows(Samples):
             rows = [[sample] for sample in np.flatnonzero(lengths).tolist()]
             self._tables[seq_len, True] = Table(rows, int(lengths.sum()), len(self) - len(rows), 0, lengths)
         return self._tables[seq_len, True]
+
+    def check_overlong(self, seq_len: int, alone: bool) -> None:
+        table = self.table(seq_len)
+        if table.overlong:
+            problem = self._overlong_problem(table, seq_len)
+            raise Refusal(f"{problem}, and prepared rows are never cut. Raise `seq_len`.")
 
     def gathered(self, pieces: Sequence[Piece], seq_len: int, width: int) -> Tokens:
         """It needs no isolation, since its padding follows all that counts."""
@@ -93,7 +103,9 @@ class Rows:
 
     def __init__(self, named: Mapping[str, Any]) -> None:
         self._places = [(name, number) for name, items in named.items() for number in range(len(items))]
-        self._named, self.index, digest = named, np.zeros(len(self._places), SAMPLE), hashlib.sha256()
+        self._named = named
+        self.index = np.zeros(len(self._places), SAMPLE)
+        digest = hashlib.sha256()
         self._extremes = np.zeros((len(self._places), 2), np.int64)
         for number in range(len(self._places)):
             ids, labels = (array.astype("<i8") for array in self[number])
@@ -115,12 +127,13 @@ class Rows:
 
     def check(self, vocab_size: int) -> None:
         for number in np.flatnonzero((self._extremes[:, 0] < 0) | (self._extremes[:, 1] >= vocab_size))[:1]:
-            row, origin = self[number], self.origin(number)
+            row = self[number]
+            origin = self.origin(number)
             check_ids(row.ids, vocab_size, f"{origin.file}, row {origin.line},")
             labels = np.where(row.labels == IGNORED, 0, row.labels)
             check_ids(labels, vocab_size, f"{origin.file}, in the labels of row {origin.line},")
 
-    def split(self, buckets: int, seed: int | None) -> SampleSplit:
-        """Evenly spaced rows are held out."""
+    def split(self, buckets: int, seed: int | None) -> tuple[PreparedRows, PreparedRows]:
+        """Those to train on, and evenly spaced ones that are held out."""
         held = np.diff(np.arange(len(self.index) + 1) * buckets // HOLDOUT_BUCKETS) > 0
-        return SampleSplit(*(PreparedRows(self, self.index[part], seed) for part in (~held, held)))
+        return PreparedRows(self, self.index[~held], seed), PreparedRows(self, self.index[held], seed)

@@ -17,6 +17,7 @@ from lehr.config.run import Source
 from lehr.data import json_records
 from lehr.data.conversations import SampleForm
 from lehr.data.discover import DataFile
+from lehr.data.memory import GivenRecords
 from lehr.data.records import (
     ID_FIELDS,
     MAX_RECORD_CHARS,
@@ -27,9 +28,11 @@ from lehr.data.records import (
     bucket_of,
     new_hash,
     undecodable,
+    without_nulls,
 )
 from lehr.errors import Refusal
 
+RecordFile = DataFile | GivenRecords
 Records = Iterator[Record | BadRecord]
 
 BLOCK_CHARS = 2**18
@@ -37,12 +40,15 @@ TABLE_ROWS = 256
 PEEKED_RECORDS = 20
 
 
-def read(file: DataFile, source: Source, form: Form | None = None) -> Records:
+def read(file: RecordFile, source: Source, form: Form | None = None) -> Records:
     """A bad record is yielded; a fault that leaves the rest of the file unreadable is refused."""
+    if form is None:
+        form = SampleForm(source) if source.has_samples else TextForm(source)
+    if isinstance(file, GivenRecords):
+        yield from (form.record(fields, number) for number, fields in enumerate(file, 1))
+        return
     try:
-        yield from _READERS[file.format](
-            file, form or (SampleForm if source.has_samples else TextForm)(source)
-        )
+        yield from _READERS[file.format](file, form)
     except UnicodeError:
         raise Refusal(f"{file.label} {undecodable(source)}") from None
     except (OSError, pa.ArrowException) as error:
@@ -53,7 +59,7 @@ def read(file: DataFile, source: Source, form: Form | None = None) -> Records:
         ) from None
 
 
-def kinds_in(file: DataFile, source: Source) -> list[str]:
+def kinds_in(file: RecordFile, source: Source) -> list[str]:
     """What its first records can be read as: "text", "samples", both or neither."""
 
     def fits(form: Form) -> bool:
@@ -63,8 +69,10 @@ def kinds_in(file: DataFile, source: Source) -> list[str]:
         except Refusal:  # which reading it in earnest will show
             return False
 
+    if isinstance(file, DataFile) and file.format == "text":
+        return ["text"]
     forms: dict[str, Form] = {"text": TextForm(source), "samples": SampleForm(source)}
-    return ["text"] if file.format == "text" else [kind for kind, form in forms.items() if fits(form)]
+    return [kind for kind, form in forms.items() if fits(form)]
 
 
 @contextmanager
@@ -229,15 +237,8 @@ def _table_records(batches: Iterator[pa.RecordBatch], form: Form) -> Records:
             for fields in batch.slice(start, TABLE_ROWS).to_pylist():
                 row += 1
                 yield form.record(
-                    fields if is_text else {k: _without_nulls(v) for k, v in fields.items()}, row
+                    fields if is_text else {k: without_nulls(v) for k, v in fields.items()}, row
                 )
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives each object the keys of all others in its column."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 _READERS: dict[str, Callable[[DataFile, Form], Records]] = {

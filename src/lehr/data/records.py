@@ -123,5 +123,12 @@ def bucket_for(fields: Mapping[str, Any], content: bytes) -> int:
     return bucket_of(identity)
 
 
+def without_nulls(value: Any) -> Any:
+    """A table gives each object the keys of all others in its column."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def kind_of(value: Any) -> str:
     return "a number" if type(value) in (int, float) else _JSON_KINDS.get(type(value), type(value).__name__)

@@ -1,38 +1,38 @@
-"""A source of samples as rows of whole, isolated samples. There is one table of rows for each row length.
+"""Samples as rows of whole, isolated samples. There is one table of rows for each row length."""
 
-Its position is counted in rows. A pass takes the same rows in a new order. Where a step is a number of
-samples, each has a row of the table to itself, and the step packs its own.
-"""
-
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lehr.config import Plan
-from lehr.config.run import HOLDOUT_BUCKETS, Chat
+from lehr.config.run import HOLDOUT_BUCKETS
+from lehr.config.sources import Chat
 from lehr.data.packing import kept_in_proportion, kept_tokens, pack_best_fit, pack_in_order
-from lehr.data.permutation import Permutation
 from lehr.data.selection import Origin, mapped, mapped_answers
+from lehr.data.source import SampleSizes
 from lehr.data.store import Store
 from lehr.data.stream import PackedRow, Tokens
+from lehr.errors import Refusal
 from lehr.values import IGNORED
 
 SAMPLE = np.dtype([("store", "i4"), ("document", "i8"), ("start", "i8"), ("length", "i8"), ("targets", "i8")])
 SCAN_SAMPLES = 2**14
+SHORTEST_ROW = 128
+LONGEST_ROW = 4096
+FULL_SHARE = 0.98  # of a row
+MOST_SAMPLES_PER_ROW = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     rows: list[list[int]]  # of indices into the samples
     tokens: int  # in the rows, without padding
     overlong: int  # samples that were cut, or dropped
     answers_cut: int  # of those, the ones that lost the end of an answer too
-    lengths: np.ndarray = field(
-        default_factory=lambda: np.zeros(0, int), compare=False
-    )  # each one's, in a row
+    lengths: np.ndarray  # each sample's, in a row
 
 
 class Piece(NamedTuple):
@@ -42,15 +42,18 @@ class Piece(NamedTuple):
 
 class Samples:
     packs = True  # whether several may share a row
-    cuts = True  # whether one that is too long loses tokens
 
     def __init__(
         self, stores: Sequence[Store], index: np.ndarray, settings: Chat, padding: int, seed: int | None
     ) -> None:
         """Samples with nothing to learn are left out. Without a seed, the others are packed in order."""
-        self._stores, self._settings, self._padding, self.seed = stores, settings, padding, seed
+        self._stores = stores
+        self._settings = settings
+        self._padding = padding
+        self.seed = seed
         usable = index["length"] > 1 if settings.loss == "all" else index["targets"] > 0
-        self.index, self.answerless = index[usable], int((~usable).sum())
+        self.index = index[usable]
+        self.answerless = int((~usable).sum())
         self._tables: dict[tuple[int, bool], Table] = {}
 
     def __len__(self) -> int:
@@ -60,35 +63,63 @@ class Samples:
     def tokens(self) -> int:
         return int(self.index["length"].sum())
 
+    @property
+    def targets(self) -> int:
+        return int(self.index["targets"].sum())
+
+    @property
+    def longest(self) -> int:
+        return int(self.index["length"].max())
+
     def table(self, seq_len: int, alone: bool = False) -> Table:
+        """With `alone`, each sample has a row to itself."""
         if (seq_len, alone) not in self._tables:
-            lengths, cut = self.index["length"].clip(max=seq_len), 0
-            for sample in (overlong := np.flatnonzero(self.index["length"] > self._most(seq_len)).tolist()):
-                _, answers = self._read(sample, seq_len)
-                is_kept = self._settings.overlong != "drop" and answers[1:].any()
-                lengths[sample] = min(seq_len, len(answers)) if is_kept else 0
-                cut += bool(is_kept and answers[1:].sum() < self.index["targets"][sample])
-            kept = np.flatnonzero(lengths)
-            sizes = lengths[kept].tolist()
-            samples = [kept[row].tolist() for row in self._packed(sizes, seq_len, alone)]
-            self._tables[seq_len, alone] = Table(samples, sum(sizes), len(overlong), cut, lengths)
+            self._tables[seq_len, alone] = self._new_table(seq_len, alone)
         return self._tables[seq_len, alone]
+
+    def is_loose(self, seq_len: int) -> bool:
+        """A last row that is not full does not count, as longer rows would not help it."""
+        table = self.table(seq_len)
+        return table.tokens < FULL_SHARE * seq_len * (len(table.rows) - 1)
+
+    def check_overlong(self, seq_len: int, alone: bool) -> str | None:
+        """What becomes of those that are longer than a row, if any are."""
+        table = self.table(seq_len, alone)
+        if not table.overlong:
+            return None
+        problem = self._overlong_problem(table, seq_len)
+        if self._settings.overlong == "refuse" or not table.rows:
+            raise Refusal(f"{problem}. Raise `seq_len`, or choose another `chat.overlong`.")
+        outcomes = []
+        if dropped := len(self) - sum(map(len, table.rows)):
+            outcomes.append(f"{dropped:,} are dropped")
+        if cut := table.overlong - dropped:
+            outcomes.append(f"{cut:,} are cut, {table.answers_cut:,} of them within an answer")
+        return f"{problem}: {', and '.join(outcomes)}."
 
     def pieces(self, sample: int, seq_len: int) -> list[tuple[Piece, int]]:
         """With their lengths, for a step that packs its own samples."""
         return [(Piece(sample), int(self.table(seq_len, alone=True).lengths[sample]))]
 
-    def row(self, samples: list[int], seq_len: int) -> Tokens:
-        return self.gathered([Piece(sample) for sample in samples], seq_len, seq_len)
+    def row_count(self, seq_len: int) -> int:
+        return len(self.table(seq_len).rows)
+
+    def row_at(self, number: int, seq_len: int) -> Tokens:
+        pieces = [Piece(sample) for sample in self.table(seq_len).rows[number]]
+        return self.gathered(pieces, seq_len, seq_len)
 
     def gathered(self, pieces: Sequence[Piece], seq_len: int, width: int) -> Tokens:
         """As a row of `width`, which may be less than the `seq_len` that samples are cut to."""
-        inputs, targets = np.full(width, self._padding, np.int64), np.full(width, IGNORED, np.int64)
-        starts, filled = np.zeros(width + 1, bool), 0
-        for ids, labels in (self._pair(piece, seq_len) for piece in pieces):
-            end, starts[filled] = filled + len(ids), True
-            inputs[filled:end], targets[filled:end] = ids, labels
-            filled = end
+        inputs = np.full(width, self._padding, np.int64)
+        targets = np.full(width, IGNORED, np.int64)
+        starts = np.zeros(width + 1, bool)
+        filled = 0
+        for piece in pieces:
+            ids, labels = self._pair(piece, seq_len)
+            starts[filled] = True
+            inputs[filled : filled + len(ids)] = ids
+            targets[filled : filled + len(ids)] = labels
+            filled += len(ids)
         starts[filled] = True  # the padding is a document of its own
         return PackedRow(inputs, targets, starts[:-1], starts[1:] & (targets == IGNORED))
 
@@ -97,6 +128,28 @@ class Samples:
             store = self._stores[entry["store"]]
             document = mapped(store)[1][entry["document"]]
             yield Origin(store.file_labels[document["file"]], int(document["line"]))
+
+    def _new_table(self, seq_len: int, alone: bool) -> Table:
+        lengths = self.index["length"].clip(max=seq_len)
+        overlong = np.flatnonzero(self.index["length"] > self._most(seq_len)).tolist()
+        answers_cut = 0
+        for sample in overlong:
+            _, answers = self._read(sample, seq_len)
+            is_kept = self._settings.overlong != "drop" and answers[1:].any()
+            lengths[sample] = min(seq_len, len(answers)) if is_kept else 0
+            if is_kept and answers[1:].sum() < self.index["targets"][sample]:
+                answers_cut += 1
+        kept = np.flatnonzero(lengths)
+        sizes = lengths[kept].tolist()
+        rows = [kept[row].tolist() for row in self._packed(sizes, seq_len, alone)]
+        return Table(rows, sum(sizes), len(overlong), answers_cut, lengths)
+
+    def _overlong_problem(self, table: Table, seq_len: int) -> str:
+        origin = next(self.origins([int(self.index["length"].argmax())]))
+        return (
+            f"{table.overlong:,} of {len(self):,} samples are longer than seq_len {seq_len:,} "
+            f"(up to {self.longest:,} tokens, at {origin})"
+        )
 
     def _packed(self, sizes: list[int], seq_len: int, alone: bool) -> list[list[int]]:
         if alone:
@@ -118,8 +171,11 @@ class Samples:
 
     def _read(self, sample: int, seq_len: int, skipped: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and which of them are supervised."""
-        entry, rule, is_all = self.index[sample], self._settings.overlong, self._settings.loss == "all"
-        store, span = self._stores[entry["store"]], slice(entry["start"], entry["start"] + entry["length"])
+        entry = self.index[sample]
+        rule = self._settings.overlong
+        is_all = self._settings.loss == "all"
+        store = self._stores[entry["store"]]
+        span = slice(entry["start"], entry["start"] + entry["length"])
         ids = mapped(store)[0][span][skipped:]
         answers = (
             mapped_answers(store)[span] if store.manifest.has_answers else np.broadcast_to(True, len(ids))
@@ -129,17 +185,19 @@ class Samples:
                 kept = kept_in_proportion(answers | is_all, seq_len)
             else:
                 kept = np.arange(seq_len + 1) if rule == "end" else kept_tokens(answers, seq_len)
-            ids, answers = ids[kept], answers[kept]
+            ids = ids[kept]
+            answers = answers[kept]
         return ids, answers | is_all
 
 
 class Documents(Samples):
     """Plain text in which each document is a sample. In a step, a long one takes as many rows as it needs."""
 
-    cuts = False
-
     def __init__(self, stores: Sequence[Store], index: np.ndarray, padding: int, seed: int | None) -> None:
         super().__init__(stores, index, Chat(overlong="end"), padding, seed)
+
+    def check_overlong(self, seq_len: int, alone: bool) -> None:
+        """None of them loses a token."""
 
     def pieces(self, sample: int, seq_len: int) -> list[tuple[Piece, int]]:
         length = int(self.index["length"][sample])
@@ -147,10 +205,21 @@ class Documents(Samples):
         return [(Piece(sample, number), min(seq_len, length - start)) for number, start in enumerate(starts)]
 
 
-@dataclass(frozen=True)
-class SampleSplit:
-    training: Samples
-    held_out: Samples
+def mean_length(parts: Sequence[SampleSizes]) -> float:
+    return sum(part.tokens for part in parts) / sum(map(len, parts))
+
+
+def row_length(parts: Sequence[SampleSizes], context_length: int | None) -> int:
+    """Long enough for every sample and for full rows, as far as the model allows."""
+    longest = max(part.longest for part in parts)
+    if not any(part.packs for part in parts):
+        return longest
+    length = 2 ** math.ceil(math.log2(max(SHORTEST_ROW, longest)))
+    limit = min(LONGEST_ROW, context_length or LONGEST_ROW)
+    ample = MOST_SAMPLES_PER_ROW * mean_length(parts)
+    while length < min(limit, ample) and any(part.is_loose(length) for part in parts):
+        length *= 2
+    return min(length, limit)
 
 
 def split_samples(stores: Sequence[Store], buckets: int) -> tuple[np.ndarray, np.ndarray]:
@@ -166,50 +235,18 @@ def _index(store: Store, number: int) -> np.ndarray:
         return np.zeros(0, SAMPLE)
     ends = mapped(store)[1]["end"]
     index = np.zeros(len(ends), SAMPLE)
-    index["store"], index["document"], index["start"][1:] = number, np.arange(len(ends)), ends[:-1]
+    index["store"] = number
+    index["document"] = np.arange(len(ends))
+    index["start"][1:] = ends[:-1]
     index["length"] = ends - index["start"]
     if not store.manifest.has_answers:
         index["targets"] = (index["length"] - 1) * (index["length"] > store.manifest.separators)
         return index
     answers = mapped_answers(store)
     for part in np.split(index, range(SCAN_SAMPLES, len(index), SCAN_SAMPLES)):
-        first, stop = part["start"] - part["start"][0], part["start"] + part["length"]
+        first = part["start"] - part["start"][0]
+        stop = part["start"] + part["length"]
         counts = np.concatenate([[0], answers[part["start"][0] : stop[-1]].cumsum()])
         last = first + part["length"]
         part["targets"] = counts[last] - counts[np.minimum(first + 1, last)]  # nothing predicts a first token
     return index
-
-
-def rows_per_pass(rows: int, rows_per_step: int, is_alone: bool) -> int:
-    """Alone in its phase, a source's pass is whole steps, of which the last is short."""
-    return -(-rows // rows_per_step) * rows_per_step if is_alone else rows
-
-
-class SampleStream:
-    """Answers `read(start, seq_len)` for the rows that the plan takes of one source."""
-
-    def __init__(self, samples: Samples, plan: Plan, name: str) -> None:
-        self.samples, self._name = samples, name
-        self._phases = [phase for phase in plan.phases if phase.weights.get(name)]
-
-    def read(self, start: int, count: int) -> Tokens:
-        return self.samples.row(self.members(start, count), count)
-
-    def origins(self, start: int, count: int) -> list[Origin]:
-        return list(self.samples.origins(self.members(start, count)))
-
-    def members(self, start: int, seq_len: int) -> list[int]:
-        begun = [phase for phase in self._phases if phase.taken_before[self._name] <= start]
-        alone = bool(begun) and begun[-1].by_sample
-        rows, seed, passes, place = self.samples.table(seq_len, alone).rows, self.samples.seed, 0, 0
-        for phase in begun:
-            begin, end = phase.taken_before[self._name], phase.taken(phase.last_step)[self._name]
-            if (phase.seq_len, phase.by_sample) == (seq_len, alone):
-                if place >= len(rows):  # an earlier phase has ended among the empty rows
-                    passes, place = passes + 1, 0
-                length = rows_per_pass(len(rows), phase.rows_per_step, len(phase.mix.names) == 1)
-                more, place = divmod(place + (min(start, end) - begin) // seq_len, length)
-                passes += more
-        if place >= len(rows):
-            return []
-        return rows[place if seed is None else Permutation(len(rows), seed, passes)[place]]

@@ -12,17 +12,20 @@ from lehr.compat.hermes.saved import WEIGHTS
 from lehr.config import ModelSpec, Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
+from lehr.corpus.recognise import list_records
 from lehr.data.cache import Cache
+from lehr.data.kinds.text import TextData
 from lehr.data.prepare import Preparer
+from lehr.data.source import Lookup
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import explaining_write
 from lehr.hermes_train import checks
 from lehr.hermes_train.mirror import Mirror
-from lehr.resolve.edits import PastChanged
+from lehr.history.past import PastChanged
+from lehr.resolve.inputs import Inputs
 from lehr.resolve.job import Job
 from lehr.resolve.resolver import resolve
-from lehr.resolve.sources import SourceData
 from lehr.training import Outcome, Trainer
 
 log = logging.getLogger(__name__)
@@ -96,7 +99,7 @@ def _run(
 
 def _rehearse(run: Run, output: Output) -> Job:
     """Refuses what the trainer would, for a folder that is never made."""
-    job = resolve(replace(run, output=str(output.path.absolute() / ".rehearsal"), lora=None), "read")
+    job = resolve(replace(run, output=str(output.path.absolute() / ".rehearsal"), lora=None), Inputs("read"))
     if job.warnings:
         raise Refusal(job.warnings[0])
     return job
@@ -109,13 +112,12 @@ def _count_samples(flags: Flags, tokenizer: Tokenizer, overrides: tuple[str, ...
     }
     reading = (override for override in overrides if override.startswith(("cache=", "sources.")))
     run = run_from_mapping({"sources": sources}, *reading)
-    cache, samples = Cache(run.cache), {}
-    found = {
-        name: SourceData.find("--data", source, 0, 0, cache, True) for name, source in run.sources.items()
-    }
-    for name, data in found.items():
-        data.store(Preparer(cache, tokenizer, []))
-        samples[name] = (data.splits[0].training.tokens - 1) // flags.seq_len
+    cache = Cache(run.cache)
+    listings = {name: list_records("--data", source, Lookup(cache)) for name, source in run.sources.items()}
+    samples = {}
+    for name, listing in listings.items():
+        text = TextData(listing, listing.segments).stored(Preparer(cache, tokenizer, []))
+        samples[name] = (text.training.tokens - 1) // flags.seq_len
     return samples
 
 

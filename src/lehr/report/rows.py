@@ -5,10 +5,10 @@ from typing import Any
 
 from rich.text import Text
 
-from lehr.data.batches import IGNORED
 from lehr.data.tokenizer import Tokenizer
 from lehr.report import terminal
 from lehr.text import printable
+from lehr.values import IGNORED
 
 
 def print_rows(step: dict[str, Any], tokenizer: Tokenizer | None) -> None:

@@ -1,1 +1,1 @@
-"""What the user named (a run file, presets, hub ids, `auto`) → one complete run."""
+"""An open run → a `Job` with nothing left open. Start at `resolver.py`."""

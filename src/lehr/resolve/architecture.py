@@ -1,9 +1,7 @@
-"""The run's model from what was named: a MAL or JSON file that describes one, or weights to start from."""
+"""The run's model: its own sizes, a file that describes one, weights to start from, or what suits it."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lehr.compat.hermes.definition import (
@@ -13,10 +11,16 @@ from lehr.compat.hermes.definition import (
     report_surprises,
     to_model,
 )
-from lehr.config import ModelSpec, Run
+from lehr.config import PRESETS, ModelSpec, Run
 from lehr.config.model import DROPOUTS, Model, differences
-from lehr.config.run import MIN_TRAINED_VOCABULARY, Tokenizer
+from lehr.config.refusals import about, within
+from lehr.config.sources import MIN_TRAINED_VOCABULARY, Tokenizer
+from lehr.corpus.listings import Listings
+from lehr.corpus.vocabulary import Vocabulary
 from lehr.errors import Refusal
+from lehr.formats.trainer_checkpoint import STATE
+from lehr.hardware import Hardware
+from lehr.planning import sizing
 from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -25,13 +29,14 @@ log = logging.getLogger(__name__)
 FREE_KEYS = ("rope_base", "rope_scaling", "rope_share", "norm_eps", "final_norm_eps", "window", *DROPOUTS)
 
 
-@contextmanager
-def in_model() -> Iterator[None]:
-    """Puts a refusal's key under `model`."""
-    try:
-        yield
-    except Refusal as refusal:
-        raise Refusal(str(refusal), ".".join(filter(None, ("model", refusal.key)))) from None
+@dataclass(frozen=True)
+class ChosenModel:
+    """With all its sizes but that of the table, which the tokenizer may still decide."""
+
+    model: Model
+    draft: ModelSpec  # with a table of the usual size, where that is open
+    base: SavedModel | None  # its trained weights, as long as the run needs them
+    most_tokens: int | None  # bounds the budget, if lehr has sized the model
 
 
 def read_architecture(model: Model) -> Model | None:
@@ -44,13 +49,13 @@ def read_architecture(model: Model) -> Model | None:
         return None
     described = to_model(definition, model.hidden_size)
     report_surprises(definition)
-    with in_model():
+    with within("model"):
         return model.over(described)
 
 
 def with_architecture(run: Run) -> Run:
     """As in a preset, a file's vocabulary is only the size of a tokenizer that is trained for it."""
-    model = run.model and read_architecture(run.model)
+    model = read_architecture(run.model) if run.model else None
     if not model or not run.model:
         return run
     tokenizer = run.tokenizer or Tokenizer()
@@ -59,14 +64,68 @@ def with_architecture(run: Run) -> Run:
     return replace(run, model=replace(model, vocab_size=run.model.vocab_size), tokenizer=tokenizer)
 
 
-def continuing(model: Model, base: SavedModel, may_drop_layers: bool = False) -> Model:
+def choose_model(run: Run, listings: Listings, hardware: Hardware, is_begun: bool) -> ChosenModel:
+    model = run.model or Model()
+    if not model.has_size:
+        return _suited(model, listings, hardware)
+    base = None
+    if model.pretrained and not (is_begun and model.hidden_size):  # else its checkpoint has the weights
+        base = open_base(model.pretrained, run)
+        model = continuing(model, base, run)
+    return ChosenModel(model, model.spec(), base, most_tokens=None)
+
+
+def _suited(model: Model, listings: Listings, hardware: Hardware) -> ChosenModel:
+    """The preset that the data and the device can feed."""
+    flops = sizing.SECONDS[hardware.kind] * hardware.flops() * hardware.alone
+    tokens = sum(listing.estimated_tokens for listing in listings.training.values())
+    preset = sizing.choose_preset(tokens, flops)
+    pattern_layers = len(model.pattern or ())
+    layers = pattern_layers if pattern_layers > PRESETS[preset]["layers"] else None
+    with within("model"):
+        model = replace(model, base=preset, layers=layers)
+    draft = model.spec()
+    return ChosenModel(model, draft, base=None, most_tokens=sizing.affordable_tokens(draft, flops))
+
+
+def with_table(chosen: ChosenModel, asked: Run, vocabulary: Vocabulary, listings: Listings) -> Model:
+    """Where the tokenizer alone does not tell the table's size."""
+    model = chosen.model
+    rows = model.vocab_size or 0
+    if vocabulary.size:
+        if not chosen.base or vocabulary.size <= rows or (asked.model and asked.model.vocab_size):
+            return model
+        # A larger tokenizer that cannot be compared with the model's own may be another one altogether.
+        if not chosen.base.tokenizer_folder and vocabulary.size - vocabulary.added_tokens > rows:
+            return model
+        log.info(f"The model's tables grow from {rows:,} to {vocabulary.size:,} rows, for the new tokens.")
+        return replace(model, vocab_size=vocabulary.size)
+    if rows:
+        return model
+    if recorded := max(listing.recorded_vocab_size for listing in listings.all):
+        return replace(model, vocab_size=recorded)
+    if not (asked.model and asked.model.base):  # a preset that the user named has a size
+        way_out = "Add it, like model.vocab_size=50257, or name the tokenizer with --tokenizer."
+        raise Refusal(f"is not known, as token ids do not tell it. {way_out}", "model.vocab_size")
+    return model
+
+
+def open_base(reference: str, run: Run) -> SavedModel:
+    with about("model"):
+        base = SavedModel.open(reference)
+    if (base.folder / STATE).exists() and not run.take_over:
+        log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")
+    return base
+
+
+def continuing(model: Model, base: SavedModel, run: Run) -> Model:
     """The weights' architecture, with the keys that may differ from it."""
-    with in_model():
+    with within("model"):
         spec = model.over(Model.of(base.spec)).spec()
         for key, (theirs, _) in differences(base.spec, spec).items():
             is_free = {
                 "vocab_size": spec.vocab_size > base.spec.vocab_size,
-                "layers": may_drop_layers and spec.layers < base.spec.layers,
+                "layers": run.init.surplus_layers == "drop" and spec.layers < base.spec.layers,
             }
             if not is_free.get(key, key in FREE_KEYS):
                 raise Refusal(f"the weights of {base.reference} have {theirs}. Remove this key.", key)

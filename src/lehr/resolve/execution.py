@@ -13,9 +13,9 @@ from lehr.config.schema import filled
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
 from lehr.hardware import Hardware
+from lehr.history.carry import chosen
 from lehr.planning import estimates, layouts
 from lehr.resolve import layout
-from lehr.resolve.carry import chosen
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +25,7 @@ COMPILE_FROM_SECONDS = {("cuda", "bf16"): 120.0, ("cuda", "fp32"): 600.0}
 
 def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:
     if record and record.hardware == hardware.name:
-        same_lengths = {phase.seq_len for phase in run.phases} <= {
-            phase.seq_len for phase in record.run.phases
-        }
-        is_same_layout = layout.keeps(run, hardware.count, record)
-        if is_same_layout and hardware.count > 1:
-            run = replace(run, parallel=record.run.mesh.written_into(run.parallel))
-        keys = ["precision", "compile"] + ["micro_batch", "recompute"] * (same_lengths and is_same_layout)
-        run = filled(run, **chosen(record.asked, record.run, *keys))
-        if all(
-            getattr(run, key) == getattr(record.run, key) for key in ("precision", "compile", "deterministic")
-        ):
-            kept = chosen(record.asked.kernels, record.run.kernels)
-            run = replace(
-                run, kernels=filled(run.kernels, **{key: kept[key] or _unrecorded(run) for key in kept})
-            )
+        run = _as_before(run, record, hardware.count)
     precision = run.precision or ("bf16" if hardware.prefers_bf16 else "fp32")
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
@@ -48,6 +34,22 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
     pays = seconds > COMPILE_FROM_SECONDS.get((hardware.kind, precision), math.inf)
     run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
     return layouts.fill(run, spec, plan, hardware)
+
+
+def _as_before(run: Run, record: Record, devices: int) -> Run:
+    """With what was chosen for the last launch on this hardware, as far as it still fits."""
+    before = record.run
+    keys = ["precision", "compile"]
+    if layout.keeps(run, devices, record):
+        if devices > 1:
+            run = replace(run, parallel=before.mesh.written_into(run.parallel))
+        if {phase.seq_len for phase in run.phases} <= {phase.seq_len for phase in before.phases}:
+            keys += ["micro_batch", "recompute"]
+    run = filled(run, **chosen(record.asked, before, *keys))
+    if any(getattr(run, key) != getattr(before, key) for key in ("precision", "compile", "deterministic")):
+        return run
+    kept = chosen(record.asked.kernels, before.kernels)
+    return replace(run, kernels=filled(run.kernels, **{key: kept[key] or _unrecorded(run) for key in kept}))
 
 
 def _unrecorded(run: Run) -> str | None:
@@ -62,10 +64,11 @@ def shortcomings(
     found = []
     if run.precision == "bf16" and not hardware.has_bf16:
         found.append(Refusal(f"{hardware.name} cannot compute in bf16. Use `precision=auto`.", "precision"))
-    memory = (parts := estimates.peak_memory(run, spec, plan, hardware)).total
+    parts = estimates.peak_memory(run, spec, plan, hardware)
+    memory = parts.total
     # State and gradients are counted. The rest is estimated, and has a margin of error.
     if max(parts.state + parts.gradients, memory / 1.25) > hardware.memory:
-        where = " on each device" * (hardware.count > 1)
+        where = " on each device" if hardware.count > 1 else ""
         problem = f"the run needs about {memory / 1e9:,.1f} GB of memory{where}"
         way_out = "Lower `micro_batch` or `seq_len`, use more devices, or choose a smaller model."
         has = f"{hardware.name} has {hardware.memory / 1e9:,.1f}"

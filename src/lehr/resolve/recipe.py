@@ -15,53 +15,77 @@ from lehr.values import Span
 log = logging.getLogger(__name__)
 
 
-BASE_RATE, BASE_WIDTH = 1e-3, 256  # the base rate falls with the root of the width
+BASE_RATE = 1e-3
+BASE_WIDTH = 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
 MAX_EVAL_TOKENS = 2_000_000
 
 
 def fill_recipe(run: Run, spec: ModelSpec) -> Run:
     steps = sum(phase.steps or 0 for phase in run.phases)
-    peak = BASE_RATE * (BASE_WIDTH / spec.hidden_size) ** 0.5
-    peak *= PRETRAINED_RATE if run.model and run.model.pretrained else 1
     is_tuning = fine_tuning.is_fine_tuning(run) and run.optimizer.name == "adamw"
-    peak = float(f"{fine_tuning.peak_rate(run, spec) if is_tuning else peak:.2g}")
-    peak = next((phase.lr.peak for phase in reversed(run.phases) if phase.lr and phase.lr.peak), peak)
-    uses_muon = run.optimizer.name == "muon"
+    peak = _usual_peak(run, spec, is_tuning)
 
-    def schedule(given: Schedule | None, length: int, cold: bool) -> Schedule:
-        given = given or Schedule()
-        warmup = (min(40, -(-length // 50)) if uses_muon else min(2000, -(-length // 20))) if cold else 0
-        span = Span(share=1.0 if is_tuning or given.decay or given.decay_start is not None else 0.7)
-        given = filled(given, peak=peak, decay="linear")
-        given = filled(given, warmup=Span(warmup) if given.warmup_ratio is None else None)
-        return (
-            filled(given, decay_span=span, final=0.0 if given.floor is None else None)
-            if given.decays
-            else given
-        )
+    def schedule(given: Schedule, length: int, is_cold: bool) -> Schedule:
+        return _schedule(given, peak, _usual_warmup(run, length) if is_cold else 0, is_tuning)
 
-    phases = tuple(
-        replace(
-            phase, lr=phase.lr and schedule(phase.lr, phase.steps or 0, not index or phase.reset_optimizer)
-        )
-        for index, phase in enumerate(run.phases)
-    )
-    for index, phase in enumerate(phases):
-        lr, length, key = (phase.lr, phase.steps, f"phases.{index}.lr") if phase.lr else (run.lr, steps, "lr")
-        if lr and lr.length and lr.length < lr.offset + (length or 0):
-            raise Refusal("the steps go on past the schedule's end. Raise or remove it.", f"{key}.length")
-    overall = None if all(phase.lr for phase in phases) else schedule(run.lr, steps, cold=True)
+    phases = list(run.phases)
+    for index, phase in enumerate(run.phases):
+        if phase.lr:
+            _check_length(phase.lr, phase.steps or 0, f"phases.{index}.lr")
+            is_cold = index == 0 or phase.reset_optimizer
+            phases[index] = replace(phase, lr=schedule(phase.lr, phase.steps or 0, is_cold))
+        elif run.lr:
+            _check_length(run.lr, steps, "lr")
+    overall = None
+    if not all(phase.lr for phase in phases):
+        overall = schedule(run.lr or Schedule(), steps, is_cold=True)
     optimizer = filled(run.optimizer, weight_decay=0.0) if is_tuning else run.optimizer
     first_peak = (overall or phases[0].lr or Schedule()).peak or peak
     optimizer = fill_optimizer(replace(run, optimizer=optimizer), spec, steps, first_peak)
-    return replace(run, phases=phases, lr=overall, optimizer=optimizer, eval=_evaluation(run, steps))
+    return replace(run, phases=tuple(phases), lr=overall, optimizer=optimizer, eval=_evaluation(run, steps))
+
+
+def _usual_peak(run: Run, spec: ModelSpec, is_tuning: bool) -> float:
+    """The last that a phase names, or else one for the model."""
+    for phase in reversed(run.phases):
+        if phase.lr and phase.lr.peak:
+            return phase.lr.peak
+    peak = BASE_RATE * (BASE_WIDTH / spec.hidden_size) ** 0.5
+    if is_tuning:
+        peak = fine_tuning.peak_rate(run, spec)
+    elif run.model and run.model.pretrained:
+        peak *= PRETRAINED_RATE
+    return float(f"{peak:.2g}")
+
+
+def _usual_warmup(run: Run, steps: int) -> int:
+    if run.optimizer.name == "muon":
+        return min(40, -(-steps // 50))
+    return min(2000, -(-steps // 20))
+
+
+def _schedule(given: Schedule, peak: float, warmup: int, is_tuning: bool) -> Schedule:
+    has_plateau = not (is_tuning or given.decay or given.decay_start is not None)
+    given = filled(given, peak=peak, decay="linear")
+    if given.warmup_ratio is None:
+        given = filled(given, warmup=Span(warmup))
+    if not given.decays:
+        return given
+    given = filled(given, decay_span=Span(share=0.7 if has_plateau else 1.0))
+    return filled(given, final=0.0) if given.floor is None else given
+
+
+def _check_length(schedule: Schedule, steps: int, key: str) -> None:
+    if schedule.length and schedule.length < schedule.offset + steps:
+        raise Refusal("the steps go on past the schedule's end. Raise or remove it.", f"{key}.length")
 
 
 def warn_of_idle_settings(run: Run, plan: Plan) -> None:
     """Settings that are valid, and that a run of this length does not get to use as they were meant."""
     for phase in plan.phases:
-        lr, end = phase.schedule, phase.schedule.offset + phase.steps
+        lr = phase.schedule
+        end = lr.offset + phase.steps
         if end < (lr.length or 0):
             continue  # the schedule goes on in a later phase
         if lr.warmup and lr.warmup.of(end) > end:
@@ -70,8 +94,9 @@ def warn_of_idle_settings(run: Run, plan: Plan) -> None:
             log.warning(f"{phase.name}: the decay would start after the last step.")
         elif not plan.rate(phase.last_step):
             log.warning(f"{phase.name}: the last steps have rate 0, and learn nothing.")
-    for steps in (steps for steps in run.skip_steps if steps.first > plan.steps):
-        log.warning(f"skip_steps: {steps} lies beyond the last step, {plan.steps:,}.")
+    for steps in run.skip_steps:
+        if steps.first > plan.steps:
+            log.warning(f"skip_steps: {steps} lies beyond the last step, {plan.steps:,}.")
 
 
 def _evaluation(run: Run, steps: int) -> Evaluation:

@@ -4,15 +4,17 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.parameter_groups import FROZEN, parameter_groups
 from lehr.config.presets import find_preset
+from lehr.config.refusals import about
 from lehr.config.schema import build
+from lehr.config.start import TakeOver
 from lehr.errors import Refusal, suggest
 from lehr.formats.trainer_checkpoint import TrainerCheckpoint
-from lehr.resolve.sources import about
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,11 @@ RATE_TOLERANCE = 0.01
 class Handover:
     checkpoint: TrainerCheckpoint
     step: int  # of this run
+
+
+class Place(NamedTuple):
+    steps_before: int  # of this run, before the Trainer began to count
+    steps: int  # that the Trainer was to make
 
 
 def with_checkpoint(run: Run) -> Run:
@@ -44,21 +51,22 @@ def with_budget(run: Run) -> Run:
     """The Trainer's, where the run has none."""
     if not run.take_over or run.phases[0].has_budget:
         return run
-    return replace(run, phases=(replace(run.phases[0], steps=_opened(run).last_step),))
+    return replace(run, phases=(replace(run.phases[0], steps=_opened(run.take_over).last_step),))
 
 
-def handover(run: Run, asked: Run, spec: ModelSpec, plan: Plan) -> Handover:
-    checkpoint = _opened(run)
-    before, length = _place(run, plan, checkpoint)
+def handover(run: Run, take_over: TakeOver, asked: Run, spec: ModelSpec, plan: Plan) -> Handover:
+    checkpoint = _opened(take_over)
+    before, length = _place(take_over, plan, checkpoint)
     if checkpoint.step >= plan.steps - before or checkpoint.step > length:
         problem = f"the Trainer has made {checkpoint.step:,} steps, and this run leaves it {length:,}."
         raise Refusal(f"{problem} Raise the budget.", "take_over")
     with about("take_over"):
-        theirs, step = checkpoint.settings(spec), before + checkpoint.step
+        theirs = checkpoint.settings(spec)
+    step = before + checkpoint.step
     if not (asked.lr or all(phase.lr for phase in asked.phases)):
         problem = f"a checkpoint does not hold its schedule, whose next rate is {theirs['lr']:.4g}."
         raise Refusal(f"{problem} Describe it with `lr`, with `start_at_zero: true`.", "take_over")
-    notes = [f"Taking over after step {step:,}, with AdamW's moments. From here the data order differs."]
+    notes = []
     if length != checkpoint.last_step:
         notes.append(f"steps: {checkpoint.last_step:,} → {length:,}")
     if checkpoint.step < length and not math.isclose(
@@ -70,32 +78,28 @@ def handover(run: Run, asked: Run, spec: ModelSpec, plan: Plan) -> Handover:
             notes.append(f"optimizer.{key}: {theirs[key]} → {ours}")
     if theirs["norm_decay"] != (ours := parameter_groups(run, spec).get("norm.weight", FROZEN).weight_decay):
         notes.append(f"the decay of norms: {theirs['norm_decay']} → {ours}")
-    log.warning("\n  ".join([notes[0] + " So do these settings:" * (len(notes) > 1), *notes[1:]]))
+    heading = f"Taking over after step {step:,}, with AdamW's moments. From here the data order differs."
+    log.warning("\n  ".join([f"{heading} So do these settings:", *notes]) if notes else heading)
     log.warning(
         f"Gradients are clipped at {run.optimizer.clip:g}. Check that against the Trainer's max_grad_norm."
     )
     return Handover(checkpoint, step)
 
 
-def _opened(run: Run) -> TrainerCheckpoint:
-    assert run.take_over
+def _opened(take_over: TakeOver) -> TrainerCheckpoint:
     with about("take_over"):
-        return TrainerCheckpoint.open(Path(run.take_over.path))
+        return TrainerCheckpoint.open(Path(take_over.path))
 
 
-def _place(run: Run, plan: Plan, checkpoint: TrainerCheckpoint) -> tuple[int, int]:
-    """The run's steps before the Trainer began to count, and those that it was to make."""
-    assert run.take_over
-    places, name = (
-        {phase.name: (phase.steps_before, phase.steps) for phase in plan.phases},
-        run.take_over.phase,
-    )
+def _place(take_over: TakeOver, plan: Plan, checkpoint: TrainerCheckpoint) -> Place:
+    places = {phase.name: Place(phase.steps_before, phase.steps) for phase in plan.phases}
+    name = take_over.phase
     if name:
         if name not in places:
             raise Refusal(f"no phase has this name. {suggest(name, places)}", "take_over.phase")
         return places[name]
-    candidates = {(0, plan.steps), *places.values()}
-    fitting = [place for place in candidates if place[1] == checkpoint.last_step or len(candidates) == 1]
+    candidates = {Place(0, plan.steps), *places.values()}
+    fitting = [place for place in candidates if place.steps == checkpoint.last_step or len(candidates) == 1]
     if len(fitting) != 1:
         problem = f"the Trainer's {checkpoint.last_step:,} steps do not tell which phase it was in."
         raise Refusal(f"{problem} Set take_over.phase to one of: {', '.join(places)}.", "take_over")

@@ -1,55 +1,67 @@
-"""One job for all processes. The first resolves the run and prepares the data; the others follow it."""
+"""One job for all ranks. The first resolves the run and prepares the data; the others follow it."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from lehr.config import Run, run_to_mapping
+from lehr.corpus.corpus import Corpus, open_corpus, stored_for_plan
+from lehr.corpus.listings import list_sources
+from lehr.corpus.vocabulary import open_vocabulary
 from lehr.distributed.team import Team
 from lehr.errors import Refusal
-from lehr.resolve.corpus import Corpus
-from lehr.resolve.job import Devices, Job
+from lehr.resolve.inputs import Devices, Inputs
+from lehr.resolve.job import Decisions, Job
 from lehr.resolve.resolver import resolve
 
 
-def resolve_in_team(run: Run, team: Team, given: Mapping[str, Any] | None = None) -> Job:
-    corpora: list[Corpus] = []
+def resolve_in_team(run: Run, team: Team, sources: Mapping[str, Any] | None = None) -> Job:
+    """`sources` has a program's own data. Each takes the place of the run's source of that name."""
+    inputs = Inputs("train", Devices(team.size, team.local_size), sources or {})
     if not team.is_first:
         logging.getLogger("lehr").setLevel(logging.ERROR)  # the first gives every notice
-    asked = team.all_gather(run_to_mapping(replace(run, cache=None))) if team.size > 1 else []
-    for rank, settings in enumerate(asked):
-        for key in (key for key in settings | asked[0] if settings.get(key) != asked[0].get(key)):
-            raise Refusal(f"process {rank} has another than the first. Start all with the same command.", key)
+    if team.size > 1:
+        _check_same_command(run, team)
+    first_job = cache(lambda: resolve(run, inputs))
+    decisions = team.run_on_first(lambda: first_job().without_corpus())
 
-    def decide() -> Job:
-        job = resolve(run, "train", Devices(team.size, team.local_size), given)
-        corpora.append(job.corpus)
-        return replace(job, corpus=None)  # type: ignore[arg-type]  # its open files cannot be sent
+    def own_corpus() -> Corpus:
+        return first_job().corpus if team.is_first else _same_corpus(decisions, run.cache, inputs, team.rank)
 
-    job = team.run_on_first(decide)
     with team.reporting():
-        # A node may have a cache of its own. Its first process fills it, and the others find it full.
-        for is_turn in (team.local_rank == 0, True):
-            if is_turn and not corpora:
-                corpora.append(_same_corpus(job, run.cache, team.rank, given))
-            team.all_gather("the text is stored")
-    return replace(job, corpus=corpora[0])
+        # A node may have a cache of its own. Its first rank fills it, and the others find it full.
+        corpus = own_corpus() if team.local_rank == 0 else None
+        team.all_gather("each node has stored the text")
+        corpus = corpus or own_corpus()
+        team.all_gather("each rank has opened it")
+    return decisions.with_corpus(corpus)
 
 
-def _same_corpus(job: Job, cache: str | None, rank: int, given: Mapping[str, Any] | None) -> Corpus:
-    run, record, kept = replace(job.run, cache=cache), job.record, job.folder.tokenizer
-    corpus = Corpus(run, may_estimate=False, given=given)
-    corpus.open(run, kept if job.step and kept.exists() else None)
-    corpus.store_for(run, job.plan)
-    corpus.admit(run, job.spec.vocab_size)
-    differing = [
-        f"sources.{name}" for name, found in corpus.fingerprints.items() if found != record.data[name]
-    ]
-    if (corpus.tokenizer_fingerprint, corpus.template_fingerprint) != (record.tokenizer, record.template):
-        differing.append("tokenizer")
-    if differing:
-        raise Refusal(
-            f"process {rank} finds other files than the first. Give all nodes the same.", differing[0]
-        )
-    return corpus
+def _check_same_command(run: Run, team: Team) -> None:
+    first, *others = team.all_gather(run_to_mapping(replace(run, cache=None)))
+    for rank, settings in enumerate(others, 1):
+        for key in settings | first:
+            if settings.get(key) != first.get(key):
+                problem = f"process {rank} has another than the first."
+                raise Refusal(f"{problem} Start all with the same command.", key)
+
+
+def _same_corpus(decisions: Decisions, cache_folder: str | None, inputs: Inputs, rank: int) -> Corpus:
+    run = replace(decisions.run, cache=cache_folder)
+    record = decisions.record
+    listings = list_sources(run, inputs.sources, may_estimate=False)
+    for name, fingerprint in listings.fingerprints.items():
+        if fingerprint != record.data[name]:
+            raise _differs(rank, f"sources.{name}", "items" if run.sources[name].python else "files")
+    kept = decisions.folder.tokenizer
+    vocabulary = open_vocabulary(run, listings, kept if decisions.step and kept.exists() else None)
+    is_same = vocabulary.tokenizer_fingerprint == record.tokenizer
+    if not is_same or vocabulary.template_fingerprint != record.template:
+        raise _differs(rank, "tokenizer", "files")
+    return stored_for_plan(open_corpus(run, listings, vocabulary, decisions.spec.vocab_size), decisions.plan)
+
+
+def _differs(rank: int, key: str, content: str) -> Refusal:
+    return Refusal(f"process {rank} finds other {content} than the first. Give all nodes the same.", key)

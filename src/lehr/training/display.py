@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from lehr.report import metrics, tables
 from lehr.report.progress import Progress
 from lehr.report.rows import print_rows
-from lehr.resolve.summary import describe_step, summarise
 from lehr.text import printable, shell_word
 from lehr.training.callbacks import Callback, Outcome
+from lehr.training.summary import describe_step, summarise
 
 if TYPE_CHECKING:
     from lehr.training.trainer import Trainer

@@ -44,14 +44,18 @@ class Part(Protocol):
 
 
 class TokenSet:
-    def __init__(self, parts: Sequence[Part], source: Source) -> None:
-        self.parts, self._source = [part for part in parts if part.tokens], source
+    def __init__(
+        self, parts: Sequence[Part], source: Source, vocab_size: int = 0, eos_id: int | None = None
+    ) -> None:
+        """Only ids below `vocab_size` can be read. `eos_id` ends a document where a part records none."""
+        self.parts = [part for part in parts if part.tokens]
+        self.vocab_size = vocab_size
+        self.eos_id = eos_id
+        self._source = source
         self._offsets = [0, *accumulate(part.tokens for part in self.parts)]
         self.tokens = min(self._offsets[-1], source.max_tokens or self._offsets[-1])
         if self.tokens < 2:
             raise Refusal(f"{parts[0].label} holds no tokens to train on. Check the path.")
-        self.eos_id = source.eos_id  # ends a document, in a part that does not record them
-        self.vocab_size = 0  # until `check`
         masks = source.ignore_id is not None or not source.predict_starts
         self.has_mask = masks or any(part.has_mask for part in self.parts)
 
@@ -73,11 +77,10 @@ class TokenSet:
                 )
         return digest.hexdigest()
 
-    def check(self, vocab_size: int) -> None:
-        self.vocab_size = vocab_size
+    def check(self) -> None:
         for part, count in zip(self.parts, self._shares(CHECKED_TOKENS), strict=True):
             part.check_index(max(2, CHECKED_ENTRIES * count // min(CHECKED_TOKENS, self._offsets[-1])))
-            check_ids(part.ids(0, count), vocab_size, part.label)
+            check_ids(part.ids(0, count), self.vocab_size, part.label)
 
     def read(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids, and for each whether it opens a document."""

@@ -31,15 +31,16 @@ class RandomIds(Unstored):
 
     has_boundaries = True  # it is one document
 
-    def __init__(self, tokens: int, seed: int) -> None:
+    def __init__(self, tokens: int, seed: int, below: int = 1) -> None:
         super().__init__("random", tokens)
-        self.below, self._key = 1, np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        self._below = below
+        self._key = np.random.SeedSequence(seed).generate_state(1, np.uint64)
 
     def ids(self, low: int, high: int) -> np.ndarray:
         x = np.arange(low, high, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self._key
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-        return (x % np.uint64(self.below)).astype(np.int64)
+        return (x % np.uint64(self._below)).astype(np.int64)
 
 
 class GivenIds(Unstored):

@@ -4,21 +4,22 @@ from dataclasses import replace
 from typing import Any
 
 from lehr.config import ModelSpec, Plan, Run
+from lehr.config.model import Model
 from lehr.config.schema import to_plain
 from lehr.hardware import Hardware, detect_several, named_gpus
-from lehr.planning import estimates, layouts
-from lehr.resolve import sizing
+from lehr.planning import estimates, layouts, sizing
+from lehr.planning.describe import compare_layouts, describe_layout
 from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution
 from lehr.resolve.recipe import fill_recipe
-from lehr.resolve.summary import compare_layouts, describe_layout
 from lehr.saved import SavedModel
 
 
 def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, ModelSpec, Plan, Hardware]:
     """Of the first phase. Row length, batch and budget are the usual ones for the model, unless given."""
-    model, count, phase = with_architecture(run).model, devices or run.mesh.size, run.phases[0]
-    assert model
+    model = with_architecture(run).model or Model()
+    count = devices or run.mesh.size
+    phase = run.phases[0]
     spec = SavedModel.open(model.pretrained).spec if model.pretrained else model.spec()
     hardware = named_gpus(name, count) if name else detect_several(run.device, count, count)
     layouts.check(run.parallel, spec, count)
@@ -30,14 +31,10 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
         or run.tokens_per_step
         or sizing.usual_batch(tokens, seq_len)
     )
-    steps, mix = phase.steps or max(1, tokens // batch), dict.fromkeys(run.sources, 1.0)
-    run = replace(
-        run,
-        phases=(replace(phase, seq_len=seq_len, steps=steps, mix=mix, sources=None),),
-        samples_per_step=None,
-    )
-    run = replace(run, tokens_per_step=batch)
-    plan = Plan(run := fill_recipe(run, spec))
+    steps = phase.steps or max(1, tokens // batch)
+    phase = replace(phase, seq_len=seq_len, steps=steps, mix=dict.fromkeys(run.sources, 1.0), sources=None)
+    run = fill_recipe(replace(run, phases=(phase,), samples_per_step=None, tokens_per_step=batch), spec)
+    plan = Plan(run)
     return fill_execution(run, spec, plan, hardware, None), spec, plan, hardware
 
 

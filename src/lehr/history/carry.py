@@ -8,16 +8,20 @@ from typing import Any
 
 from lehr.config import Plan, Run
 from lehr.config.model import Model
-from lehr.config.run import Chat, Optimizer, Phase, Source, Tokenizer
+from lehr.config.optimizer import Optimizer
+from lehr.config.run import Phase
 from lehr.config.schedule import Schedule
 from lehr.config.schema import filled
+from lehr.config.sources import Chat, Source, Tokenizer
+from lehr.history.past import Past
 
 
-def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:
-    """`asked` is the earlier run as the user wrote it, and `resolved` what became of it."""
+def carry_choices(run: Run, past: Past) -> Run:
+    asked = past.baseline.written
+    resolved = past.baseline.resolved
     same_sources = run.sources.keys() == asked.sources.keys()
     earlier = {
-        planned.name: (written, became, same_sources or planned.last_step <= step)
+        planned.name: (written, became, same_sources or planned.last_step <= past.step)
         for written, became, planned in zip(asked.phases, resolved.phases, Plan(resolved).phases, strict=True)
     }
     phases = tuple(
@@ -28,6 +32,12 @@ def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:
     if run.samples_per_step or all(phase.tokens_per_step or phase.samples_per_step for phase in phases):
         sizes.pop("tokens_per_step", None)
     evaluation = filled(run.eval, **chosen(asked.eval, resolved.eval, "every", "tokens"))
+    lr = None
+    if not all(phase.lr for phase in phases):
+        lr = _schedule(run.lr or Schedule(), asked.lr, resolved.lr)
+    lora = run.lora
+    if lora and asked.lora:
+        lora = filled(lora, **chosen(asked.lora, resolved.lora))
     return replace(
         filled(run, **sizes),
         tokenizer=_tokenizer(
@@ -36,12 +46,10 @@ def carry_choices(run: Run, asked: Run, resolved: Run, step: int) -> Run:
         model=_model(run.model or Model(), asked.model or Model(), resolved.model or Model()),
         sources=_sources(run.sources, asked.sources, resolved.sources),
         optimizer=_optimizer(run.optimizer, asked.optimizer, resolved.optimizer),
-        lr=None
-        if all(phase.lr for phase in phases)
-        else _schedule(run.lr or Schedule(), asked.lr, resolved.lr),
+        lr=lr,
         phases=phases,
         chat=_chat(run.chat, asked.chat or Chat(), resolved.chat),
-        lora=run.lora and (filled(run.lora, **chosen(asked.lora, resolved.lora)) if asked.lora else run.lora),
+        lora=lora,
         eval=replace(
             evaluation, sources=_sources(run.eval.sources, asked.eval.sources, resolved.eval.sources)
         ),
@@ -57,10 +65,12 @@ def _phase(phase: Phase, run: Run, asked: Phase, resolved: Phase, keeps_mix: boo
     """A mix that is left open takes in a new source, as long as its phase has steps to go."""
     keys = ["seq_len"] if run.tokens_per_step or run.samples_in(phase) else ["seq_len", "tokens_per_step"]
     if keeps_mix and phase.sources == asked.sources and (resolved.mix or {}).keys() <= run.sources.keys():
-        keys, phase = [*keys, "mix"], replace(phase, sources=None)
-    keys += [] if phase.has_budget or asked.has_budget else ["steps"]
+        keys.append("mix")
+        phase = replace(phase, sources=None)
+    if not (phase.has_budget or asked.has_budget):
+        keys.append("steps")
     phase = filled(phase, **chosen(asked, resolved, *keys))
-    return replace(phase, lr=phase.lr and _schedule(phase.lr, asked.lr, resolved.lr))
+    return replace(phase, lr=_schedule(phase.lr, asked.lr, resolved.lr)) if phase.lr else phase
 
 
 def _schedule(schedule: Schedule, asked: Schedule | None, resolved: Schedule | None) -> Schedule:
@@ -106,8 +116,7 @@ def _sources(
     for name in sources.keys() & asked.keys():
         if (sources[name].hub, sources[name].revision) == (asked[name].hub, asked[name].revision):
             pinned[name] = replace(sources[name], revision=resolved[name].revision)
-        if (
-            sources[name] == asked[name] and not asked[name].kind
-        ):  # and a hub's file is not fetched again to see its kind
+        # So a hub's file is not fetched again to see its kind. A program may pass another kind, and is told.
+        if sources[name] == asked[name] and not (asked[name].kind or asked[name].python):
             pinned[name] = replace(pinned[name], kind=resolved[name].kind or "text")
     return pinned

@@ -9,13 +9,13 @@ from lehr.checkpoint.folder import RunFolder
 from lehr.compat.hermes.saved import RUN
 from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
 from lehr.config.run import Kernels
-from lehr.config.run import Tokenizer as TokenizerSetting
 from lehr.config.schedule import Schedule
+from lehr.config.sources import Tokenizer as TokenizerSetting
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import explaining_write, read_json, write_json, writing_folder
+from lehr.history.edits import phases_between
 from lehr.report.metrics import keep_until
-from lehr.resolve.edits import phases_between
 from lehr.saved import whole
 from lehr.values import Span
 
@@ -83,7 +83,8 @@ def _create(
 
 def _cooled_down(run: Run, step: int, tokens: int) -> Run:
     plan = Plan(run)
-    past, batch = list(phases_between(plan, 0, step)), plan.phase(step).tokens_per_step
+    past = list(phases_between(plan, 0, step))
+    batch = plan.phase(step).tokens_per_step
     if tokens < batch:
         raise Refusal(f"--tokens {tokens} is less than one step of {batch:,} tokens. Raise it.")
     cool_down = replace(

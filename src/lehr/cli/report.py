@@ -8,6 +8,7 @@ from typing import Any
 
 from lehr.checkpoint.folder import RunFolder
 from lehr.config import Plan, Run
+from lehr.config.plan import PlannedPhase
 from lehr.config.schema import flattened, to_plain
 from lehr.errors import Refusal
 from lehr.files import explaining_write, write_text
@@ -55,11 +56,15 @@ def _names(folders: list[RunFolder]) -> list[str]:
 
 
 def _shown(folder: RunFolder, name: str, points: int) -> page.Shown:
-    history, seen, status = History.read(folder.metrics, points), events.read(folder.events), folder.status()
-    record, latest = folder.record() if folder.is_run else None, history.latest
+    history = History.read(folder.metrics, points)
+    latest = history.latest
+    seen = events.read(folder.events)
+    status = folder.status()
+    record = folder.record() if folder.is_run else None
     phases = Plan(record.run).phases if record else []
     if not seen["memory"]:  # a run from before there were events has the peak of each phase
-        peaks, done = status.get("peak_memory", {}), latest.get("step", 0)
+        peaks = status.get("peak_memory", {})
+        done = latest.get("step", 0)
         seen["memory"] = [
             {"step": min(done, p.last_step), "bytes": peaks[p.name]} for p in phases if p.name in peaks
         ]
@@ -72,12 +77,13 @@ def _shown(folder: RunFolder, name: str, points: int) -> page.Shown:
     }
     if record and record.run.model:
         facts["parameters"] = terminal.count(record.run.model.spec().parameter_count)
-        facts["device"] = f"{record.run.mesh.size} x " * (record.run.mesh.size > 1) + record.hardware
+        devices = record.run.mesh.size
+        facts["device"] = f"{devices} x {record.hardware}" if devices > 1 else record.hardware
     described: list[dict[str, Any]] = [
         {
             "name": phase.name,
             "steps": f"{phase.steps_before + 1:,} to {phase.last_step:,}",
-            "batch": f"{phase.rows_per_step:,}{' samples' * phase.by_sample} x {phase.seq_len:,}",
+            "batch": _batch(phase),
             "mix": phase.mix.shares,
         }
         for phase in phases
@@ -85,14 +91,18 @@ def _shown(folder: RunFolder, name: str, points: int) -> page.Shown:
     return page.Shown(name, history, seen, facts, described, _settings(record.run) if record else {})
 
 
+def _batch(phase: PlannedPhase) -> str:
+    unit = " samples" if phase.samples_per_step else ""
+    return f"{phase.rows_per_step:,}{unit} x {phase.seq_len:,}"
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _settings(run: Run) -> dict[str, str]:
     """As they would be typed in an override."""
     values = flattened(to_plain(replace(run, output=None)))
-    return {
-        key: ", ".join(map(str, value))
-        if isinstance(value, list)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else str(value)
-        for key, value in values
-    }
+    return {key: _as_typed(value) for key, value in values}

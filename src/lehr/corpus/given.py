@@ -1,0 +1,105 @@
+"""The data that a Python program passes: what it holds, and how it takes the place of a run's source."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from lehr.config import Run
+from lehr.config.refusals import about
+from lehr.config.sources import Source
+from lehr.data.memory import GivenRecords
+from lehr.errors import Refusal, suggest
+
+GIVEN = "the program's data"
+
+# The keys of a source that still mean something when a program's data replaces its files.
+_ORDER_KEYS = ("shuffle", "repeat", "shuffle_window", "tokens_per_pass")
+_ID_KEYS = ("eos_id", "ignore_id", "predict_starts", "max_tokens")
+_RECORD_KEYS = ("field", "fields", "kind", "strip", "bad_records", "first")
+
+
+def shape_of(key: str, source: Source, given: Any) -> Literal["ids", "rows", "records"]:
+    """By its first item: one id, a row of ids, or else what a tokenizer has yet to read."""
+    first = _first_item(key, given)
+    if isinstance(first, str) or first is None:
+        return "records"
+    if isinstance(first, int | np.integer) or getattr(first, "ndim", None) == 0:
+        return "ids"
+    if isinstance(first, Mapping):
+        names_its_text = source.python and source.kind in ("text", "samples")
+        has_ids = not {"input_ids", "labels"}.isdisjoint(first) and not names_its_text
+        return "rows" if has_ids else "records"
+    is_chat = isinstance(first, list | tuple) and any(isinstance(item, Mapping) for item in first)
+    return "records" if is_chat else "rows"
+
+
+def given_records(key: str, source: Source, given: Any) -> GivenRecords:
+    first = given[0]
+    is_message = isinstance(first, Mapping) and {"role", "content"} <= first.keys()
+    if is_message and source.field not in first and not source.fields:
+        given = [[given[index] for index in range(len(given))]]  # all of it is one chat
+    return GivenRecords(f"{_name(key)} (from Python)", given, source.field)
+
+
+def with_own_sources(run: Run, given: Mapping[str, Any]) -> Run:
+    """Each takes the place of the run's source of that name, in its order."""
+    sources = dict(run.sources)
+    held_out = dict(run.eval.sources)
+    for name, items in given.items():
+        if name in sources:
+            sources[name] = _replaced(f"sources.{name}", sources[name], items)
+        elif name in held_out:
+            held_out[name] = _replaced(f"eval.sources.{name}", held_out[name], items)
+        else:
+            known = suggest(name, [*sources, *held_out])
+            raise Refusal(
+                f"The run has no source `{name}`. {known} Or add `{name}: {{python: true}}` to `sources`."
+            )
+    if not given:
+        return run
+    has_records = any(
+        shape_of(f"sources.{name}", sources.get(name) or held_out[name], items) == "records"
+        for name, items in given.items()
+    )
+    has_files = any(source.path or source.hub or source.dataset for source in sources.values())
+    chat = run.chat if has_records or has_files else None  # else it was for the samples that are gone
+    return replace(run, sources=sources, eval=replace(run.eval, sources=held_out), chat=chat)
+
+
+def _replaced(key: str, source: Source, given: Any) -> Source:
+    with about(key):
+        has_records = shape_of(key, source, given) == "records"
+    if source.python and not source.has_tokens:
+        return source
+    kept: tuple[str, ...]
+    if not has_records:
+        kept = (*_ORDER_KEYS, *_ID_KEYS)
+    else:
+        kept = _ORDER_KEYS if source.has_tokens else (*_ORDER_KEYS, *_RECORD_KEYS)
+    seed = source.seed if source.shuffle else None
+    return Source(python=True, seed=seed, **{name: getattr(source, name) for name in kept})
+
+
+def _first_item(key: str, given: Any) -> Any:
+    if given is None:
+        raise Refusal(
+            f"comes from a Python program. Start it with lehr.Trainer(run, sources={{{_name(key)!r}: ...}})."
+        )
+    if isinstance(given, str | bytes):
+        raise Refusal("is one string. Pass a list of them, like [text], or name a file with `path`.")
+    if isinstance(given, Mapping) and 0 not in given:
+        raise Refusal("is a mapping. Pass a list of records, or one split of a data set, like data['train'].")
+    try:
+        if not len(given):
+            raise Refusal("holds neither ids nor samples. Check what the program passes.")
+        return given[0]
+    except (TypeError, LookupError):
+        raise Refusal(
+            "must have a length and take an index, so that any step can be read. Pass a list."
+        ) from None
+
+
+def _name(key: str) -> str:
+    return key.partition("sources.")[2]

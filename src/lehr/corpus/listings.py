@@ -1,0 +1,103 @@
+"""A run's sources as far as they are known without a tokenizer: their files, kinds and fingerprints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lehr.config import Run
+from lehr.config.refusals import about
+from lehr.corpus.recognise import list_source
+from lehr.data.cache import Cache
+from lehr.data.choices import Question, read_questions
+from lehr.data.kinds.samples import ListedDocuments
+from lehr.data.kinds.text import ListedText
+from lehr.data.source import Listing, Lookup
+from lehr.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Listings:
+    training: dict[str, Listing]
+    evaluation: dict[str, Listing]
+    questions: dict[str, list[Question]]
+    takes_template: bool  # whether some source has samples, or may have
+    cache: Cache
+    may_estimate: bool  # in place of downloading or tokenizing much
+
+    @property
+    def all(self) -> list[Listing]:
+        return [*self.training.values(), *self.evaluation.values()]
+
+    @property
+    def texts(self) -> list[ListedText]:
+        """Those that need a tokenizer."""
+        return [listing for listing in self.all if isinstance(listing, ListedText)]
+
+    @property
+    def training_texts(self) -> list[ListedText]:
+        return [listing for listing in self.training.values() if isinstance(listing, ListedText)]
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.texts or self.questions)
+
+    @property
+    def tokenized_elsewhere(self) -> list[str]:
+        """The keys of the sources whose ids come from a tokenizer that lehr does not know."""
+        return [each.key for each in self.all if each.source.has_tokens and not each.source.random]
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: listing.fingerprint for name, listing in self.training.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"{listing.key}: its files, size and fields are not checked: {listing.unreachable}"
+            for listing in self.all
+            if listing.unreachable
+        ]
+
+    def pinned(self, run: Run) -> Run:
+        """With each source's kind, and each hub source at the commit that was listed."""
+        sources = {name: listing.source for name, listing in self.training.items()}
+        held_out = {name: listing.source for name, listing in self.evaluation.items()}
+        return replace(run, sources=sources, eval=replace(run.eval, sources=run.eval.sources | held_out))
+
+
+def list_sources(run: Run, given: Mapping[str, Any], may_estimate: bool) -> Listings:
+    """`given` has the sources that a program passes."""
+    lookup = Lookup(
+        Cache(run.cache),
+        run.seed,
+        patient=not may_estimate,
+        expects_samples=bool(run.model and run.model.pretrained),
+    )
+    training = {name: _list_for_training(run, name, given.get(name), lookup) for name in run.sources}
+    evaluation = {}
+    questions = {}
+    if run.eval.enabled:
+        for name, source in run.eval.sources.items():
+            own = replace(lookup, for_evaluation=True, given=given.get(name))
+            evaluation[name] = list_source(f"eval.sources.{name}", source, own)
+        for name, source in run.eval.choices.items():
+            with about(f"eval.choices.{name}"):
+                questions[name] = read_questions(source)
+    may_have_samples = any(source.kind == "instructions" for source in run.sources.values())
+    listed = [*training.values(), *evaluation.values()]
+    takes_template = may_have_samples or any(each.needs_template or each.unreachable for each in listed)
+    return Listings(training, evaluation, questions, takes_template, lookup.cache, may_estimate)
+
+
+def _list_for_training(run: Run, name: str, given: Any, lookup: Lookup) -> Listing:
+    lookup = replace(
+        lookup,
+        holdout_buckets=run.eval.holdout_buckets,
+        counted_in_samples=name in run.sources_of(by_sample=True),
+        given=given,
+    )
+    listing = list_source(f"sources.{name}", run.sources[name], lookup)
+    if isinstance(listing, ListedDocuments) and name in run.sources_of(by_sample=False):
+        problem = "is text, which steps cannot take both by samples and by tokens."
+        raise Refusal(f"{problem} Name its files a second time for the other phases.", listing.key)
+    return listing

@@ -1,0 +1,131 @@
+"""The run's tokenizer, loaded or trained, with its new tokens and its chat template."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lehr.config import Run
+from lehr.config.refusals import about
+from lehr.config.sources import Chat
+from lehr.config.sources import Tokenizer as TokenizerSetting
+from lehr.corpus.listings import Listings
+from lehr.data.chat import usual_template, with_template
+from lehr.data.prepare import Preparer, trained_tokenizer
+from lehr.data.source import Encoder, SourceData
+from lehr.data.tokenizer import Tokenizer, byte_definition
+from lehr.errors import Refusal
+from lehr.saved import locate_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    encoder: Encoder | None  # none without text, or in a plan whose tokenizer is yet to be trained
+    size: int | None  # none without text
+    chat: Chat | None  # with its template chosen, if there are samples
+    added_tokens: int = 0
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.encoder.tokenizer if self.encoder else None
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        return self.encoder.tokenizer.fingerprint if self.encoder else ""
+
+    @property
+    def template_fingerprint(self) -> str:
+        return self.encoder.preparer.chat.fingerprint if self.encoder and self.chat else ""
+
+
+def open_vocabulary(run: Run, listings: Listings, kept: Path | None) -> Vocabulary:
+    """`kept` is the copy of the tokenizer in a run folder whose setting is unchanged."""
+    setting = run.tokenizer or TokenizerSetting()
+    own = _open_tokenizer(setting, listings, kept)
+    if own is None:
+        return Vocabulary(None, setting.train, run.chat if setting.train else None)
+    own = _with_separators(own, run, listings)
+    tokenizer = own.with_tokens(setting.add)
+    chat = None
+    if any(listing.needs_template for listing in listings.training.values()):
+        tokenizer, chat = _with_chat(tokenizer, run.chat or Chat(), is_kept=kept is not None)
+    storing = tokenizer
+    if chat is None and any(listing.needs_template for listing in listings.evaluation.values()):
+        storing, chat = for_scoring(tokenizer, run.chat or Chat())
+    bos = [] if run.separators == "eos" else tokenizer.leading_ids
+    encoder = Encoder(tokenizer, Preparer(listings.cache, storing, bos), chat or Chat())
+    return Vocabulary(encoder, tokenizer.size, chat, added_tokens=tokenizer.size - own.size)
+
+
+def for_scoring(tokenizer: Tokenizer, chat: Chat) -> tuple[Tokenizer, Chat]:
+    """With a template for samples that a model is not trained on, and so cannot get new tokens for."""
+    if not (chat.template or chat.template_file) and usual_template(tokenizer) == "chatml":
+        log.warning("The model has no chat template, so samples are scored in the form `human`.")
+        chat = replace(chat, template="human")
+    scoring, chat = _with_chat(tokenizer, chat, is_kept=False)
+    if scoring.size > tokenizer.size:
+        raise Refusal(
+            f"The model lacks the tokens of the template `{chat.template}`. Choose `human` or `bare`."
+        )
+    return scoring, chat
+
+
+def check_table_size(tokenizer: Tokenizer, table_size: int, sources: list[SourceData]) -> None:
+    way_out = (
+        f"but the model's table has {table_size} rows. Set model.vocab_size to {tokenizer.size} or more."
+    )
+    for data in sources:
+        if data.largest_id >= table_size:
+            raise Refusal(f"holds the token id {data.largest_id}, {way_out}", data.listing.key)
+    if tokenizer.size > table_size:
+        names = ", ".join(data.listing.key for data in sources)
+        raise Refusal(f"the tokenizer of {names} has ids up to {tokenizer.size - 1}, {way_out}", "model")
+
+
+def _open_tokenizer(setting: TokenizerSetting, listings: Listings, kept: Path | None) -> Tokenizer | None:
+    if not (setting.path or setting.train):
+        return None
+    if kept and not (setting.path and Path(setting.path).exists()):
+        return Tokenizer.load(kept)
+    if setting.path and setting.path != "bytes":
+        with about("tokenizer"):
+            return Tokenizer.load(locate_tokenizer(setting.path), setting.eos, setting.bos)
+    definition = _trained(setting.train, listings) if setting.train else byte_definition()
+    if definition is None:
+        return None
+    tokenizer = Tokenizer.parse(definition, eos=setting.eos, bos=setting.bos)
+    if setting.train and tokenizer.size < setting.train:
+        log.info(f"The text has enough for a tokenizer of {tokenizer.size:,} tokens, not {setting.train:,}.")
+    return tokenizer
+
+
+def _trained(size: int, listings: Listings) -> str | None:
+    """Its definition. A plan goes without one that would take long to train."""
+    texts = listings.training_texts
+    if not all(text.segments for text in texts):
+        return None
+    may_train = not listings.may_estimate or all(text.is_quick_to_store for text in texts)
+    with about("sources"):
+        return trained_tokenizer([text.segments[0] for text in texts], size, listings.cache, may_train)
+
+
+def _with_separators(tokenizer: Tokenizer, run: Run, listings: Listings) -> Tokenizer:
+    if run.separators == "bos_eos":
+        return tokenizer.with_leading_bos()
+    has_documents = not all(text.needs_template for text in listings.training_texts)
+    if run.separators == "eos" and tokenizer.leading_ids and has_documents:
+        log.warning(
+            "This tokenizer starts every prompt with a token that training does not add. "
+            "`separators: bos_eos` trains on it too."
+        )
+    return tokenizer
+
+
+def _with_chat(tokenizer: Tokenizer, chat: Chat, is_kept: bool) -> tuple[Tokenizer, Chat]:
+    if not chat.template_file:
+        template = chat.template or usual_template(tokenizer)
+        return with_template(tokenizer, template), replace(chat, template=template)
+    # A run folder's own tokenizer has the template of a file that is gone since.
+    is_gone = is_kept and not Path(chat.template_file).exists()
+    return with_template(tokenizer, "own" if is_gone else chat.template_file), chat

@@ -1,0 +1,1 @@
+"""One file for each kind of data, with its `Listing` and its `SourceData`. `lehr.corpus.recognise` picks."""

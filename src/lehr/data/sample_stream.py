@@ -1,0 +1,82 @@
+"""A source of samples as the plan takes it. Its position is counted in the rows of a table.
+
+An epoch takes the same rows in a new order. Where a step is a number of samples, each has a row of the table
+to itself, and the step packs its own.
+"""
+
+from collections.abc import Sequence
+
+from lehr.config.plan import Plan
+from lehr.data.packing import pack_in_order
+from lehr.data.permutation import Permutation
+from lehr.data.samples import Piece, Samples
+from lehr.data.stream import StepRow
+
+
+def rows_per_epoch(rows: int, rows_per_step: int, is_only_source: bool) -> int:
+    """Alone in its phase, a source's epoch is whole steps, of which the last is short."""
+    return -(-rows // rows_per_step) * rows_per_step if is_only_source else rows
+
+
+class SampleStream:
+    def __init__(self, name: str, samples: Samples, plan: Plan) -> None:
+        self._name = name
+        self._samples = samples
+        self._phases = plan.phases_of(name)
+
+    def is_empty(self, start: int, seq_len: int) -> bool:
+        return not self._members(start, seq_len)
+
+    def row(self, start: int, seq_len: int) -> StepRow:
+        pieces = [Piece(sample) for sample in self._members(start, seq_len)]
+        return self._row(pieces, seq_len, width=seq_len, tokens=seq_len)
+
+    def needed_width(self, starts: Sequence[int], seq_len: int) -> int:
+        if not self._samples.packs:
+            return seq_len
+        return max(length for _, length in self._pieces(starts, seq_len))
+
+    def packed(self, starts: Sequence[int], seq_len: int, width: int) -> list[StepRow]:
+        pieces, lengths = zip(*self._pieces(starts, seq_len), strict=True)
+        room = [length if self._samples.packs else width for length in lengths]
+        return [
+            self._row([pieces[n] for n in row], seq_len, width, tokens=sum(lengths[n] for n in row))
+            for row in pack_in_order(room, width)
+        ]
+
+    def _row(self, pieces: list[Piece], seq_len: int, width: int, tokens: int) -> StepRow:
+        return StepRow(
+            self._name,
+            width,
+            tokens,
+            read=lambda: self._samples.gathered(pieces, seq_len, width),
+            origins=lambda: list(self._samples.origins([piece.sample for piece in pieces])),
+        )
+
+    def _pieces(self, starts: Sequence[int], seq_len: int) -> list[tuple[Piece, int]]:
+        """With their lengths."""
+        samples = (sample for start in starts for sample in self._members(start, seq_len))
+        return [piece for sample in samples for piece in self._samples.pieces(sample, seq_len)]
+
+    def _members(self, start: int, seq_len: int) -> list[int]:
+        """The samples of the row at `start`. Phases with the same table carry on each other's epoch."""
+        begun = [phase for phase in self._phases if phase.taken_before[self._name] <= start]
+        alone = begun[-1].by_sample
+        rows = self._samples.table(seq_len, alone).rows
+        epoch = 0
+        place = 0
+        for phase in begun:
+            if phase.seq_len != seq_len or phase.by_sample != alone:
+                continue
+            if place >= len(rows):  # an earlier phase has ended among the empty rows
+                epoch += 1
+                place = 0
+            end = min(start, phase.taken(phase.last_step)[self._name])
+            taken = (end - phase.taken_before[self._name]) // seq_len
+            length = rows_per_epoch(len(rows), phase.rows_per_step, len(phase.mix.names) == 1)
+            epochs, place = divmod(place + taken, length)
+            epoch += epochs
+        if place >= len(rows):
+            return []
+        seed = self._samples.seed
+        return rows[place if seed is None else Permutation(len(rows), seed, epoch)[place]]

@@ -1,0 +1,85 @@
+"""What a run folder has saved, and what of a run therefore can no longer change."""
+
+from dataclasses import dataclass
+
+from lehr.checkpoint.folder import RunFolder
+from lehr.checkpoint.record import Record
+from lehr.config import Plan, Run, run_to_mapping
+from lehr.config.schema import flattened
+from lehr.errors import Refusal
+
+
+class PastChanged(Refusal):
+    def __init__(self, key: str, change: str, step: int) -> None:
+        super().__init__(
+            f"{change}, but the run in this output folder has trained {step:,} steps the earlier way. "
+            "To carry on, undo the edit or run `lehr train` on the folder. "
+            "For a new run, set another `output`.",
+            key,
+        )
+        self.setting = key
+        self.change = change
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a run file is an edit of: the user's own earlier one, or the folder's run.yaml."""
+
+    written: Run
+    resolved: Run
+
+    @classmethod
+    def of(cls, asked: Run, record: Record) -> "Baseline":
+        own = cls(record.asked, record.request)
+        if not set(record.run.phase_names) <= set(asked.phase_names):
+            return own
+        return min(own, cls(record.run, record.run), key=lambda each: len(changes(each.written, asked)))
+
+
+@dataclass(frozen=True)
+class Past:
+    record: Record
+    baseline: Baseline
+    step: int  # up to which the run is fixed, because something was saved there
+    finished: bool
+
+    @classmethod
+    def of(cls, folder: RunFolder, asked: Run) -> "Past | None":
+        """None where nothing has been saved yet."""
+        if not folder.is_run:
+            return None
+        record = folder.record()
+        status = folder.status()
+        saved = folder.checkpoint_steps()
+        plan = Plan(record.run)
+        baseline = Baseline.of(asked, record)
+        has_ended = status.get("state") == "finished" and status["step"] == plan.steps
+        if has_ended and (folder.final.exists() or not saved):
+            return cls(record, baseline, plan.steps, finished=True)
+        saved += [phase.last_step for phase in plan.phases if (folder.phases / phase.name).exists()]
+        return cls(record, baseline, max(saved), finished=False) if saved else None
+
+    def step_to_resume(self, folder: RunFolder) -> int:
+        """If that is before `step`, the steps between are trained again as they were."""
+        step = folder.newest_whole_step()
+        if self.finished and not step:
+            raise Refusal(
+                f"{folder.path} has no checkpoint left to extend the run from. To train its model further, "
+                f"choose another `output` and set `model: {folder.final}`.",
+                "output",
+            )
+        return step
+
+
+def changes(old: Run, new: Run) -> dict[str, str]:
+    """By dotted key: "old → new"."""
+    before = dict(flattened(run_to_mapping(old)))
+    after = dict(flattened(run_to_mapping(new)))
+    found = {}
+    for key in before | after:
+        if before.get(key) == after.get(key) or key == "output":
+            continue
+        if key.endswith(".kind") and {before.get(key), after.get(key)} == {None, "text"}:
+            continue  # the kind of plain text may stay open
+        found[key] = f"{before.get(key, 'not set')} → {after.get(key, 'not set')}"
+    return found

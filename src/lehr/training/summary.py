@@ -1,0 +1,106 @@
+"""A job as plain values: what `lehr plan --json` prints, and what the tables for people are made from."""
+
+from dataclasses import asdict
+from typing import Any
+
+from lehr.config.model import Model
+from lehr.config.parameter_groups import FROZEN, parameter_groups
+from lehr.config.schema import to_plain
+from lehr.config.trainable import all_parameters, trainable
+from lehr.errors import Refusal
+from lehr.formats.hf_config import mismatch
+from lehr.planning import estimates, layouts
+from lehr.planning.describe import describe_layout
+from lehr.resolve.job import Job
+
+
+def summarise(job: Job) -> dict[str, Any]:
+    run = job.run
+    spec = job.spec
+    plan = job.plan
+    hardware = job.hardware
+    return {
+        "output": run.output,
+        "parameters": spec.parameter_count,
+        "trainable_parameters": sum(part.size for part in trainable(run, spec).values()),
+        "lora": to_plain(run.lora),
+        "chat": to_plain(run.chat),
+        "model": to_plain(Model.of(spec)),
+        "layers": spec.layer_kinds,
+        "not_in_transformers": mismatch(spec),
+        "base": run.model.base if run.model else None,
+        "tokenizer": to_plain(run.tokenizer) | {"size": job.corpus.vocabulary.size},
+        "optimizer": to_plain(run.optimizer),
+        "steps": plan.steps,
+        "tokens": plan.tokens(plan.steps),
+        "steps_done": job.steps_done,
+        "chosen": job.chosen,
+        "phases": [
+            {
+                "name": phase.name,
+                "steps": phase.steps,
+                "tokens": phase.steps * phase.tokens_per_step,
+                "seq_len": phase.seq_len,
+                "tokens_per_step": phase.tokens_per_step,
+                "samples_per_step": phase.samples_per_step,
+                "mix": phase.mix.shares,
+                "lr": to_plain(phase.schedule),
+                "reset_optimizer": phase.reset_optimizer,
+            }
+            for phase in plan.phases
+        ],
+        "sources": {name: _describe_source(job, name) for name in job.corpus.training},
+        "eval_sources": {name: data.describe() for name, data in job.corpus.evaluation.items()},
+        **describe_layout(run, spec, hardware),
+        "precision": run.precision,
+        "compile": run.compile,
+        "kernels": to_plain(run.kernels),
+        "micro_batch": to_plain(run.micro_batch),
+        "estimates": {
+            "memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware),
+            "disk_bytes": estimates.disk_bytes(run, spec, plan, hardware),
+            "seconds": round(
+                layouts.slowdown(run, spec, plan, hardware)
+                * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done)
+                + (plan.steps - job.steps_done) * estimates.muon_seconds(run, spec, hardware)
+            ),
+        },
+        "warnings": job.warnings,
+    }
+
+
+def _describe_source(job: Job, name: str) -> dict[str, Any]:
+    data = job.corpus.training[name]
+    taken = {
+        "planned_tokens": job.plan.taken(job.plan.steps)[name],
+        "taken_tokens": job.plan.taken(job.steps_done)[name],
+    }
+    return data.describe() | taken | data.describe_use(name, job.plan)
+
+
+def describe_parameters(job: Job) -> list[dict[str, Any]]:
+    table = parameter_groups(job.run, job.spec)
+    return [
+        {"parameter": name, "shape": list(part.shape), "role": part.role} | asdict(table.get(name, FROZEN))
+        for name, part in all_parameters(job.run, job.spec).items()
+    ]
+
+
+def describe_step(job: Job, step: int) -> dict[str, Any]:
+    plan = job.plan
+    if step > plan.steps:
+        raise Refusal(f"There is no step {step:,}. The run has steps 1 to {plan.steps:,}.")
+    batches = job.batches()
+    batch = batches.fetch(step)
+    rows = [
+        {
+            "source": row.source,
+            "has_samples": job.corpus.training[row.source].sample_sizes is not None,
+            "origins": [str(origin) for origin in row.origins()],
+            "input_ids": input_ids.tolist(),
+            "labels": labels.tolist(),
+        }
+        for row, input_ids, labels in zip(batches.rows(step), batch.input_ids, batch.labels, strict=True)
+    ]
+    counts = {"input_tokens": batches.tokens(step), "target_tokens": batch.supervised}
+    return {"step": step, "phase": plan.phase(step).name, "lr": plan.rate(step), **counts, "rows": rows}
