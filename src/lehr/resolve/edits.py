@@ -1,0 +1,3 @@
+"""Where a test still looks for `PastChanged`."""
+
+from lehr.history.past import PastChanged as PastChanged
