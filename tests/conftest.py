@@ -9,12 +9,14 @@ import torch
 
 from lehr import hardware
 from tests.support import forks
+from tests.support.files import stop_waiting_for_the_disk
 from tests.support.workspace import Workspace
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # for child processes: bits depend on the thread count
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers costs more than tiny graphs do
+stop_waiting_for_the_disk()
 
 
 def pytest_collection_finish():

@@ -35,6 +35,7 @@ class Workspace:
             "tokens_per_step": 128,
             "phases": [{"name": "main", "steps": 8, "seq_len": 32}],
             "eval": {"tokens": 256, "holdout": "5%"},
+            "report": {"sample_tokens": 4},  # the usual 32 cost as much as the eight steps
         }
         settings = {key: value for key, value in (usual | settings).items() if value is not None}
         (self.path / "run.yaml").write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
