@@ -33,6 +33,7 @@ def demo_run(output: str, *overrides: str) -> Run:
 def samples(output: Path) -> Iterator[tuple[str, str]]:
     """Prompts with their continuations."""
     saved = SavedModel.open(str(output))
-    model, tokenizer = saved.load("cpu"), saved.tokenizer()
+    model = saved.load("cpu")
+    tokenizer = saved.tokenizer()
     for seed, prompt in enumerate(PROMPTS):
         yield prompt, "".join(generate(model, tokenizer, prompt, Sampling(64, 0.7, top_k=40, seed=seed)))

@@ -55,9 +55,9 @@ def test_a_permutation_is_a_seeded_bijection():
 
 def test_each_pass_has_every_token_once_in_a_fresh_order(numbered):
     numbered({"a": [99, 199, 19]}, phases=[{"epochs": 3, "seq_len": 8}], tokens_per_step=32)
-    passes = [rows()[start : start + 40] for start in (0, 40, 80)]
-    assert all(sorted(words(one)) == list(range(317)) for one in passes)
-    assert passes[0] != passes[1] != passes[2] != passes[0]
+    epochs = [rows()[start : start + 40] for start in (0, 40, 80)]
+    assert all(sorted(words(one)) == list(range(317)) for one in epochs)
+    assert epochs[0] != epochs[1] != epochs[2] != epochs[0]
     assert rows("seed=1") != rows() == rows("micro_batch=1")
     assert words(rows("sources.a.shuffle=false")) == list(range(317)) * 3
 

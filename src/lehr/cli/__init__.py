@@ -27,12 +27,14 @@ class _Notices(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, is_notice = record.getMessage(), record.levelno >= logging.WARNING
+        message = record.getMessage()
+        is_notice = record.levelno >= logging.WARNING
         if message in self._shown:  # a command may read its input twice
             return
-        self._shown |= {message} if is_notice else set()
+        if is_notice:
+            self._shown.add(message)
         with suppress(OSError):
-            print("Note: " * is_notice + printable(message), file=sys.stderr, flush=True)
+            print(printable(f"Note: {message}" if is_notice else message), file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = parse(argv)
     arguments.words = list(sys.argv[1:] if argv is None else argv)
-    log, notices = logging.getLogger("lehr"), _Notices()
+    log = logging.getLogger("lehr")
+    notices = _Notices()
     log.setLevel(logging.INFO)
     log.addHandler(notices)
     try:
@@ -66,7 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: Namespace) -> int:
     from lehr.cli import commands
 
-    heard, numbers = list[int](), stop_signals()
+    heard = list[int]()
+    numbers = stop_signals()
     team = _join(heard) if arguments.command in ("train", "anneal") else Team()
     with handling_signals(signal.default_int_handler, numbers), team.reporting():
         if heard:
@@ -90,6 +94,7 @@ def _join(heard: list[int]) -> Team:
     with handling_signals(hear):
         team = join_team()
         team.watch()
-    for number in stop_signals() if team.size > 1 else ():
-        signal.signal(number, signal.SIG_IGN)  # after the command, one would only spoil the exit status
+    if team.size > 1:  # after the command, a signal would only spoil the exit status
+        for number in stop_signals():
+            signal.signal(number, signal.SIG_IGN)
     return team

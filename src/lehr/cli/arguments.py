@@ -49,7 +49,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ]
         if "tokenizer" in arguments and len(run_files) == 1 < len(arguments.data) and not names_file:
             arguments.data.remove(run_files[0])
-            words, names_file = run_files + words, True
+            words = run_files + words
+            names_file = True
         arguments.file, arguments.overrides = (words[0], words[1:]) if names_file else (None, words)
         if named := getattr(arguments, "config_file", None):
             if arguments.file:
@@ -71,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"lehr {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    count, processes = typed(whole_number(1)), typed(whole_number(1, MAX_LOCAL_PROCESSES))
+    count = typed(whole_number(1))
+    processes = typed(whole_number(1, MAX_LOCAL_PROCESSES))
 
     def command(name: str, purpose: str) -> Callable[..., Any]:
         subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)

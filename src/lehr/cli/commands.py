@@ -99,8 +99,9 @@ def plan(arguments: Namespace) -> Result:
         print_table(header[:columns], cells, left=(0, 1, 2, 3, 6))
     if arguments.rates:
         result["lr"] = [job.plan.rate(step) for step in range(1, job.plan.steps + 1)]
-        for step, rate in enumerate([] if arguments.json else result["lr"], 1):
-            print(f"step {step}  lr {rate:.6g}")
+        if not arguments.json:
+            for step, rate in enumerate(result["lr"], 1):
+                print(f"step {step}  lr {rate:.6g}")
     for warning in job.warnings:
         log.warning(warning)
     return result
@@ -212,7 +213,9 @@ def generate(arguments: Namespace) -> Result:
     from lehr.cli.talking import converse, decoded, show
     from lehr.hardware import detect
 
-    saved, device, prompt = _saved(arguments), detect(arguments.device).device, decoded(arguments.prompt)
+    saved = _saved(arguments)
+    device = detect(arguments.device).device
+    prompt = decoded(arguments.prompt)
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     sampling = generation.Sampling(
         arguments.max_tokens, arguments.temperature, arguments.top_k, arguments.top_p, seed
@@ -317,7 +320,8 @@ def _train(
     from lehr.training.profile import Profile
 
     callbacks: list[Callback] = [Display(), RowDisplay(show_rows)] if show_rows else [Display()]
-    if profile := Profile(stop_after) if profiles else None:
+    profile = Profile(stop_after) if profiles else None
+    if profile:
         callbacks.append(profile)
     outcome = Trainer(run, callbacks, started=launch_time(), team=join_team()).train(stop_after)
     result = asdict(outcome) | {"output": str(outcome.output)}

@@ -15,7 +15,8 @@ def add_hermes(commands: Any) -> None:
     parser = hermes.add_subparsers(dest="subcommand", metavar="train", required=True).add_parser(
         "train", help=PURPOSE, description=PURPOSE, epilog=OVERRIDES, allow_abbrev=False
     )
-    count, natural = typed(whole_number(1)), typed(whole_number(0))
+    count = typed(whole_number(1))
+    natural = typed(whole_number(0))
     positive = typed(number("a number above 0", lambda value: value > 0))
     amount = typed(number("a number of 0 or more", lambda value: value >= 0))
     start = parser.add_mutually_exclusive_group()

@@ -75,7 +75,7 @@ def _run_in_processes(count: int, words: list[str], output: Path) -> int:
     for rank, status in statuses.items():
         if status < 0 and not (told and status == -signal.SIGTERM):  # with which the launcher ends the rest
             _mark_failed(output)
-            hint = ", which often means that memory ran out" * (status == -signal.SIGKILL)
+            hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
             raise Failure(
                 f"Process {rank} was killed by {signal.Signals(-status).name}{hint}. "
                 "Run the same command again to carry on from the last checkpoint."
@@ -119,7 +119,9 @@ def _passing_signals(pids: dict[int, int], passed_on: set[int]) -> Iterator[None
     """The processes are in sessions of their own, which the terminal's keys do not reach."""
 
     def send(number: int, *ranks: int) -> None:
-        for rank in ranks if os.name == "posix" else ():  # a Windows console tells all its processes
+        if os.name != "posix":  # a Windows console tells all its processes
+            return
+        for rank in ranks:
             with suppress(ProcessLookupError):
                 os.kill(pids[rank], number)
 

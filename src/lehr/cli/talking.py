@@ -23,7 +23,8 @@ def show(pieces: Iterable[str]) -> str:
 
 def converse(conversation: Conversation) -> str:
     """Answers each line of standard input, and returns the last answer."""
-    is_typed, answer = sys.stdin.isatty(), ""
+    is_typed = sys.stdin.isatty()
+    answer = ""
     if is_typed:
         print("Type a message and press Enter. Ctrl-C ends the chat.")
     try:
@@ -31,5 +32,6 @@ def converse(conversation: Conversation) -> str:
             if line := decoded(input("\n> " if is_typed else "")).strip():
                 answer = show(conversation.answer(line))
     except (EOFError, KeyboardInterrupt):
-        print("\n" * is_typed, end="")
+        if is_typed:
+            print()
     return answer

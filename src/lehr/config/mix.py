@@ -32,6 +32,7 @@ class Mix:
         if high - low == 1:
             return [rows]
         middle = (low + high) // 2
-        left, both = self._edges[middle] - self._edges[low], self._edges[high] - self._edges[low]
+        left = self._edges[middle] - self._edges[low]
+        both = self._edges[high] - self._edges[low]
         taken = (2 * rows * left + both) // (2 * both)
         return self._split(taken, low, middle) + self._split(rows - taken, middle, high)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lehr.config import Run
-from lehr.config.refusals import about
+from lehr.config.schema import locate
 from lehr.config.sources import Source
 from lehr.data.memory import GivenRecords
 from lehr.errors import Refusal, suggest
@@ -28,8 +28,8 @@ def shape_of(key: str, source: Source, given: Any) -> Literal["ids", "rows", "re
     if isinstance(first, int | np.integer) or getattr(first, "ndim", None) == 0:
         return "ids"
     if isinstance(first, Mapping):
-        names_its_text = source.python and source.kind in ("text", "samples")
-        has_ids = not {"input_ids", "labels"}.isdisjoint(first) and not names_its_text
+        names_its_fields = source.kind in ("text", "samples") or source.fields or source.field != "text"
+        has_ids = "input_ids" in first and not (source.python and names_its_fields)
         return "rows" if has_ids else "records"
     is_chat = isinstance(first, list | tuple) and any(isinstance(item, Mapping) for item in first)
     return "records" if is_chat else "rows"
@@ -47,37 +47,35 @@ def with_own_sources(run: Run, given: Mapping[str, Any]) -> Run:
     """Each takes the place of the run's source of that name, in its order."""
     sources = dict(run.sources)
     held_out = dict(run.eval.sources)
+    has_records = False
     for name, items in given.items():
-        if name in sources:
-            sources[name] = _replaced(f"sources.{name}", sources[name], items)
-        elif name in held_out:
-            held_out[name] = _replaced(f"eval.sources.{name}", held_out[name], items)
-        else:
+        section = sources if name in sources else held_out
+        if name not in section:
             known = suggest(name, [*sources, *held_out])
             raise Refusal(
                 f"The run has no source `{name}`. {known} Or add `{name}: {{python: true}}` to `sources`."
             )
-    if not given:
-        return run
-    has_records = any(
-        shape_of(f"sources.{name}", sources.get(name) or held_out[name], items) == "records"
-        for name, items in given.items()
-    )
+        key = f"sources.{name}" if section is sources else f"eval.sources.{name}"
+        try:
+            are_records = shape_of(key, section[name], items) == "records"
+        except Refusal as refusal:
+            raise locate(Refusal(str(refusal), key), run.document) from None
+        section[name] = _from_python(section[name], are_records)
+        has_records = has_records or are_records
     has_files = any(source.path or source.hub or source.dataset for source in sources.values())
-    chat = run.chat if has_records or has_files else None  # else it was for the samples that are gone
-    return replace(run, sources=sources, eval=replace(run.eval, sources=held_out), chat=chat)
+    if given and not (has_records or has_files):
+        run = replace(run, chat=None)  # it was for the samples that are gone
+    return replace(run, sources=sources, eval=replace(run.eval, sources=held_out))
 
 
-def _replaced(key: str, source: Source, given: Any) -> Source:
-    with about(key):
-        has_records = shape_of(key, source, given) == "records"
+def _from_python(source: Source, are_records: bool) -> Source:
     if source.python and not source.has_tokens:
         return source
-    kept: tuple[str, ...]
-    if not has_records:
-        kept = (*_ORDER_KEYS, *_ID_KEYS)
-    else:
-        kept = _ORDER_KEYS if source.has_tokens else (*_ORDER_KEYS, *_RECORD_KEYS)
+    kept = list(_ORDER_KEYS)
+    if not are_records:
+        kept += _ID_KEYS
+    elif not source.has_tokens:
+        kept += _RECORD_KEYS
     seed = source.seed if source.shuffle else None
     return Source(python=True, seed=seed, **{name: getattr(source, name) for name in kept})
 

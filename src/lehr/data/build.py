@@ -124,7 +124,8 @@ def _batches(
                         batch.reached = replace(reached) if last else None
                         yield batch
                         batch = _Batch()
-        reached.files_done, reached.records_done = number + 1, 0
+        reached.files_done = number + 1
+        reached.records_done = 0
     batch.reached = replace(reached, complete=True)
     yield batch
 
@@ -134,12 +135,18 @@ class _Writer:
         self, folder: Path, start: Manifest, files: Sequence[BinaryIO], bos: list[int], eos: list[int]
     ) -> None:
         self.committed = start
-        self._folder, self._files, self._bos, self._eos = folder, files, bos, eos
-        self._tokens, self._documents, self._largest_id = start.tokens, start.documents, start.largest_id
+        self._folder = folder
+        self._files = files
+        self._bos = bos
+        self._eos = eos
+        self._tokens = start.tokens
+        self._documents = start.documents
+        self._largest_id = start.largest_id
         self._committed_at = self._reported_at = time.monotonic()
 
     def append(self, batch: _Batch, encoded: Future[Encoded]) -> None:
-        ids, entries = array("I"), []
+        ids = array("I")
+        entries = []
         for (piece, answers), (opens, entry) in zip(encoded.result(), batch.marks, strict=True):
             ids.fromlist(self._bos + piece if opens and self._bos else piece)
             if answers is not None:
@@ -150,7 +157,8 @@ class _Writer:
         values = np.frombuffer(ids, np.uintc)
         self._files[0].write(values.astype(self.committed.dtype).tobytes())
         self._files[1].write(np.array(entries, DOCUMENT).tobytes())
-        self._tokens, self._documents = self._tokens + len(ids), self._documents + len(entries)
+        self._tokens = self._tokens + len(ids)
+        self._documents = self._documents + len(entries)
         self._largest_id = int(values.max(initial=self._largest_id))
 
         now = time.monotonic()

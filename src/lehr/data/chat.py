@@ -60,7 +60,7 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
     elif name in TEMPLATES:
         tokenizer = tokenizer.with_tokens({"roles": ROLE_TOKENS, "chatml": CHATML_TOKENS}.get(name, ()))
         has_start = bool(tokenizer.leading_ids) and "bos_token" in tokenizer.settings and name != "apart"
-        text = _START * has_start + TEMPLATES[name]
+        text = _START + TEMPLATES[name] if has_start else TEMPLATES[name]
     else:
         text = read_text(Path(name), limit_mb=16)
     stop = tokenizer.backend.token_to_id(Template(text, tokenizer).terminator)
@@ -98,7 +98,8 @@ class ChatEncoder:
         """Each text's ids, and for each id whether any of its characters is in an answer."""
         if self.template.text.endswith(TEMPLATES["bare"]):
             return [self._encode_apart(text, answers) for text, answers in samples]
-        encodings, results = self._plain.encode_all([text for text, _ in samples], offsets=True), []
+        encodings = self._plain.encode_all([text for text, _ in samples], offsets=True)
+        results = []
         for encoding, (_, answers) in zip(encodings, samples, strict=True):
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             mask = np.zeros(len(starts), bool)

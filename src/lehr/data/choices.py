@@ -131,8 +131,10 @@ def _arc(question: str, choices: Any, key: Any) -> Wording:
 
 
 def _plain(context: str, choices: Any, answer: Any) -> Wording:
-    is_cell, choices = isinstance(choices, str), _parsed(choices)
-    numbers, letters = _numbers(choices), list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    is_cell = isinstance(choices, str)
+    choices = _parsed(choices)
+    numbers = _numbers(choices)
+    letters = list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
     if isinstance(answer, str) and answer in choices:
         if is_cell and answer in numbers and choices.index(answer) != int(answer):
             raise _Ambiguous(

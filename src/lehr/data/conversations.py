@@ -63,7 +63,10 @@ class SampleForm:
             return BadRecord(line, self.missing(fields))
         values = {name: _cleaned(fields[theirs]) for name, theirs in found.items()}
         try:
-            messages, tools = _messages(values), values.get("tools") and _list(values["tools"], "tools")
+            messages = _messages(values)
+            tools = values.get("tools")
+            if tools:
+                tools = _list(tools, "tools")
             text = json.dumps([messages, tools], ensure_ascii=False, sort_keys=True, default=str)
         except (_Unreadable, RecursionError) as fault:
             return BadRecord(line, str(fault), has_fields=True)
@@ -71,7 +74,8 @@ class SampleForm:
             return BadRecord(line, f"is longer than a sample's limit of {MAX_SAMPLE_CHARS:,} characters.")
         if problem := unencodable(text, self.source):
             return BadRecord(line, problem, has_fields=True)
-        texts, encoded = [message["content"] + "\n" for message in messages], text.encode()
+        texts = [message["content"] + "\n" for message in messages]
+        encoded = text.encode()
         return Conversation(line, texts, len(encoded), bucket_for(fields, encoded), messages, tools or None)
 
     def _found(self, names: list[str]) -> dict[str, str]:

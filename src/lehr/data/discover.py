@@ -52,7 +52,8 @@ def discover(source: Source) -> tuple[list[DataFile], list[Path]]:
         for match in matches(pattern):
             if str(match) != pattern and any(map(_is_lehrs_own, _folders_matched(match, pattern))):
                 continue
-            for path in _walk(match, passed_over) if match.is_dir() else [match]:
+            paths = _walk(match, passed_over) if match.is_dir() else [match]
+            for path in paths:
                 wanted = source.format or format_of(path) or (names_its_files and path == match)
                 (found if wanted else passed_over).append(path)
         if not found:

@@ -48,11 +48,11 @@ def list_segments(source: Source, seed: int, cache: Cache, patient: bool) -> tup
         Input(f"{source.hub}/{name}", size, oid, partial(_downloaded, source, commit, name, size, oid, cache))
         for name, size, oid in files
     ]
-    order = Permutation(len(inputs), seed)
+    if source.shuffle and not source.first:
+        order = Permutation(len(inputs), seed)
+        inputs = [inputs[order[n]] for n in range(len(inputs))]
     groups: list[list[Input]] = [[]]
-    for file in (
-        (inputs[order[n]] for n in range(len(inputs))) if source.shuffle and not source.first else inputs
-    ):
+    for file in inputs:
         if len(groups[-1]) == SEGMENT_FILES or sum(held.size for held in groups[-1]) >= SEGMENT_BYTES:
             groups.append([])
         groups[-1].append(file)
@@ -65,8 +65,8 @@ def _listing(source: Source, cache: Cache, patient: bool) -> tuple[str, list[tup
 
     if known := cache.note("listings", key(source.revision)):
         return json.loads(known)
-    assert source.hub
-    api, repository = HfApi(), source.hub
+    api = HfApi()
+    repository = str(source.hub)
     ask = partial(_retrying, source, patient=patient)
     info = ask(lambda: api.dataset_info(repository, revision=source.revision, timeout=10))
 
@@ -88,14 +88,15 @@ def _listing(source: Source, cache: Cache, patient: bool) -> tuple[str, list[tup
 def _downloaded(
     source: Source, commit: str, name: str, size: int, oid: str, cache: Cache
 ) -> Iterator[DataFile]:
-    assert source.hub
-    url, label = hf_hub_url(source.hub, name, repo_type="dataset", revision=commit), f"{source.hub}/{name}"
+    url = hf_hub_url(str(source.hub), name, repo_type="dataset", revision=commit)
+    label = f"{source.hub}/{name}"
 
     def download_the_rest(path: Path) -> None:
         if constants.HF_HUB_OFFLINE:
             raise OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
         with path.open("ab", buffering=0) as file:
-            headers, shown = build_hf_headers(), PurePosixPath(name).name
+            headers = build_hf_headers()
+            shown = PurePosixPath(name).name
             http_get(url, file, resume_size=file.tell(), headers=headers, displayed_filename=shown)
 
     with cache.writing("downloads", key_of(oid)) as path:

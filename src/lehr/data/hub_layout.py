@@ -35,10 +35,12 @@ def select_files(
     source: Source, configs: list[dict[str, Any]], tree: Callable[[str], Mapping[str, File]]
 ) -> list[File]:
     """`configs` is that of the data set's card, and `tree` lists all files under a folder by path."""
-    split, config = source.split or "train", _config(source, configs)
+    split = source.split or "train"
+    config = _config(source, configs)
     base = PurePosixPath(config.get("data_dir") or "")
     files: dict[str, File] = {}
-    for pattern in _patterns(config["data_files"], split) if config.get("data_files") else ["**"]:
+    patterns = _patterns(config["data_files"], split) if config.get("data_files") else ["**"]
+    for pattern in patterns:
         parts = (base / pattern).parts
         # Only the folder that the pattern names is listed: a repository may have 100,000 files.
         folder = "/".join(takewhile(lambda part: not re.search(r"[*?\[]", part), parts[:-1]))

@@ -62,7 +62,8 @@ def array_records(
     more = scanner.peek() != "]"
     while more:
         scanner.peek()
-        line, value = scanner.line, scanner.value()
+        line = scanner.line
+        value = scanner.value()
         yield form.record({source.field: value} if isinstance(value, str) else value, line)
         if more := scanner.peek() != "]":
             scanner.expect(",")
@@ -75,8 +76,11 @@ class _Scanner:
 
     def __init__(self, text: IO[str], label: str, source: Source) -> None:
         self.line = 1
-        self._text, self._label, self._source = text, label, source
-        self._window, self._at = "", 0
+        self._text = text
+        self._label = label
+        self._source = source
+        self._window = ""
+        self._at = 0
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -122,7 +126,8 @@ class _Scanner:
         if pending >= MAX_RECORD_CHARS:
             raise _too_long(self._label, self.line)
         if more := self._text.read(max(READ_CHARS, pending)):
-            self._window, self._at = self._window[self._at :] + more, 0
+            self._window = self._window[self._at :] + more
+            self._at = 0
         return bool(more)
 
 

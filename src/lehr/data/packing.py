@@ -20,10 +20,13 @@ def kept_tokens(answers: np.ndarray, length: int) -> np.ndarray:
     """
     end = int(np.flatnonzero(answers)[-1]) + 1 if answers.any() else len(answers)
     edges = np.flatnonzero(np.diff(answers[:end], prepend=True, append=True))
-    starts, ends = edges[::2], edges[1::2]
-    room, floor = length - int(answers.sum()), max(1, length // PROMPT_FLOOR)
+    starts = edges[::2]
+    ends = edges[1::2]
+    room = length - int(answers.sum())
+    floor = max(1, length // PROMPT_FLOOR)
     fitting = bisect_right(range(length + 1), room, key=lambda cap: np.minimum(ends - starts, cap).sum()) - 1
-    cap, keep = max(floor, fitting), np.arange(len(answers)) < end
+    cap = max(floor, fitting)
+    keep = np.arange(len(answers)) < end
     for start, stop in zip(starts, ends, strict=True):
         if stop - start > cap:
             keep[start + cap // 2 : stop - (cap - cap // 2)] = False
@@ -37,7 +40,8 @@ def kept_in_proportion(answers: np.ndarray, length: int) -> np.ndarray:
     """
     if not len(places := np.flatnonzero(answers)):
         return np.arange(length)
-    prompt, answer = int(places[0]), int(places[-1] - places[0])
+    prompt = int(places[0])
+    answer = int(places[-1] - places[0])
     allowed = length - prompt if 2 * prompt < length else int(length * (answer / (prompt + answer)))
     kept = answer if 2 * answer < length else min(answer, allowed)
     return np.r_[: min(prompt, length - kept), prompt : prompt + kept + (kept == answer)]
@@ -63,9 +67,12 @@ def pack_best_fit(lengths: list[int], length: int, order: list[int]) -> list[lis
     waiting: dict[int, list[int]] = defaultdict(list)  # by length, the next in order last
     for sample in reversed(order):
         waiting[lengths[sample]].append(sample)
-    sizes, taken, place = sorted(waiting), [False] * len(lengths), 0
+    sizes = sorted(waiting)
+    taken = [False] * len(lengths)
+    place = 0
     rows: list[list[int]] = []
-    room, endgame = 0, ENDGAME_SAMPLES * sum(lengths) // max(1, len(lengths))
+    room = 0
+    endgame = ENDGAME_SAMPLES * sum(lengths) // max(1, len(lengths))
     while sizes:
         if room < sizes[0]:
             rows.append([])
@@ -78,7 +85,8 @@ def pack_best_fit(lengths: list[int], length: int, order: list[int]) -> list[lis
         elif size > room or room - size < max(endgame, sizes[0]):
             size = _best_fit(sizes, room, size)
         rows[-1].append(sample := waiting[size].pop())
-        taken[sample], room = True, room - size
+        taken[sample] = True
+        room = room - size
         if not waiting[size]:
             sizes.remove(size)
     return rows

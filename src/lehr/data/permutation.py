@@ -16,13 +16,16 @@ class Permutation:
     def __getitem__(self, index: int) -> int:
         if not 0 <= index < self.size:
             raise IndexError(index)
-        bits, mask = self._half_bits, (1 << self._half_bits) - 1
+        bits = self._half_bits
+        mask = (1 << self._half_bits) - 1
         while True:
-            left, right = index >> bits, index & mask
+            left = index >> bits
+            right = index & mask
             for key in self._keys:
                 mixed = (right + key) * 0x9E3779B97F4A7C15 & _MASK
                 mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 & _MASK
-                left, right = right, left ^ mixed >> 64 - bits
+                left ^= mixed >> 64 - bits
+                left, right = right, left
             index = left << bits | right
             if index < self.size:
                 return index

@@ -19,7 +19,8 @@ _CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\w(?=[^\w\s'|>])",
 
 def pieces(blocks: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
     """(context, piece, whether it is the last). Even an empty document has one piece."""
-    context, pending = "", ""
+    context = ""
+    pending = ""
     for block in blocks:
         pending += block
         start = 0
@@ -29,7 +30,8 @@ def pieces(blocks: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
             end = next((match.end() for match in matches if match), limit)
             piece = pending[start:end]
             yield context, piece, False
-            context, start = piece[-CONTEXT_CHARS:], end
+            context = piece[-CONTEXT_CHARS:]
+            start = end
         pending = pending[start:]
     yield context, pending, True
 
@@ -39,5 +41,6 @@ def encode_pieces(tokenizer: Tokenizer, batch: list[tuple[str, str]]) -> Iterato
     texts = [context + piece for context, piece in batch]
     encodings = tokenizer.encode_all(texts)
     for (context, piece), encoding in zip(batch, encodings, strict=True):
-        ids, known = encoding.ids, tokenizer.encode(context) if context else []
+        ids = encoding.ids
+        known = tokenizer.encode(context) if context else []
         yield ids[len(known) :] if ids[: len(known)] == known else tokenizer.encode(piece)

@@ -103,7 +103,8 @@ def _text_blocks(file: DataFile, source: Source) -> Iterator[str]:
 
 
 def _stripped(blocks: Iterator[str]) -> Iterator[str]:
-    held, begun = "", False
+    held = ""
+    begun = False
     for block in blocks:
         text = held + block if begun else block.lstrip()
         if body := text.rstrip():
@@ -115,7 +116,9 @@ def _stripped(blocks: Iterator[str]) -> Iterator[str]:
 def _read_text(file: DataFile, form: Form) -> Records:
     """The file is one document. It is checked whole first, so that a bad one is never half stored."""
     source = form.source
-    identity, size, line = new_hash(), 0, 1
+    identity = new_hash()
+    size = 0
+    line = 1
     for block in _text_blocks(file, source):
         try:
             encoded = block.encode()
@@ -126,7 +129,8 @@ def _read_text(file: DataFile, form: Form) -> Records:
             yield BadRecord(line + block.count("\n", 0, fault), undecodable(source))
             return
         identity.update(encoded)
-        size, line = size + len(encoded), line + block.count("\n")
+        size = size + len(encoded)
+        line = line + block.count("\n")
     if source.strip and not size:
         yield BadRecord(1, "has no text.")
     else:
@@ -167,7 +171,8 @@ def _read_csv(file: DataFile, form: Form) -> Records:
                 return
             except csv.Error as error:
                 problem = f'is not valid CSV ({error}). Inside quotes, write " as "".'
-                problem += " If quotes are plain text in this file, set `format: tsv`." * (delimiter == "\t")
+                if delimiter == "\t":
+                    problem += " If quotes are plain text in this file, set `format: tsv`."
                 if rows.line_num > line:  # it has swallowed other rows, which could not be counted
                     raise Refusal(
                         f"{file.label}:{line}: a quote opens here, and the record {problem}"
@@ -228,7 +233,8 @@ def _columns(schema: pa.Schema, file: DataFile, form: Form) -> list[str]:
 
 
 def _table_records(batches: Iterator[pa.RecordBatch], form: Form) -> Records:
-    row, is_text = 0, isinstance(form, TextForm)
+    row = 0
+    is_text = isinstance(form, TextForm)
     for batch in batches:
         if is_text and batch.schema.types[0] in (pa.string(), pa.large_string()):
             # As bytes, so that one undecodable value is one bad record.

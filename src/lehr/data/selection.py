@@ -36,7 +36,9 @@ class Selection:
 
     def read(self, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Token ids, and for each whether it opens a document. Past the end it wraps to the start."""
-        ids, opens, filled = np.empty(count, np.int64), np.empty(count, bool), 0
+        ids = np.empty(count, np.int64)
+        opens = np.empty(count, bool)
+        filled = 0
         for low, high, opens_range in self._stretches(start, count):
             span = slice(filled, filled + high - low)
             ids[span], opens[span] = self._read(low, high)
@@ -53,14 +55,16 @@ class Selection:
             yield from self._origins(low, high)
 
     def _select(self, edges: np.ndarray) -> None:
-        starts, lengths = edges[::2], edges[1::2] - edges[::2]
+        starts = edges[::2]
+        lengths = edges[1::2] - edges[::2]
         self._starts = starts[lengths > 0]
         self._offsets = np.concatenate([[0], lengths[lengths > 0].cumsum()])
         self.tokens = int(self._offsets[-1])
 
     def _read(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         tokens, documents = mapped(self.store)
-        ends, opens = documents["end"], np.zeros(high - low, bool)
+        ends = documents["end"]
+        opens = np.zeros(high - low, bool)
         opens[ends[bisect_right(ends, low - 1) : bisect_right(ends, high - 1)] - low] = True
         return tokens[low:high], opens
 
@@ -78,7 +82,8 @@ class Selection:
             length = min(count, int(self._offsets[index + 1]) - start)
             low = int(self._starts[index]) + skipped
             yield low, low + length, skipped == 0
-            start, count = start + length, count - length
+            start = start + length
+            count = count - length
 
 
 @dataclass(frozen=True)

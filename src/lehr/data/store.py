@@ -65,7 +65,9 @@ class Manifest:
 
 class Store:
     def __init__(self, folder: Path, manifest: Manifest, file_labels: list[str]) -> None:
-        self.folder, self.manifest, self.file_labels = folder, manifest, file_labels
+        self.folder = folder
+        self.manifest = manifest
+        self.file_labels = file_labels
 
     def map(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and documents. Each map holds a file open for as long as it lives."""

@@ -75,7 +75,8 @@ class Template:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise, strftime_now=TODAY.strftime)
-        self.text, self.tokens = text, tokenizer.named_tokens
+        self.text = text
+        self.tokens = tokenizer.named_tokens
         try:
             self._template = environment.from_string(text)
             self.terminator = self._find_terminator(tokenizer)
@@ -144,7 +145,8 @@ class Template:
         text = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}])
         if MARK not in text:
             raise TemplateError("it leaves the answer out")
-        after, special = text.rpartition(MARK)[2], {*tokenizer.added_tokens, *self.tokens.values()}
+        after = text.rpartition(MARK)[2]
+        special = {*tokenizer.added_tokens, *self.tokens.values()}
         if not (found := [token for token in special if token.strip() and token in after]):
             raise TemplateError("no special token follows an answer, so a model could not learn to stop")
         return min(found, key=lambda token: (after.index(token), -len(token)))

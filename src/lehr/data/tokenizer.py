@@ -153,7 +153,8 @@ class Tokenizer:
             raise Refusal("the tokenizer has no start token. Name one with `tokenizer.bos`.", "separators")
         if self.leading_ids == [bos_id]:
             return self
-        bos, copy = self.settings["bos_token"], tokenizers.Tokenizer.from_str(self.definition)
+        bos = self.settings["bos_token"]
+        copy = tokenizers.Tokenizer.from_str(self.definition)
         copy.post_processor = processors.TemplateProcessing(
             single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, bos_id)]
         )

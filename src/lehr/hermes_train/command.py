@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 
 def train(flags: Flags, *overrides: str, stop_after: int | None = None) -> Outcome:
     """All input is checked before anything in the output folder is moved."""
-    output, tokenizer = Output(Path(flags.folder)), Tokenizer.load(Path(flags.tokenizer))
+    output = Output(Path(flags.folder))
+    tokenizer = Tokenizer.load(Path(flags.tokenizer))
     output.run.check_idle()
     adopts = flags.resume and output.is_to_be_adopted()
     weights = _weights(flags, output)
@@ -123,8 +124,8 @@ def _count_samples(flags: Flags, tokenizer: Tokenizer, overrides: tuple[str, ...
 
 def _from_start(run: Run, output: Output) -> Run:
     """A run keeps the name of its starting weights, also when its folder has been moved since."""
-    assert run.model
+    model = run.model or Model()
     base = str(output.start.absolute()) if output.start.exists() else None
     if output.run.is_run and output.run.checkpoint_steps():
-        base = (output.run.record().run.model or run.model).base
-    return replace(run, model=replace(run.model, base=base))
+        base = (output.run.record().run.model or model).base
+    return replace(run, model=replace(model, base=base))

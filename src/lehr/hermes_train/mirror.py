@@ -19,11 +19,15 @@ from lehr.training import Callback, Outcome, Trainer
 
 class Mirror(Callback):
     def __init__(self, flags: Flags, output: Output, definition: Node, samples: dict[str, int]) -> None:
-        self._flags, self._output, self._definition, self._samples = flags, output, definition, samples
+        self._flags = flags
+        self._output = output
+        self._definition = definition
+        self._samples = samples
         self._is_latest = flags.release == LATEST
 
     def on_setup(self, trainer: Trainer) -> None:
-        job, flags = trainer.job, self._flags
+        job = trainer.job
+        flags = self._flags
         write_json(self._output.config, self._definition)
         keep_until(self._output.metrics, job.step or self._output.start_step)
         self._publish(job, job.step)  # a kill may have come between a checkpoint and its weights
@@ -40,7 +44,8 @@ class Mirror(Callback):
     def on_step(self, trainer: Trainer, metrics: Metrics) -> None:
         if "skipped" in metrics:
             return
-        step, rate = metrics["step"], metrics["lr"]
+        step = metrics["step"]
+        rate = metrics["lr"]
         stage, epoch, _ = position(self._flags, trainer.run, trainer.plan, step).values()
         line = {key: metrics[key] for key in ("loss", "lr", "step", "tokens")} | {"epoch": epoch + 1}
         mantissa, exponent = f"{rate:.3e}".split("e")
@@ -55,7 +60,8 @@ class Mirror(Callback):
 
     def on_save(self, trainer: Trainer, path: Path) -> None:
         """lehr also saves at the end of each stage, which hermes-train does not."""
-        step, every = int(path.name.removeprefix("step-")), self._flags.checkpoint_every
+        step = int(path.name.removeprefix("step-"))
+        every = self._flags.checkpoint_every
         if every and step % every == 0:
             self._publish(trainer.job, step)
             _show(f"checkpointed {self._output.path}")

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-WIDTH, HEIGHT = 560, 250
-LEFT, RIGHT, TOP, BOTTOM = 58, 545, 16, 224
+WIDTH = 560
+HEIGHT = 250
+LEFT = 58
+RIGHT = 545
+TOP = 16
+BOTTOM = 224
 FEW_POINTS = 40  # up to here, each is drawn as a dot too
 UNSETTLED = 0.03  # of a curve's first points, which may lie above the chart
 
@@ -50,8 +54,11 @@ def chart(
     low = 0.0 if from_zero else min(point[2] for point in points)
     high = max(point[3] for curve in curves for point in _settled(curve))
     room = 0.04 * ((high - low) or abs(high) or 1)
-    low, high = low - room * (not from_zero), high + room
-    x_of, y_of = _scale(*span, LEFT, RIGHT), _scale(low, high, BOTTOM, TOP)
+    if not from_zero:
+        low -= room
+    high += room
+    x_of = _scale(*span, LEFT, RIGHT)
+    y_of = _scale(low, high, BOTTOM, TOP)
 
     def line(curve: Curve) -> Line:
         def drawn(column: int) -> list[str]:

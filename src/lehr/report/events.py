@@ -23,10 +23,13 @@ def append(path: Path, kind: Kind, step: int, **details: Any) -> None:
 def read(path: Path) -> dict[str, list[Event]]:
     """By kind. A launch undoes what followed its step, as it does in the metrics."""
     found: dict[str, list[Event]] = {"launch": [], "memory": [], "sample": []}
-    for event in metrics.read(path) if path.exists() else ():
+    if not path.exists():
+        return found
+    for event in metrics.read(path):
         check_format(path, {"format": 0} | event, FORMAT)
-        for undone in (found["memory"], found["sample"]) if event.get("event") == "launch" else ():
-            while undone and undone[-1]["step"] > event["step"]:
-                undone.pop()
+        if event.get("event") == "launch":
+            for undone in (found["memory"], found["sample"]):
+                while undone and undone[-1]["step"] > event["step"]:
+                    undone.pop()
         found.get(event.get("event", ""), []).append(event)
     return found

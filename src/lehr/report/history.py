@@ -36,7 +36,8 @@ class History:
 
     @classmethod
     def read(cls, path: Path, points: int) -> "History":
-        lines, history = metrics.count_lines(path), cls()
+        lines = metrics.count_lines(path)
+        history = cls()
         history.stride = stride = max(1, -(-lines // points))
         for _, stretch in groupby(
             enumerate(metrics.read(path) if lines else ()), lambda pair: pair[0] // stride
@@ -51,8 +52,8 @@ class History:
             self._extend(figure, "", [(line["step"], line.get(figure)) for line in having])
         for figure in BY_NAME:
             by_name = defaultdict(list)
-            for line in (line for line in lines if line.get(figure)):
-                for name, value in line[figure].items():
+            for line in lines:
+                for name, value in (line.get(figure) or {}).items():
                     by_name[name].append(
                         (line["step"], value["accuracy"] if isinstance(value, dict) else value)
                     )

@@ -18,7 +18,8 @@ def append(path: Path, metrics: Metrics) -> None:
 def keep_until(path: Path, step: float) -> Metrics | None:
     """Cuts off what follows `step`, reading from the end. Returns the last line that stays."""
     path.touch()
-    size, last = 0, None
+    size = 0
+    last = None
     if path.stat().st_size:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
             size = text.rfind(b"\n") + 1
@@ -36,7 +37,8 @@ def replace_last(path: Path, metrics: Metrics) -> None:
     line = json.dumps(metrics, allow_nan=False).encode()
     with path.open("rb+") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            start, end = text.rfind(b"\n", 0, len(text) - 1) + 1, len(text) - 1
+            start = text.rfind(b"\n", 0, len(text) - 1) + 1
+            end = len(text) - 1
         file.seek(start)
         file.write(line.ljust(end - start) + b"\n")
 

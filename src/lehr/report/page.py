@@ -20,7 +20,11 @@ T = TypeVar("T")
 SIGNATURE = '<meta name="generator" content="lehr report">'
 COLOURS = 10
 # What a page shows at most, however long and many its runs are.
-POINTS, MARKS, SAMPLES, SETTINGS, TEXT_CHARS = 600, 150, 48, 300, 600
+POINTS = 600
+MARKS = 150
+SAMPLES = 48
+SETTINGS = 300
+TEXT_CHARS = 600
 # Figure → title, and whether its axis starts at 0.
 _CHARTS = {
     "loss": ("Training loss", False),
@@ -81,7 +85,8 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
     curves: dict[str, list[Curve]] = defaultdict(list)
     marks: list[Mark] = []
     for number, run in enumerate(runs):
-        x_of, own = _axis(run.history, by_tokens), f"{run.name}: " * (len(runs) > 1)
+        x_of = _axis(run.history, by_tokens)
+        own = f"{run.name}: " if len(runs) > 1 else ""
         memory = _spaced(run.events["memory"], points_for(len(runs)))
         figures = {
             "memory": {"": [Point(e["step"], *[e["bytes"] / 1e9] * 3) for e in memory]},
@@ -98,13 +103,15 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
         ]
     if not (xs := [point[0] for own in curves.values() for curve in own for point in curve.points]):
         return []
-    span, drawn = (min(xs + [mark.x for mark in marks]), max(xs)), []
+    span = (min(xs + [mark.x for mark in marks]), max(xs))
+    drawn = []
     for figure, (title, from_zero) in _CHARTS.items():
         own_curves = curves[figure]
         if figure == "eval_losses" and len(own_curves) <= len(curves["eval_loss"]):
             continue  # with one source each, it is the held-out loss again
         if figure in ("losses", "eval_losses", "eval_choices") and len(own_curves) > 2 * COLOURS:
-            title, own_curves = f"{title} ({2 * COLOURS} of {len(own_curves)})", own_curves[: 2 * COLOURS]
+            title = f"{title} ({2 * COLOURS} of {len(own_curves)})"
+            own_curves = own_curves[: 2 * COLOURS]
         drawn += [charts.chart(title, own_curves, marks, span, from_zero)] if own_curves else []
     return drawn
 
@@ -160,4 +167,4 @@ def _cut(value: Any) -> Any:
     """For all that the template prints. Coordinates go through `safe`, and so are no plain `str`."""
     if type(value) is not str:
         return value
-    return printable(value[:TEXT_CHARS]) + "…" * (len(value) > TEXT_CHARS)
+    return printable(f"{value[:TEXT_CHARS]}…" if len(value) > TEXT_CHARS else value)

@@ -19,7 +19,8 @@ from lehr.text import printable
 
 LINE_SECONDS = 10
 FRAME_SECONDS = 0.25
-CURVE_ROWS, CURVE_POINTS = 6, 512
+CURVE_ROWS = 6
+CURVE_POINTS = 512
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
@@ -36,11 +37,13 @@ class Curve:
             return
         if len(self._points) == CURVE_POINTS:
             pairs = zip(self._points[::2], self._points[1::2], strict=True)
-            self._points, self._stride = [[a[0] + b[0], a[1] + b[1]] for a, b in pairs], 2 * self._stride
+            self._points = [[a[0] + b[0], a[1] + b[1]] for a, b in pairs]
+            self._stride = 2 * self._stride
         self._points.append([value, 1])
 
     def draw(self, width: int) -> list[str]:
-        points, columns = self._points, min(max(1, width - 7), len(self._points))
+        points = self._points
+        columns = min(max(1, width - 7), len(self._points))
         parts = (
             points[n * len(points) // columns : (n + 1) * len(points) // columns] for n in range(columns)
         )
@@ -48,7 +51,8 @@ class Curve:
         if not means:
             return []
         # The first steps fall so steeply that they would flatten the rest.
-        low, high = min(means), max(means[len(means) // 10 :])
+        low = min(means)
+        high = max(means[len(means) // 10 :])
         eighths = [1 + round((mean - low) / ((high - low) or 1) * (8 * CURVE_ROWS - 1)) for mean in means]
         labels = {CURVE_ROWS - 1: f"{high:6.2f} ", 0: f"{low:6.2f} "}
         return [
@@ -62,7 +66,9 @@ class Progress:
     def __init__(self, plan: Plan, peak_speed: Callable[[int], float] | None = None) -> None:
         """`peak_speed` gives the tokens a second at the devices' full rate, by the length of a row."""
         self._peak_speed = peak_speed
-        self._plan, self._console, self._curve = plan, terminal.console(), Curve()
+        self._plan = plan
+        self._console = terminal.console()
+        self._curve = Curve()
         self._speeds: deque[float] = deque(maxlen=50)
         self._shown_at = -math.inf
         self._live = terminal.panel(self._console) if self._console.is_interactive else None

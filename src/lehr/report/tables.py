@@ -30,8 +30,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequ
 
 def print_plan(plan: dict[str, Any]) -> None:
     """`plan` is a job's summary."""
-    tokenizer, guess = plan["tokenizer"], plan["estimates"]
-    costs = (size(guess["memory_bytes"]), size(guess["disk_bytes"]), duration(guess["seconds"]))
+    tokenizer = plan["tokenizer"]
+    guess = plan["estimates"]
+    memory = size(guess["memory_bytes"]) + (" of memory a device" if plan["devices"] > 1 else " of memory")
     facts = {
         "Model": model_line(plan["model"], plan["parameters"], plan["layers"]),
         "Weights": plan["base"],
@@ -44,9 +45,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Device": device_line(plan),
         "Layout": layout_line(plan),
         "Kernels": ", ".join(f"{name} {choice}" for name, choice in plan["kernels"].items()),
-        "Estimates": "{} of memory{}, {} of disk, {}".format(
-            costs[0], " a device" * (plan["devices"] > 1), *costs[1:]
-        ),
+        "Estimates": f"{memory}, {size(guess['disk_bytes'])} of disk, {duration(guess['seconds'])}",
         "Chosen": plan["chosen"] and f"by lehr, as they were left open: {', '.join(plan['chosen'])}",
         "Output": plan["output"],
         "Export": (reason := plan["not_in_transformers"]) and f"in lehr's own format: {reason}",
@@ -59,26 +58,33 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def device_line(plan: dict[str, Any]) -> str:
-    passes = (
-        plan["micro_batch"]
-        if isinstance(plan["micro_batch"], str)
-        else f"{plan['micro_batch']} row" + "s" * (plan["micro_batch"] > 1)
-    )
-    facts = [f"{plan['devices']:,} x " * (plan["devices"] > 1) + plan["device"], plan["precision"]]
-    facts += ["compiled" if plan["compile"] else "not compiled", f"{passes} a pass"]
-    return ", ".join(facts + [f"{plan['recompute']} recomputation"] * (plan["recompute"] != "none"))
+    micro_batch = plan["micro_batch"]
+    if isinstance(micro_batch, int):
+        micro_batch = "1 row" if micro_batch == 1 else f"{micro_batch} rows"
+    facts = [
+        f"{plan['devices']:,} x {plan['device']}" if plan["devices"] > 1 else plan["device"],
+        plan["precision"],
+        "compiled" if plan["compile"] else "not compiled",
+        f"{micro_batch} a micro-batch",
+    ]
+    if plan["recompute"] != "none":
+        facts.append(f"{plan['recompute']} recomputation")
+    return ", ".join(facts)
 
 
 def layout_line(plan: dict[str, Any]) -> str:
     stages = plan.get("stage_layers", [])
-    return plan.get("layout", "") + f", stages of {' + '.join(map(str, stages))} layers" * (len(stages) > 1)
+    if len(stages) > 1:
+        return f"{plan['layout']}, stages of {' + '.join(map(str, stages))} layers"
+    return plan.get("layout", "")
 
 
 def print_layouts(plan: dict[str, Any]) -> None:
     """What several devices would hold and send, in this layout and in the best."""
     if not (guess := plan.get("layout_estimates")):
         return
-    memory, sent = guess["memory_bytes"], guess["sent_bytes_per_step"]
+    memory = guess["memory_bytes"]
+    sent = guess["sent_bytes_per_step"]
     held = [(part, size(value)) for part, value in memory.items() if value]
     held.append((f"in all, of {size(guess['device_memory_bytes'])}", size(sum(memory.values()))))
     print_table(("estimated memory of a device", ""), held)
@@ -116,7 +122,7 @@ def _trained_line(plan: dict[str, Any]) -> str:
 
 
 def print_sources(plan: dict[str, Any]) -> None:
-    header = ["source", "documents", "tokens", "held out", "planned", "passes", "unread"]
+    header = ["source", "documents", "tokens", "held out", "planned", "epochs", "unread"]
     rows = [_source_row(name, source) for name, source in plan["sources"].items()]
     if plan["steps_done"]:
         header.append("taken so far")
@@ -147,7 +153,8 @@ def model_line(spec: dict[str, Any], parameters: int, kinds: Sequence[str] = ())
 
 def print_model(model: dict[str, Any]) -> None:
     """`model` has the run file's keys, with `layers` as their kinds."""
-    kinds, pattern = model["layers"], model.get("pattern", [])
+    kinds = model["layers"]
+    pattern = model.get("pattern", [])
     layers = ", ".join(f"{number} {kind}" for kind, number in Counter(kinds).items())
     facts = {"parameters": ""} | model | {"parameters": f"{model['parameters']:,}", "layers": layers}
     print_table(("", ""), ((key, value) for key, value in facts.items() if key != "pattern"), left=(0, 1))
@@ -180,7 +187,8 @@ def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None
         last[line["phase"]] = last.get(line["phase"], {}) | known
     names = list(dict.fromkeys(name for line in last.values() for name in line.get("eval_losses", ())))
     names = names if len(names) > 1 else []
-    rows, before = [], 0
+    rows = []
+    before = 0
     for phase, line in last.items():
         losses = [line.get("loss"), line.get("eval_loss"), *map(line.get("eval_losses", {}).get, names)]
         memory = size(peak_memory[phase]) if phase in peak_memory else "-"
@@ -200,7 +208,7 @@ def _phase_row(phase: dict[str, Any]) -> list[str]:
         phase["name"],
         f"{phase['steps']:,}",
         count(phase["tokens"]),
-        f"{rows}{' samples' * bool(phase.get('samples_per_step'))} x {phase['seq_len']}",
+        f"{rows}{' samples' if phase.get('samples_per_step') else ''} x {phase['seq_len']}",
         f"{lr['peak']:.3g}, {decay}",
         ", ".join(f"{name} {100 * share:.3g}%" for name, share in phase["mix"].items()),
     ]
@@ -226,5 +234,5 @@ def _source_row(name: str, source: dict[str, Any]) -> list[str]:
     row = [name, shown("documents"), shown("tokens", "{:,}".format if source["exact"] else count)]
     if "planned_tokens" not in source:
         return row
-    passes = shown("passes", "{:.2f}".format) + (" (repeats)" if (source["passes"] or 0) > 1 else "")
-    return [*row, shown("held_out_tokens"), count(source["planned_tokens"]), passes, shown("unread_tokens")]
+    epochs = shown("passes", "{:.2f}".format) + (" (repeats)" if (source["passes"] or 0) > 1 else "")
+    return [*row, shown("held_out_tokens"), count(source["planned_tokens"]), epochs, shown("unread_tokens")]

@@ -37,7 +37,8 @@ def size(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, hours = seconds / 60, seconds / 3600
+    minutes = seconds / 60
+    hours = seconds / 3600
     if seconds < 90:
         return f"{seconds:.0f} s"
     return (

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Display(Callback):
     def on_setup(self, trainer: "Trainer") -> None:
         job = trainer.job
-        peak = (job.hardware.peak_flops or 0) * job.hardware.count * (job.run.precision == "bf16")
+        peak = (job.hardware.peak_flops or 0) * job.hardware.count if job.run.precision == "bf16" else 0
         self._progress = Progress(job.plan, (lambda n: peak / job.spec.flops_per_token(n)) if peak else None)
         if not job.finished and trainer.team.is_first:
             tables.print_plan(summarise(job))

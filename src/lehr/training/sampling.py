@@ -9,15 +9,17 @@ from lehr.errors import Refusal
 from lehr.generation import Sampling, continuation, prompt_ids
 from lehr.resolve.job import Job
 
-USUAL_PROMPT, USUAL_QUESTION = "The", "Hello!"
+USUAL_PROMPT = "The"
+USUAL_QUESTION = "Hello!"
 
 
 def samples(job: Job, scorer: Scorer, step: int) -> Iterator[tuple[str, str]]:
     """Prompts with their continuations. A model that is split over devices cannot generate."""
-    tokenizer, settings = job.corpus.tokenizer, job.run.report
+    tokenizer = job.corpus.tokenizer
+    settings = job.run.report
     if not (tokenizer and settings.sample_tokens) or job.hardware.count > 1:
         return
-    is_chat = all(job.run.sources[name].has_samples for name in job.plan.phase(step).mix.names)
+    is_chat = all(job.corpus.training[name].listing.needs_template for name in job.plan.phase(step).mix.names)
     for prompt in settings.prompts or [USUAL_QUESTION if is_chat else USUAL_PROMPT]:
         # Neither a model that has diverged nor a prompt that is too long is a reason to end the run.
         with suppress(RuntimeError, Refusal), scorer.uncompiled():
@@ -28,4 +30,4 @@ def samples(job: Job, scorer: Scorer, step: int) -> Iterator[tuple[str, str]]:
             text = "".join(
                 continuation(scorer.model, tokenizer, ids, Sampling(settings.sample_tokens, top_k=40))
             )
-            yield prompt, "\n" * is_chat + text
+            yield prompt, f"\n{text}" if is_chat else text

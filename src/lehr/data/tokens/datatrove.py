@@ -17,7 +17,8 @@ DTYPES: dict[int, np.dtype] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
 class DatatroveFile(TokenFile):
     def __init__(self, path: Path, dtype: np.dtype | None) -> None:
-        data, (index, metadata, mask) = Mapped(path), (path.with_name(path.name + end) for end in SIDECARS)
+        data = Mapped(path)
+        index, metadata, mask = (path.with_name(path.name + end) for end in SIDECARS)
         self._index, self._mask = (Mapped(file) if file.exists() else None for file in (index, mask))
         self._count = whole_ids(self._index, np.dtype("<u8")) if self._index else 0
         indexed = int(self._ends()[-1]) if self._count else 0

@@ -20,7 +20,8 @@ class Mapped:
 
     def __init__(self, path: Path) -> None:
         try:
-            self.path, self.size = path, path.stat().st_size
+            self.path = path
+            self.size = path.stat().st_size
         except OSError as error:
             raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 

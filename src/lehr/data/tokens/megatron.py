@@ -31,7 +31,9 @@ class MegatronFile(TokenFile):
             state = "is truncated" if index.size < size else "is too long"
             raise index.refusal(f"{state}: it has {index.size:,} bytes, and its header says {size:,}")
 
-        data, dtype, (lengths, places, edges) = Mapped(path), DTYPES[code], self._columns()
+        data = Mapped(path)
+        dtype = DTYPES[code]
+        lengths, places, edges = self._columns()
         if not len(edges) or edges[0] != 0 or edges[-1] != self._sequences or places[:1].any():
             raise index.refusal("has documents that do not cover its sequences")
         needed = int(places[-1]) + int(lengths[-1]) * dtype.itemsize if self._sequences else 0
@@ -59,8 +61,10 @@ class MegatronFile(TokenFile):
 
     def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each sequence's length and first byte, and each document's first sequence."""
-        count, array = self._sequences, self._index.array
-        lengths, places = array("<i4", count, HEADER.size), array("<i8", count, HEADER.size + 4 * count)
+        count = self._sequences
+        array = self._index.array
+        lengths = array("<i4", count, HEADER.size)
+        places = array("<i8", count, HEADER.size + 4 * count)
         return lengths, places, array("<i8", self._edges, HEADER.size + 12 * count)
 
     def _check_sequences(self, first: int, last: int) -> None:

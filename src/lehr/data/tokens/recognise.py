@@ -34,8 +34,8 @@ def token_paths(source: Source, for_evaluation: bool = False) -> Found:
         return Found([], [])
     found = {pattern: _of_pattern(pattern, source, for_evaluation) for pattern in source.path or ()}
     paths = list(dict.fromkeys(path for named, _ in found.values() for path in named))
-    for pattern in (pattern for pattern, (named, _) in found.items() if not named):
-        if paths or source.has_tokens:
+    for pattern, (named, _) in found.items():
+        if not named and (paths or source.has_tokens):
             suffixes = ", ".join(_suffixes(source))
             raise Refusal(f"{pattern} holds no token file ({suffixes}). Text needs a source of its own.")
     return Found(paths, [path for _, passed_over in found.values() for path in passed_over])
@@ -47,8 +47,11 @@ def is_preset(path: Path, source: Source) -> bool:
 
 def open_files(paths: list[Path], source: Source) -> list[TokenFile]:
     stated = np.dtype(source.dtype).newbyteorder("<") if source.dtype else None
-    files, widths = [_opened(path, source, stated) for path in paths], dict[Path, TokenFile]()
-    for file in (file for file in files if file.documents != 0):  # a writer's rank may have had none
+    files = [_opened(path, source, stated) for path in paths]
+    widths = dict[Path, TokenFile]()
+    for file in files:
+        if file.documents == 0:  # a writer's rank may have had none
+            continue
         if not file.tokens:
             raise file.data.refusal("holds no tokens", "Restore or remove it.")
         if stated and file.dtype.itemsize != stated.itemsize:
@@ -78,11 +81,12 @@ def _suffixes(source: Source) -> tuple[str, ...]:
 
 def _of_pattern(pattern: str, source: Source, for_evaluation: bool) -> Found:
     pair = megatron_pair(Path(pattern)) if source.format == "megatron" else None
-    named, suffixes = [pair] if pair else matches(pattern), _suffixes(source)
+    named = [pair] if pair else matches(pattern)
+    suffixes = _suffixes(source)
     if len(named) == 1 and named[0].is_file():
         path = _data_of(named[0], [])
         is_ids = source.has_tokens or (path.suffix.lower() in suffixes and not _reads_as_text(path))
-        return Found([path] * is_ids, [])
+        return Found([path] if is_ids else [], [])
     files = [path for match in named for path in (files_under(match) if match.is_dir() else [match])]
     of_data = {_data_of(path, files) for path in files}
     every = sorted((path for path in of_data if path.suffix.lower() in suffixes), key=PurePath.as_posix)
@@ -95,8 +99,9 @@ def _of_pattern(pattern: str, source: Source, for_evaluation: bool) -> Found:
         path for path in paths if path in named or bool(_FOR_EVALUATION.search(path.name)) == for_evaluation
     ]
     paths = meant or paths
-    for path in (path for path in paths if not path.exists()):
-        raise Refusal(f"{path} is missing, though its link, index or metadata is there. {DAMAGED}")
+    for path in paths:
+        if not path.exists():
+            raise Refusal(f"{path} is missing, though its link, index or metadata is there. {DAMAGED}")
     return Found(paths, sorted(set(every) - set(paths)))
 
 

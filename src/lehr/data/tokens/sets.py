@@ -14,7 +14,9 @@ from lehr.data.selection import Origin, Selection, Split, held_out_ranges
 from lehr.errors import Refusal
 
 # What is looked at when a set is opened, over all its files.
-CHECKED_TOKENS, CHECKED_ENTRIES, HASHED_TOKENS = 2**24, 2**20, 2**22
+CHECKED_TOKENS = 2**24
+CHECKED_ENTRIES = 2**20
+HASHED_TOKENS = 2**22
 LONGEST_DOCUMENT = 2**20  # that the holdout moves an edge past
 
 
@@ -84,7 +86,9 @@ class TokenSet:
 
     def read(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids, and for each whether it opens a document."""
-        ids, opens, filled = np.empty(high - low, np.int64), np.zeros(high - low, bool), 0
+        ids = np.empty(high - low, np.int64)
+        opens = np.zeros(high - low, bool)
+        filled = 0
         for part, start, end in self._pieces(low, high):
             ids[filled : filled + end - start] = check_ids(
                 part.ids(start, end), self.vocab_size, part.label, start
@@ -125,7 +129,8 @@ class TokenSet:
     def _pieces(self, low: int, high: int) -> Iterator[tuple[Part, int, int]]:
         while low < high:
             index = bisect_right(self._offsets, low) - 1
-            start, end = self._offsets[index], min(high, self._offsets[index + 1])
+            start = self._offsets[index]
+            end = min(high, self._offsets[index + 1])
             yield self.parts[index], low - start, end - start
             low = end
 
@@ -162,7 +167,8 @@ def check_ids(ids: np.ndarray, vocab_size: int, place: str, offset: int = 0) -> 
         wrong = ~((ids >= 0) & (ids.astype(np.float64) < vocab_size) & (is_whole or ids % 1 == 0))
     if not wrong.any():
         return ids
-    found, at = ids[wrong.argmax()], offset + int(wrong.argmax())
+    found = ids[wrong.argmax()]
+    at = offset + int(wrong.argmax())
     way_out = "Raise model.vocab_size to the tokenizer's size" if found > 0 else "Check the file"
     raise Refusal(
         f"{place} holds the token id {found} at offset {at} (in tokens), but the model's table has "

@@ -14,7 +14,8 @@ class Unstored:
     has_boundaries = has_mask = False
 
     def __init__(self, label: str, tokens: int) -> None:
-        self.label, self.tokens = label, tokens
+        self.label = label
+        self.tokens = tokens
 
     def starts(self, low: int, high: int) -> np.ndarray:
         return NO_STARTS
