@@ -1,4 +1,4 @@
-"""The import paths that a release offered, for modules that live elsewhere now."""
+"""The names that a release offered, for what has another name now."""
 
 import sys
 from importlib import import_module
@@ -8,18 +8,36 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
-    "lehr.parallel": "lehr.distributed",
     "lehr.parallel.team": "lehr.distributed.team",
-    "lehr.interop": "lehr.compat",
     "lehr.interop.nanotron": "lehr.compat.nanotron",
     "lehr.interop.hyper_parallel": "lehr.compat.hyper_parallel",
 }
+FORMER_PACKAGES = ("lehr.parallel", "lehr.interop")
+
+TEAM_METHODS = {
+    "lead": "run_on_first",
+    "share": "broadcast",
+    "collect": "all_gather",
+    "total": "all_reduce_sum",
+    "most": "all_reduce_max",
+    "apart": "for_thread",
+    "rest": "stop_watching",
+}
 
 
-class MovedModules(MetaPathFinder, Loader):
+class FormerModules(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None
+        if name in MOVED or name in FORMER_PACKAGES:
+            return ModuleSpec(name, self, is_package=name in FORMER_PACKAGES)
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         """Python hands out whatever `sys.modules` has once this returns."""
-        sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+        name = module.__name__
+        if name in MOVED:
+            sys.modules[name] = import_module(MOVED[name])
+            return
+        for former, home in MOVED.items():
+            package, _, child = former.rpartition(".")
+            if package == name:
+                setattr(module, child, import_module(home))

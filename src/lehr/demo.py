@@ -9,6 +9,7 @@ from lehr.config.model import Model
 from lehr.generation import Sampling, generate
 from lehr.hardware import detect
 from lehr.planning.sizing import affordable_tokens
+from lehr.plugins import Plugins
 from lehr.saved import SavedModel
 
 PRESET = "1m"
@@ -30,9 +31,9 @@ def demo_run(output: str, *overrides: str) -> Run:
     return run_from_mapping(settings, *overrides)
 
 
-def samples(output: Path) -> Iterator[tuple[str, str]]:
+def samples(output: Path, plugins: Plugins) -> Iterator[tuple[str, str]]:
     """Prompts with their continuations."""
-    saved = SavedModel.open(str(output))
+    saved = SavedModel.open(str(output), plugins)
     model = saved.load("cpu")
     tokenizer = saved.tokenizer()
     for seed, prompt in enumerate(PROMPTS):

@@ -158,7 +158,7 @@ def evaluate_choices(
 
 def _exact_scorer(saved: SavedModel, device: str | None) -> Scorer:
     hardware = detect(device)
-    return Scorer(
+    return Scorer.of(
         saved.load(hardware.device), "fp32", TokenCount(min(8192, FAST_MICRO_BATCH_TOKENS[hardware.kind]))
     )
 

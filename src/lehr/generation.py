@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
-from lehr.model import Transformer
+from lehr.model.network import Network
 
 DECODING_CONTEXT = 4  # prompt tokens that decide how the first new ones are spaced
 
@@ -34,10 +34,11 @@ def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
 
 
 def generate_ids(
-    model: Transformer, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling
+    model: Network, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling
 ) -> Iterator[int]:
     """Ends before a stop token, or with the last of a model's learned positions."""
-    generator, cache = torch.Generator().manual_seed(sampling.seed), model.new_cache()
+    generator = torch.Generator().manual_seed(sampling.seed)
+    cache = model.new_cache()
     positions = model.spec.position_table or len(prompt) + sampling.max_tokens
     if len(prompt) > positions:
         raise Refusal(
@@ -45,7 +46,7 @@ def generate_ids(
         )
     for _ in range(min(sampling.max_tokens, positions - len(prompt) + 1)):
         with torch.no_grad():
-            hidden = model(torch.tensor([prompt], device=model.head_weight.device), cache=cache)
+            hidden = model(torch.tensor([prompt], device=model.device), cache=cache)
             logits = model.logits(hidden[0, -1])[: tokenizer.size]  # spare rows of the table have no text
         token = pick(logits, sampling, generator)
         if token in tokenizer.stop_ids:
@@ -59,14 +60,12 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     return tokenizer.leading_ids + tokenizer.encode(prompt) or [tokenizer.eos_id]
 
 
-def generate(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
+def generate(model: Network, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
     """The continuation in pieces, each as soon as its characters are whole."""
     return continuation(model, tokenizer, prompt_ids(tokenizer, prompt), sampling)
 
 
-def continuation(
-    model: Transformer, tokenizer: Tokenizer, start: list[int], sampling: Sampling
-) -> Iterator[str]:
+def continuation(model: Network, tokenizer: Tokenizer, start: list[int], sampling: Sampling) -> Iterator[str]:
     ids = start[-DECODING_CONTEXT:]
     text = tokenizer.decode(ids)
     shown = len(text)

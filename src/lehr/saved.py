@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.compat.hermes import saved as hermes
 from lehr.config import ModelSpec
@@ -16,14 +15,13 @@ from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
 from lehr.formats import hf_folder, hf_hub, run_folder
 from lehr.formats.reader import Reader
-from lehr.formats.run_folder import packing_of as packing_of
-from lehr.formats.run_folder import whole as whole
+from lehr.plugins import NO_PLUGINS, Plugins
 from lehr.spec.parameters import Parameters
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from lehr.model import Transformer
+    from lehr.model.network import Network
 
 # The first that knows a path reads it.
 READERS: tuple[type[Reader], ...] = (
@@ -51,14 +49,23 @@ class SavedModel:
 
     reader: Reader
     named_tokenizer: Path | None = None
+    plugins: Plugins = NO_PLUGINS
 
     @classmethod
-    def open(cls, reference: str) -> "SavedModel":
-        """`reference` is a path or a hub id."""
+    def open(cls, reference: str, plugins: Plugins = NO_PLUGINS) -> "SavedModel":
+        """`reference` is a path or a hub id. A model with a user's own modules needs their `plugins`."""
         _check_has_weights(reference)
         path = hf_hub.locate(reference, hf_hub.SETTINGS)
         readers = (kind.open(reference, path) for kind in READERS)
-        return cls(next(reader for reader in readers if reader))
+        reader = next(reader for reader in readers if reader)
+        if not reader.spec.is_described:
+            from lehr.model.describe import described
+
+            try:
+                reader = replace(reader, spec=described(reader.spec, plugins))
+            except Refusal as refusal:
+                raise Refusal(f"{reference} has code that is not lehr's: {refusal}") from None
+        return cls(reader, plugins=plugins)
 
     @property
     def reference(self) -> str:
@@ -89,8 +96,6 @@ class SavedModel:
     def needs_named_tokenizer(self) -> bool:
         return self.reader.keeps_tokenizer_apart and not self.tokenizer_folder
 
-    hermes_weights = needs_named_tokenizer
-
     def with_tokenizer(self, reference: str | None) -> "SavedModel":
         if not reference:
             return self
@@ -120,20 +125,17 @@ class SavedModel:
             if name in parameters:
                 yield name, _with_new_rows(tensor, parameters[name].shape)
 
-    def load_into(self, model: "Transformer") -> None:
-        weights = model.state_dict()
-        for name, tensor in self.fitted(model.spec.parameters()):
-            weights[name].copy_(tensor)
-
-    def load(self, device: str) -> "Transformer":
+    def load(self, device: str) -> "Network":
         import torch
 
-        from lehr.model import Transformer
+        from lehr.model.build import build_network, materialise
 
-        with torch.device(device):
-            model = Transformer(self.spec)
-        self.load_into(model)
-        return model.requires_grad_(False)
+        model = build_network(self.spec, self.context_length, self.plugins)
+        materialise(model, torch.device(device))
+        weights = model.requires_grad_(False).weights()
+        for name, tensor in self.tensors():
+            weights[name].copy_(tensor)
+        return model.eval()
 
     def export(
         self, path: Path, format: str = "hf", dtype: str | None = None, shard_bytes: int | None = None
@@ -152,10 +154,6 @@ def runs_inside(output: Path) -> list[RunFolder]:
     """The places for lehr's own run folder, should `output` be one that it wrote as another program."""
     places = (kind.run_inside(output) for kind in READERS)
     return [RunFolder(place) for place in places if place]
-
-
-def checkpoint_tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, "Tensor"]]:
-    return iter(run_folder.checkpoint_weights(checkpoint, spec).items())
 
 
 def locate_tokenizer(reference: str) -> Path:

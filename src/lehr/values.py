@@ -6,16 +6,18 @@ A parser raises ValueError with what it expected; the schema adds the key and th
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 T = TypeVar("T")
 
 IGNORED = -100  # the label of a position that the loss does not count
 
 _NUMBER = re.compile(r"([+-]?(?:\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(?:e[+-]?\d{1,2})?)\s*(.*)", re.I)
+CODE_NAME = re.compile(r"[^\W\d][\w-]{0,99}")
 _MAGNITUDES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _SHARES = {"": 1, "%": Fraction(1, 100)}
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
@@ -68,6 +70,30 @@ def boolean(text: str) -> bool:
     if text.lower() not in ("true", "yes", "on", "false", "no", "off"):
         raise ValueError("true or false")
     return text.lower() in ("true", "yes", "on")
+
+
+def code_name(*built_in: str) -> Callable[[str], str]:
+    """Whether anything has the name is known only once the plugins are."""
+    expected = f"{', '.join(built_in)}, or a plugin's name" if built_in else "a plugin's name"
+
+    def parse(text: str) -> str:
+        if not CODE_NAME.fullmatch(text):
+            raise ValueError(expected)
+        return text.lower()
+
+    return parse
+
+
+def option(text: str) -> bool | int | float | str:
+    """An argument for a user's code, which declares no type."""
+    if not text:
+        raise ValueError("a number, true, false, text, or a list of those")
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def folder_name(text: str) -> str:
@@ -178,6 +204,8 @@ Positive = Annotated[float, number("a number above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, number("a number of 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, number("a share from 0 to 1 (0.1 or 10%)", lambda value: 0 <= value <= 1)]
 BelowOne = Annotated[float, number("a number from 0 to below 1 (0.01 or 1%)", lambda value: 0 <= value < 1)]
+Factor = Annotated[float, number("a number", lambda value: True)]
+Option = Annotated[Any, option]
 Name = Annotated[str, folder_name]
 Interval = Annotated[int | Duration, interval]
 MicroBatch = Annotated[int | TokenCount, micro_batch]

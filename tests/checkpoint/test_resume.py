@@ -8,7 +8,8 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from lehr.resolve import recipe, sizing
+from lehr.planning import sizing
+from lehr.resolve import recipe
 from tests.support.files import snapshot
 from tests.support.inputs import THREE_PHASES, sentences, write_jsonl
 from tests.support.tensors import assert_same_tensors

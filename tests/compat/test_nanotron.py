@@ -173,7 +173,9 @@ def test_text_and_fine_tuning_stages(space):
     assert space.json("plan", "out")["sources"]["texts"]["documents"] == 10
     labels = [label for row in rows_of(space, "out", step=4) for label in row["labels"] if label != -100]
     assert sorted(labels) == sorted([*b"ye", *[*b"yes", EOS] * 3])
-    assert "one pass has" in space.refusal(stages((1, text)), changes[1], "output=o", "tokens.train_steps=99")
+    assert "one epoch has" in space.refusal(
+        stages((1, text)), changes[1], "output=o", "tokens.train_steps=99"
+    )
 
 
 def test_notices_come_once_and_convert_needs_no_data(space):

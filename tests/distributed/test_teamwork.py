@@ -22,7 +22,7 @@ from lehr.data.prepare import Preparer
 from lehr.distributed import optimizer, watchdog
 from lehr.distributed.engine import MeshEngine
 from lehr.distributed.scorer import MeshScorer
-from lehr.resolve.edits import PastChanged
+from lehr.history.past import PastChanged
 from lehr.training.journal import Follower
 from tests.support import ranks
 from tests.support.files import snapshot

@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lehr.config.run import Source
-from lehr.resolve.token_sources import TokenData
 from tests.support.files import REPOSITORY
 
 FIXTURES = REPOSITORY.parent / "shared/fixtures"
@@ -71,16 +69,6 @@ def write_hanse(name, docs, dtype="uint16"):
     manifest = {"cache_format_version": 1, "dtype": dtype, "vocab_size": 120, "bos_token_id": 1} | counts
     Path(f"{name}.json").write_text(json.dumps(manifest))
     return write_bare(name, docs)
-
-
-def read_back(path, vocab_size=2**17, **keys):
-    """All ids, and where documents open."""
-    data = TokenData.find_tokens("data", Source((str(Path(path).absolute()),), **keys), 0, 0, None)
-    data.admit(vocab_size, False, None)
-    selection = data.splits[0].training
-    parts = [selection.read(at, min(97, selection.tokens - at)) for at in range(0, selection.tokens, 97)]
-    ids, opens = map(np.concatenate, zip(*parts, strict=True))
-    return ids.tolist(), np.flatnonzero(opens).tolist()
 
 
 def starts_of(docs):

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 import lehr
 from lehr import hardware
 from lehr.data.batch import Batch
-from lehr.data.batches import IGNORED
 from lehr.engine import engine
-from lehr.resolve import sizing
+from lehr.planning import sizing
+from lehr.values import IGNORED
 from tests.support.files import snapshot
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.tensors import assert_same_tensors

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lehr.checkpoint.boxes import Boxes, origins
 from lehr.checkpoint.record import Record
+from lehr.checkpoint.shards import StoredTensors, origins
 from lehr.config.mesh import MAX_DEVICES
-from lehr.config.sharding import Box
+from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.distributed.team import Team
 from lehr.errors import Refusal
@@ -92,15 +92,17 @@ class Checkpoint:
         check_format(path, content, FORMAT)
         return content["step"], Record.from_json(content["record"], path)
 
-    def tensors(self, name: str) -> Boxes:
+    def tensors(self, name: str) -> StoredTensors:
         """WEIGHTS or OPTIMIZER."""
-        return Boxes([self.path / part for part in self._parts_of(name)])
+        return StoredTensors([self.path / part for part in self._parts_of(name)])
 
-    def load(self, name: str, into: Mapping[str, "Tensor"], boxes: Mapping[str, Box] | None = None) -> None:
-        """A tensor at a time. One that is named in `boxes` gets that box."""
+    def load(
+        self, name: str, into: Mapping[str, "Tensor"], shards: Mapping[str, Shard] | None = None
+    ) -> None:
+        """A tensor at a time. One that is named in `shards` gets that shard."""
         stored = self.tensors(name)
         for key, tensor in into.items():
-            stored.read(key, tensor.detach(), (boxes or {}).get(key))
+            stored.read(key, tensor.detach(), (shards or {}).get(key))
 
     def write(
         self,
@@ -110,22 +112,22 @@ class Checkpoint:
         weights: dict[str, "Tensor"],
         optimizer: dict[str, "Tensor"],
         team: Team | None = None,
-        boxes: Mapping[str, Box] | None = None,
+        shards: Mapping[str, Shard] | None = None,
     ) -> None:
-        """With `boxes`, every process writes a part. The first alone makes the folder, and commits it."""
+        """With `shards`, every process writes a part. The first alone makes the folder, and commits it."""
         team, folder, checksums = team or Team(), aside(self.path), {}
         with writing_folder(self.path) if team.is_first else nullcontext():
             team.all_gather("the folder is there")
             for name, tensors in {WEIGHTS: weights, OPTIMIZER: optimizer}.items():
-                if boxes or team.is_first:
-                    path = folder / (_part(name, team.rank) if boxes else name)
-                    metadata = [{"format": "pt"} | origins(tensors, boxes)] if boxes else []
+                if shards or team.is_first:
+                    path = folder / (_part(name, team.rank) if shards else name)
+                    metadata = [{"format": "pt"} | origins(tensors, shards)] if shards else []
                     save_tensors(tensors, path, *metadata)
                     sync_file(path)
                     checksums[path.name] = _checksum(path)
             checksums = dict(ChainMap(*team.all_gather(checksums)))
             if team.is_first:
-                layout = {"format": PARTS_FORMAT, "parts": team.size} if boxes else {"format": WHOLE_FORMAT}
+                layout = {"format": PARTS_FORMAT, "parts": team.size} if shards else {"format": WHOLE_FORMAT}
                 layout |= {} if tokenizer else {"format": FORMAT, "tokenizer": False}
                 if tokenizer:
                     tokenizer.save(folder)

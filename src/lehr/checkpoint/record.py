@@ -1,6 +1,6 @@
 """What a run folder remembers of its run, so that a later launch can tell what has been edited."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class Record:
     hardware: str  # what precision, compilation and micro-batch were chosen for
     base_context_length: int  # of the weights that the run started from, or 0
     template: str = ""  # the fingerprint of the chat template, if there are samples
+    plugins: dict[str, str] = field(default_factory=dict)  # the hash of each one that the run names
 
     def to_json(self) -> dict[str, Any]:
         runs = {key: run_to_mapping(getattr(self, key)) for key in _RUNS}
@@ -30,9 +31,8 @@ class Record:
     def from_json(cls, content: dict[str, Any], path: Path) -> "Record":
         check_format(path, content, FORMAT)
         runs: dict[str, Any] = {key: run_from_mapping(content[key]) for key in _RUNS}
-        return cls(
-            **{field.name: content[field.name] for field in fields(cls) if field.name in content} | runs
-        )
+        names = {known.name for known in fields(cls)}
+        return cls(**{name: value for name, value in content.items() if name in names} | runs)
 
     def context_length(self, step: int) -> int:
         """The longest row that the weights have been trained on by `step`."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
-from lehr.config.sharding import Box
+from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.distributed.team import Team
 from lehr.files import explaining_write, sync_file
@@ -21,10 +21,10 @@ class Saver:
         tokenizer: Tokenizer | None,
         keep: int,
         team: Team | None = None,
-        boxes: Mapping[str, Box] | None = None,
+        shards: Mapping[str, Shard] | None = None,
     ) -> None:
-        """With `boxes`, each process of the team saves a part."""
-        self._callers, self._boxes = team or Team(), boxes
+        """With `shards`, each process of the team saves a part."""
+        self._callers, self._shards = team or Team(), shards
         self._team = self._callers.for_thread()
         self._folder, self._tokenizer, self._keep = folder, tokenizer, keep
         self._pool = ThreadPoolExecutor(1, "lehr-saver")
@@ -59,7 +59,7 @@ class Saver:
         with self._team.reporting(), explaining_write(checkpoint.path):
             if self._team.is_first:
                 sync_file(self._folder.metrics)  # a checkpoint must never be ahead of the metrics
-            checkpoint.write(step, record, self._tokenizer, weights, optimizer, self._team, self._boxes)
+            checkpoint.write(step, record, self._tokenizer, weights, optimizer, self._team, self._shards)
             if self._team.is_first:
                 self._folder.prune(self._keep)
         return checkpoint

@@ -68,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Namespace) -> int:
     from lehr.cli import commands
+    from lehr.plugins import Plugins
 
     heard = list[int]()
     numbers = stop_signals()
@@ -76,6 +77,7 @@ def _run(arguments: Namespace) -> int:
         if heard:
             raise KeyboardInterrupt
         with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
+            arguments.plugins = Plugins.from_files(arguments.plugin)
             result = getattr(commands, arguments.command)(arguments)
         if arguments.json and team.is_first:
             print(json.dumps(result), flush=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lehr import __version__
 from lehr.cli.hermes_arguments import add_hermes
-from lehr.cli.types import typed
+from lehr.cli.types import add_plugin, typed
 from lehr.config.mesh import MAX_DEVICES
 from lehr.values import number, whole_number
 
@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "--json", action="store_true", help="print one JSON object; all else on stderr"
         )
+        add_plugin(subparser)
         return subparser.add_argument
 
     def run_command(name: str, purpose: str) -> Callable[..., Any]:

@@ -3,16 +3,16 @@
 import logging
 import secrets
 from argparse import Namespace
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lehr.cli.launch import launch_time, start_processes, usual_processes
 from lehr.compat.run_files import converted, load_run
-from lehr.config import PRESETS, Run, run_from_mapping
+from lehr.config import Run, run_from_mapping
 from lehr.config.model import Model
 from lehr.config.paths import check_paths
-from lehr.config.presets import HERMES_PRESETS
+from lehr.config.presets import ALL_PRESETS
 from lehr.config.schema import to_plain
 from lehr.distributed.team import join_team, launched_processes
 from lehr.errors import Refusal
@@ -49,9 +49,12 @@ def demo(arguments: Namespace) -> Result:
     _check_one_process(arguments)
     from lehr.demo import demo_run, samples
 
-    result = _train(demo_run(arguments.output, *arguments.overrides))
+    run = demo_run(arguments.output, *arguments.overrides)
+    result = _train(replace(run, plugins=arguments.plugins))
     if result["state"] == "finished":
-        result["samples"] = [prompt + text for prompt, text in samples(Path(result["output"]))]
+        result["samples"] = [
+            prompt + text for prompt, text in samples(Path(result["output"]), arguments.plugins)
+        ]
         for number, sample in enumerate(result["samples"], 1):
             print(f"\n--- sample {number} ---\n{printable(sample)}")
         print("\nNext, train on your own text: lehr train --data FOLDER")
@@ -66,7 +69,7 @@ def anneal(arguments: Namespace) -> Result:
         lambda: branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides)
     )
     start_processes(run, arguments.nproc, arguments.words)
-    return _train(run)
+    return _train(replace(run, plugins=arguments.plugins))
 
 
 def hermes(arguments: Namespace) -> Result:
@@ -76,7 +79,9 @@ def hermes(arguments: Namespace) -> Result:
     _check_one_process(arguments)
     from lehr import hermes_train
 
-    outcome = hermes_train.train(flags, *arguments.overrides, stop_after=arguments.stop_after)
+    outcome = hermes_train.train(
+        flags, *arguments.overrides, stop_after=arguments.stop_after, plugins=arguments.plugins
+    )
     return asdict(outcome) | {"output": str(outcome.output)}
 
 
@@ -113,7 +118,7 @@ def _plan_layout(arguments: Namespace) -> Result:
         raise Refusal("Name a run file, or a model with --model, like `--model 8b`.")
     if arguments.rates or arguments.parameters:
         raise Refusal("--rates and --parameters need a run file or --data.")
-    run = load_run(None, *arguments.overrides, data=".", model=arguments.model)
+    run = load_run(None, *arguments.overrides, data=".", model=arguments.model, plugins=arguments.plugins)
     from lehr.cli.outline import outline
     from lehr.report.tables import device_line, layout_line, print_layouts, print_table
 
@@ -154,21 +159,25 @@ def batch(arguments: Namespace) -> Result:
 
 
 def model(arguments: Namespace) -> Result:
+    from lehr.model.describe import described
     from lehr.report.tables import print_model, print_table
     from lehr.resolve.architecture import read_architecture
     from lehr.saved import SavedModel
 
     if arguments.spec is None:
-        specs = {name: Model(name).spec() for name in PRESETS | HERMES_PRESETS}
+        specs = {name: Model(name).spec() for name in ALL_PRESETS}
         keys = ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "ffn_size")
         rows = (
             [name, f"{s.parameter_count:,}", *(getattr(s, key) for key in keys)] for name, s in specs.items()
         )
         print_table(("preset", "parameters", *keys), rows)
         return {"presets": {name: spec.parameter_count for name, spec in specs.items()}}
-    named = Model(arguments.spec)
+    named = (
+        Model(module=arguments.spec.lower()) if arguments.spec in arguments.plugins else Model(arguments.spec)
+    )
     named = read_architecture(named) or named
-    spec = SavedModel.open(arguments.spec).spec if named.pretrained else named.spec()
+    spec = SavedModel.open(arguments.spec, arguments.plugins).spec if named.pretrained else named.spec()
+    spec = described(spec, arguments.plugins)
     result = to_plain(Model.of(spec)) | {"parameters": spec.parameter_count, "layers": spec.layer_kinds}
     print_model(result)
     return result
@@ -287,12 +296,14 @@ def cache(arguments: Namespace) -> Result:
 def _saved(arguments: Namespace) -> "SavedModel":
     from lehr.saved import SavedModel
 
-    return SavedModel.open(arguments.model).with_tokenizer(arguments.model_tokenizer)
+    return SavedModel.open(arguments.model, arguments.plugins).with_tokenizer(arguments.model_tokenizer)
 
 
 def _run(arguments: Namespace) -> Run:
     names = {key: getattr(arguments, key) for key in ("model", "tokenizer", "output")}
-    run = load_run(arguments.file, *arguments.overrides, data=arguments.data, **names)
+    run = load_run(
+        arguments.file, *arguments.overrides, data=arguments.data, plugins=arguments.plugins, **names
+    )
     check_paths(run)
     return run
 

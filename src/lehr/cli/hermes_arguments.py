@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from lehr.cli.types import typed
+from lehr.cli.types import add_plugin, typed
 from lehr.values import number, whole_number
 
 PURPOSE = "Train with hermes-train's flags, and write its files."
@@ -45,5 +45,6 @@ def add_hermes(commands: Any) -> None:
     add("--checkpoint", to=start, metavar="FILE", help="a weights.safetensors to start from")
     add("--resume", to=start, action="store_true", help="carry on from what is saved in the output")
     add("--release", choices=["1.8.62", "1.8.58"], help="whose recipe to follow (default: 1.8.62)")
+    add_plugin(parser)
     parser.add_argument("--stop-after", type=count, metavar="STEP", help="save and stop after this step")
     parser.add_argument("--json", action="store_true", help="print one JSON object; all else on stderr")

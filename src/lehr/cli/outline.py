@@ -7,20 +7,25 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
 from lehr.hardware import Hardware, detect_several, named_gpus
+from lehr.model.describe import described
 from lehr.planning import estimates, layouts, sizing
 from lehr.planning.describe import compare_layouts, describe_layout
 from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution
+from lehr.resolve.plugins import check_names, with_plugin_model
 from lehr.resolve.recipe import fill_recipe
 from lehr.saved import SavedModel
 
 
 def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, ModelSpec, Plan, Hardware]:
     """Of the first phase. Row length, batch and budget are the usual ones for the model, unless given."""
+    run = with_plugin_model(run)
+    check_names(run)
     model = with_architecture(run).model or Model()
     count = devices or run.mesh.size
     phase = run.phases[0]
-    spec = SavedModel.open(model.pretrained).spec if model.pretrained else model.spec()
+    spec = SavedModel.open(model.pretrained, run.plugins).spec if model.pretrained else model.spec()
+    spec = described(spec, run.plugins)
     hardware = named_gpus(name, count) if name else detect_several(run.device, count, count)
     layouts.check(run.parallel, spec, count)
     seq_len = phase.seq_len or sizing.usual_seq_len(spec)

@@ -14,6 +14,7 @@ from lehr.errors import Refusal
 from lehr.files import explaining_write, write_text
 from lehr.report import events, page, terminal
 from lehr.report.history import History
+from lehr.saved import runs_inside
 
 MAX_RUNS = 32
 
@@ -36,7 +37,7 @@ def write_report(paths: Sequence[str], output: str | None = None) -> Path:
 
 def _run_folder(path: str) -> RunFolder:
     place = Path(os.path.abspath(path))  # noqa: PTH100, without `..` and with its links
-    for folder in (RunFolder(place), *map(RunFolder, place.glob("lehr"))):  # as `lehr hermes` has it
+    for folder in (RunFolder(place), *runs_inside(place)):
         if folder.is_run or folder.metrics.is_file():
             return folder
     raise Refusal(f"{path} is not a run folder. Name the `output` of a run that has begun, like runs/NAME.")
@@ -76,7 +77,9 @@ def _shown(folder: RunFolder, name: str, points: int) -> page.Shown:
         "held out": terminal.loss(latest.get("eval_loss")),
     }
     if record and record.run.model:
-        facts["parameters"] = terminal.count(record.run.model.spec().parameter_count)
+        spec = record.run.model.spec()
+        if spec.is_described:  # a plain module would have to be built
+            facts["parameters"] = terminal.count(spec.parameter_count)
         devices = record.run.mesh.size
         facts["device"] = f"{devices} x {record.hardware}" if devices > 1 else record.hardware
     described: list[dict[str, Any]] = [

@@ -13,3 +13,8 @@ def typed(parser: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"expected {expected}, found {text!r}") from None
 
     return parse_argument
+
+
+def add_plugin(parser: argparse.ArgumentParser) -> None:
+    purpose = "a Python file with your own objective, loss term, optimizer, layer or model; it is run"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help=purpose)

@@ -1,7 +1,8 @@
 """Whatever may stand for a run: lehr's own settings, or the config of nanotron or hyper_parallel."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from lehr.config.load import Settings, complete, read_settings
 from lehr.config.python_values import to_paths, to_tree
 from lehr.config.schema import is_key, to_plain
 from lehr.errors import Refusal
+from lehr.plugins import Plugins
 
 
 class _OtherTrainer(NamedTuple):
@@ -42,20 +44,27 @@ def load_run(
     model: str | None = None,
     tokenizer: str | None = None,
     output: str | None = None,
+    plugins: Mapping[str, Any] | None = None,
 ) -> Run:
     """Defaults, then the file (or a run folder's), then the keywords, then `dotted.key=value` overrides.
 
     A mapping may stand for the file. Its relative paths start from the working folder.
     Over another trainer's config, an override may name a key of lehr's or one of that trainer's.
+    `plugins` has a program's own code, under the names that the run uses for it.
     """
     if isinstance(path, str | os.PathLike) and Path(path).suffix.lower() == ".py":
         raise Refusal(
             f"{path} is a Python program, and lehr runs no code from a config. Save its config as YAML, "
             'in nanotron with `config.save_as_yaml("config.yaml")`, and name that file.'
         )
-    document = read_settings(path)
-    paths = to_paths(data)
     keywords = {"model": model, "tokenizer": tokenizer, "output": output}
+    run = _complete_any(read_settings(path), overrides, to_paths(data), keywords)
+    return replace(run, plugins=Plugins.of(plugins))
+
+
+def _complete_any(
+    document: Document, overrides: Sequence[str], paths: list[str], keywords: dict[str, Any]
+) -> Run:
     trainer = next((trainer for trainer in _OTHER_TRAINERS if trainer.recognises(document.tree)), None)
     if trainer is None:
         return complete(document, overrides, paths, keywords)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from lehr.errors import Refusal
 from lehr.values import Count, Duration
@@ -11,7 +11,8 @@ from lehr.values import Count, Duration
 # Outermost first: neighbours in rank share a node, and the last axes talk the most.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
 MAX_DEVICES = 2**17
-TIMEOUT, HEARTBEAT = Duration(600), Duration(45)
+TIMEOUT = Duration(600)
+HEARTBEAT = Duration(45)
 
 PipelineSchedule = Literal["1f1b", "interleaved", "afab"]
 
@@ -20,16 +21,16 @@ PipelineSchedule = Literal["1f1b", "interleaved", "afab"]
 class Parallel:
     """The run file's `parallel`: devices along each axis. `shard`, or else `replicate`, takes the rest."""
 
-    replicate: Count | None = None  # devices that each have a copy of the state
-    shard: Count | None = None  # devices that each have a share of it
-    tensor: Count | None = None  # devices that split each layer
-    pipeline: Count | None = None  # devices that split the layers
-    context: Count | None = None  # devices that split each row
-    schedule: PipelineSchedule | None = None  # the pipeline's
-    stages_per_device: Count | None = None  # of the interleaved schedule
-    timeout: Duration | None = None  # the longest wait for the others within a step
-    heartbeat: Duration | None = None  # a process that gives no sign of life for this long is taken as lost
-    adapt: bool = False  # on another number of devices than the axes make, they give way
+    replicate: Count | None = None  # data parallelism (DDP): devices that each have a copy of the state
+    shard: Count | None = None  # sharded data parallelism (FSDP, ZeRO-3): devices that share the state
+    tensor: Count | None = None  # tensor parallelism: devices that split each layer
+    pipeline: Count | None = None  # pipeline parallelism: devices that split the layers
+    context: Count | None = None  # context parallelism: devices that split each row
+    schedule: PipelineSchedule | None = None  # the order in which a pipeline runs its micro-batches
+    stages_per_device: Count | None = None  # pipeline stages on each device, in the interleaved schedule
+    timeout: Duration | None = None  # the longest wait for the other ranks within a step
+    heartbeat: Duration | None = None  # a rank that gives no sign of life for this long is taken as lost
+    adapt: bool = False  # whether the axes give way on another number of devices than they make
 
     def __post_init__(self) -> None:
         if self.stages_per_device and self.schedule != "interleaved":
@@ -48,12 +49,15 @@ class Parallel:
         )
 
     def adapted(self, devices: int) -> "Parallel":
-        """The axes that split a pass stay if they divide the devices. Else the weights are sharded."""
+        """The axes that split the model stay if they divide the devices. Else the weights are sharded."""
         mesh = Mesh.of(self)
-        if devices % (inner := mesh.count("pipeline", "context", "tensor")):
-            mesh, inner = Mesh(shard=devices), 1
-        rest, shards = devices // inner, mesh.shard > 1 or not self.shard
-        mesh = replace(mesh, shard=rest if shards else 1, replicate=1 if shards else rest)
+        rest, spare = divmod(devices, mesh.count("pipeline", "context", "tensor"))
+        if spare:
+            mesh = Mesh(shard=devices)
+        elif mesh.shard > 1 or not self.shard:
+            mesh = replace(mesh, shard=rest, replicate=1)
+        else:
+            mesh = replace(mesh, shard=1, replicate=rest)
         return mesh.written_into(replace(self, schedule=None, stages_per_device=None))
 
     def over(self, devices: int) -> "Mesh | None":
@@ -62,7 +66,14 @@ class Parallel:
         rest, spare = divmod(devices, mesh.size)
         if spare or not rest or (rest > 1 and self.shard and self.replicate):
             return None
-        return mesh if rest == 1 else replace(mesh, **{"replicate" if self.shard else "shard": rest})  # type: ignore[arg-type]
+        if rest == 1:
+            return mesh
+        return replace(mesh, replicate=rest) if self.shard else replace(mesh, shard=rest)
+
+
+class MicroBatches(NamedTuple):
+    number: int
+    rows: int  # in each
 
 
 @dataclass(frozen=True)
@@ -138,26 +149,27 @@ class Mesh:
         """Of a step's, on each device. Where they do not divide, some devices have an empty row."""
         return -(-rows // self.count("replicate", "shard"))
 
-    def passes(self, own_rows: int, most: int) -> tuple[int, int]:
-        """How many there are, and the rows in one. A pipeline needs them equal, and enough to fill it."""
-        count = -(-own_rows // most)
+    def micro_batches(self, own_rows: int, most_rows: int) -> MicroBatches:
+        """A pipeline needs them equal, and enough to fill it."""
+        count = -(-own_rows // most_rows)
         if self.pipeline == 1:
-            return count, min(own_rows, most)
+            return MicroBatches(count, min(own_rows, most_rows))
         if self.schedule == "interleaved":
             count += -count % self.pipeline
         count = max(count, self.pipeline)
-        return count, -(-own_rows // count)
+        return MicroBatches(count, -(-own_rows // count))
 
 
 def meshes(devices: int) -> Iterator[Mesh]:
     """Every way to lay out this many."""
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
 
-    def factors(product: int, count: int) -> Iterator[tuple[int, ...]]:
+    def factors(product: int, count: int) -> Iterator[tuple[Any, ...]]:
         if count == 1:
             yield (product,)
             return
-        for first in (n for n in divisors if product % n == 0):
-            yield from ((first, *rest) for rest in factors(product // first, count - 1))
+        for first in divisors:
+            if product % first == 0:
+                yield from ((first, *rest) for rest in factors(product // first, count - 1))
 
-    return (Mesh(*sizes) for sizes in factors(devices, len(AXES)))  # type: ignore[arg-type]
+    return (Mesh(*sizes) for sizes in factors(devices, len(AXES)))

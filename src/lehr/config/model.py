@@ -1,36 +1,38 @@
 """A model's architecture as the user asks for it. `Model.spec` completes it."""
 
-import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, block_spec, keys_of, stated_keys
-from lehr.config.presets import HERMES_PRESETS, PRESETS, find_preset
-from lehr.errors import Refusal
-from lehr.spec.block import BlockSpec
+from lehr.config.block_keys import BLOCK_KEYS, Block, Size, SizeOrZero, stated_keys
+from lehr.config.presets import PRESETS, find_preset, presets_like
+from lehr.errors import Refusal, suggest
+from lehr.spec.block import MIXERS, BlockSpec
+from lehr.spec.custom import CustomMixerSpec, frozen_options
 from lehr.spec.model import LABELS, MODEL_WIDE, ModelSpec
+from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NormKind, NormSpec
 from lehr.spec.parameters import Parameter, Role
-from lehr.values import BelowOne, Positive, Reference, number, whole_number
+from lehr.values import BelowOne, Factor, Option, Positive, Reference, code_name, whole_number
 
 __all__ = ["PRESETS", "Depth", "Model", "ModelSpec", "Parameter", "Role", "Size"]
 
 MAX_LAYERS = 4096
 MAX_PARAMETERS = 10**13
+USUAL_VOCABULARY = 32_000
 
 Depth = Annotated[int, whole_number(1, MAX_LAYERS)]
-Factor = Annotated[float, number("a number", lambda value: True)]
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "ffn_dropout", "dropout")
 _LLAMA_KEYS = ("heads", "kv_heads", "head_dim", "ffn_size", "qk_norm", "rope_base", "norm_eps")
+_MODULE_KEYS = ("module", "module_options", "vocab_size", "context_length", "name", "description")
 
 
 @dataclass(frozen=True)
 class _Outline:
-    base: Reference | None = None  # a preset, a file that describes a model, or weights to start from
-    vocab_size: Size | None = None  # by default the tokenizer's
-    hidden_size: Size | None = None  # the width
+    base: Reference | None = None  # a preset, a file that describes a model, or pretrained weights
+    vocab_size: Size | None = None  # the rows of the embedding; by default the tokenizer's size
+    hidden_size: Size | None = None  # the model's width
     layers: Depth | None = None  # the number of blocks
 
 
@@ -43,28 +45,41 @@ class Model(Block, _Outline):
 
     shorthand: ClassVar[str] = "base"
 
-    tie_embeddings: bool | None = None  # the head is the embedding
-    embedding_scale: Factor | None = None  # a factor on the embedding
-    embedding_dropout: BelowOne | None = None  # after the embedding
-    position_table: SizeOrZero | None = None  # rows of learned positions
-    final_norm: NormKind | None = None  # by default the first block's
-    final_norm_eps: Positive | None = None  # likewise
+    tie_embeddings: bool | None = None  # whether the output head is the embedding
+    embedding_scale: Factor | None = None  # a factor on the embedding's output
+    embedding_dropout: BelowOne | None = None  # dropout after the embedding
+    position_table: SizeOrZero | None = None  # rows of learned position embeddings, as in GPT-2
+    final_norm: NormKind | None = None  # the kind of the norm before the head; by default the first block's
+    final_norm_eps: Positive | None = None  # the epsilon of that norm before the head; by default `norm_eps`
     head_bias: bool | None = None  # a bias on the logits
-    context_length: Size | None = None  # the longest seq_len allowed
-    name: str | None = None  # for hermes's config.json
-    description: str | None = None  # likewise
+    context_length: Size | None = None  # the longest seq_len that the model allows
+    name: str | None = None  # a label of the model, for exports that have a place for it
+    description: str | None = None  # a sentence about the model, for exports that have a place for it
     family: Literal["llama", "mistral"] | None = None  # the architecture of an export, where several fit
-    pattern: tuple[Block, ...] | None = None  # blocks, repeated over the layers
+    pattern: tuple[Block, ...] | None = None  # blocks that are repeated over the layers, as in a hybrid
+    _: KW_ONLY
+    module: Annotated[str, code_name()] | None = None  # a whole `nn.Module`, in place of lehr's own model
+    module_options: dict[str, Option] | None = None  # further arguments for the plugin in `module`
 
     def __post_init__(self) -> None:
-        name = self.pretrained or ""
-        if re.fullmatch(r"[\d.]+[mb]|hermes/[^/\\]{,99}", name, re.IGNORECASE) and not Path(name).exists():
-            choices = HERMES_PRESETS if "/" in name else PRESETS
+        choices = presets_like(self.pretrained or "")
+        if choices and not Path(self.pretrained or "").exists():
             raise Refusal(f"there is no preset `{self.base}`. Choose from: {', '.join(choices)}.")
         if self.pattern == ():
             raise Refusal("give at least one block, or leave the key out.", "pattern")
-        if self.has_size and not self.pretrained:
+        if self.module:
+            self._check_module()
+        elif self.module_options and not self.pretrained:
+            raise Refusal("has no effect without `module`. Remove it.", "module_options")
+        elif self.has_size and not self.pretrained:
             self.spec(vocab_size=1)  # sizes that do not fit are refused here, where the line is known
+
+    def _check_module(self) -> None:
+        if self.base and not self.pretrained:
+            raise Refusal("a preset has no effect on a plugin's model. Remove it.", "base")
+        for key in self.given:
+            if key not in _MODULE_KEYS:
+                raise Refusal("has no effect on a plugin's model. Move it to `module_options`.", key)
 
     @property
     def pretrained(self) -> str | None:
@@ -73,7 +88,7 @@ class Model(Block, _Outline):
     @property
     def has_size(self) -> bool:
         sizes = (self.hidden_size, self.layers, self.heads, self.kv_heads, self.head_dim, self.ffn_size)
-        return self.base is not None or any(sizes)
+        return self.base is not None or self.module is not None or any(sizes)
 
     @property
     def given(self) -> dict[str, Any]:
@@ -82,28 +97,41 @@ class Model(Block, _Outline):
 
     def over(self, base: "Model") -> "Model":
         """These keys in place of the base's, in each of its blocks too. `base` has its sizes."""
-        theirs: list[dict[str, Any]] = [
-            {"mixer": "attention"} | base.block_keys | block.block_keys for block in base.pattern or [Block()]
-        ]
-        pairs: list[tuple[dict, dict]] = [(keys, {}) for keys in theirs[: self.layers]]
-        if self.pattern:  # each block takes after the base's in its place, or else the next of its kind
-            pairs = []
-            for place, block in enumerate(self.pattern):
-                following = theirs[place % len(theirs) :] + theirs
-                alike = (keys for keys in following if keys["mixer"] == (block.mixer or self.mixer))
-                pairs.append((next(alike, following[0]), block.block_keys))
-        pattern, shared = [], self.block_keys
-        for inherited, own in pairs:
-            read = keys_of(block_spec(inherited | shared | own, self.hidden_size or base.hidden_size or 1))
+        if self.module or base.module:
+            return replace(base, **self.given)
+        width = self.hidden_size or base.hidden_size or 1
+        shared = self.block_keys
+        pattern = []
+        for inherited, own in self._paired_blocks(base):
+            read = BlockSpec.from_keys(inherited | shared | own, width).stated()
             kept = {key: value for key, value in inherited.items() if key in read and key not in shared}
             pattern.append(Block(**kept | own))
         changes: dict[str, Any] = dict.fromkeys(BLOCK_KEYS) | self.given | {"pattern": tuple(pattern)}
         return replace(base, **changes)
 
+    def _paired_blocks(self, base: "Model") -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """Each block's inherited keys and its own. It takes after the base's next block of its kind."""
+        usual = {"mixer": "attention"} | base.block_keys
+        theirs = [usual | block.block_keys for block in base.pattern or [Block()]]
+        if not self.pattern:
+            return [(keys, {}) for keys in theirs[: self.layers]]
+        pairs = []
+        for place, block in enumerate(self.pattern):
+            following = theirs[place % len(theirs) :] + theirs
+            alike = (keys for keys in following if keys["mixer"] == (block.mixer or self.mixer))
+            pairs.append((next(alike, following[0]), block.block_keys))
+        return pairs
+
     def spec(self, vocab_size: int | None = None) -> ModelSpec:
         """Fills in what is left open. `vocab_size` is the tokenizer's, where there is one."""
-        values = {"vocab_size": 32_000} | (find_preset(self.base or "") or {})
-        values |= ({"vocab_size": vocab_size} if vocab_size else {}) | self.given
+        values = {"vocab_size": USUAL_VOCABULARY} | (find_preset(self.base or "") or {})
+        if vocab_size:
+            values["vocab_size"] = vocab_size
+        values |= self.given
+        if self.module:
+            module = CustomMixerSpec(self.module, frozen_options(self.module_options))
+            labels = {key: values[key] for key in LABELS if key in values}
+            return ModuleSpec.around(module, values["vocab_size"], width=0, **labels)
         for name in ("hidden_size", "layers"):
             if name not in values:
                 raise Refusal(f"`{name}` is missing. Add it, or start from a preset with `base: 100m`.")
@@ -114,43 +142,68 @@ class Model(Block, _Outline):
             NormSpec(self.final_norm or first.kind, self.final_norm_eps or first.eps),
             **{key: values[key] for key in ("vocab_size", "hidden_size", *MODEL_WIDE) if key in values},
         )
-        if (count := spec.parameter_count) > MAX_PARAMETERS:
+        if spec.is_described and (count := spec.parameter_count) > MAX_PARAMETERS:
             raise Refusal(f"{count:,} parameters are past the limit of {MAX_PARAMETERS:,}. Check the sizes.")
         return spec
 
     def _blocks(self, values: dict[str, Any]) -> list[BlockSpec]:
         """A key that no layer reads is refused."""
-        width, layers = values["hidden_size"], values["layers"]
+        layers = values["layers"]
         entries = [block.block_keys for block in self.pattern or ()] or values.get("pattern", [{}])
         if self.pattern and len(entries) > layers:
             raise Refusal(f"has {len(entries)} blocks for {layers} layers. Shorten it.", "pattern")
-        shared, idle, cycle = {key: values[key] for key in BLOCK_KEYS if key in values}, self.block_keys, []
-        for index, own in enumerate(entries):
-            cycle.append(block := block_spec(shared | own, width))
-            read = keys_of(block)
-            try:
-                block.mixer.check(width)
-                for key in (key for key in own if key not in read):
-                    raise Refusal("has no effect in this block. Remove it.", key)
-            except Refusal as refusal:
-                place = f"pattern.{index}." if refusal.key in own else ""
-                raise Refusal(str(refusal), f"{place}{refusal.key}") from None
-            idle = {key: value for key, value in idle.items() if key in own or key not in read}
-        for key in idle if not self.pretrained else ():
-            raise Refusal("has no effect, as no layer reads it. Remove it, or set it in `pattern`.", key)
+        shared = {key: values[key] for key in BLOCK_KEYS if key in values}
+        cycle = [
+            _checked_block(shared, own, index, values["hidden_size"]) for index, own in enumerate(entries)
+        ]
+        read = {key for own, block in zip(entries, cycle, strict=True) for key in block.stated().keys() - own}
+        idle = [key for key in self.block_keys if key not in read]
+        if idle and not self.pretrained:
+            problem = "has no effect, as no layer reads it. Remove it, or set it in `pattern`."
+            raise Refusal(problem + _doubt_about(cycle), idle[0])
         return [cycle[layer % len(cycle)] for layer in range(layers)]
 
     @classmethod
     def of(cls, spec: ModelSpec, base: str | None = None) -> "Model":
         """Every key that decides a block. Of the other keys, those that differ from a Llama's."""
+        if isinstance(spec, ModuleSpec):
+            options = dict(spec.module.options) or None
+            labels = {key: getattr(spec, key) for key in LABELS}
+            return cls(base, spec.vocab_size, module=spec.module.name, module_options=options, **labels)
         keys = {key: getattr(spec, key) for key in ("vocab_size", "hidden_size", "layers", "tie_embeddings")}
-        keys |= {key: value for key in MODEL_WIDE if (value := getattr(spec, key)) != getattr(ModelSpec, key)}
+        keys |= {
+            key: getattr(spec, key) for key in MODEL_WIDE if getattr(spec, key) != getattr(ModelSpec, key)
+        }
         if spec.final_norm:
             keys |= {"final_norm": spec.final_norm.kind, "final_norm_eps": spec.final_norm.eps}
         if len(spec.pattern) > 1:
             return cls(base, **keys, pattern=tuple(Block(**stated_keys(block)) for block in spec.pattern))
         block = stated_keys(spec.cycle[0])
-        return cls(base, **keys, **block if spec.pattern else {key: block[key] for key in _LLAMA_KEYS})
+        if not spec.pattern:
+            block = {key: block[key] for key in _LLAMA_KEYS}
+        return cls(base, **keys, **block)
+
+
+def _checked_block(shared: dict[str, Any], own: dict[str, Any], index: int, width: int) -> BlockSpec:
+    """`own` has the keys of entry `index` of the pattern."""
+    block = BlockSpec.from_keys(shared | own, width)
+    try:
+        for layer in block.layers.values():
+            layer.check(width)
+    except Refusal as refusal:
+        place = f"pattern.{index}." if refusal.key in own else ""
+        raise Refusal(str(refusal), f"{place}{refusal.key}") from None
+    idle = [key for key in own if key not in block.stated()]
+    if idle:
+        problem = "has no effect in this block. Remove it."
+        raise Refusal(problem + _doubt_about([block]), f"pattern.{index}.{idle[0]}")
+    return block
+
+
+def _doubt_about(blocks: list[BlockSpec]) -> str:
+    """A misspelt mixer is taken for a plugin's, which reads none of the keys that were meant for it."""
+    unknown = [block.mixer.kind for block in blocks if block.mixer.kind not in MIXERS]
+    return f" The mixer `{unknown[0]}` is not lehr's own. {suggest(unknown[0], MIXERS)}" if unknown else ""
 
 
 def differences(left: ModelSpec, right: ModelSpec) -> dict[str, tuple[str, str]]:
@@ -160,15 +213,16 @@ def differences(left: ModelSpec, right: ModelSpec) -> dict[str, tuple[str, str]]
         keys = ("vocab_size", "hidden_size", "layers", *MODEL_WIDE)
         return {key: getattr(spec, key) for key in keys if key not in LABELS}
 
+    def final_norm(spec: ModelSpec) -> dict[str, Any]:
+        return {"final_norm": spec.output_norm.kind, "final_norm_eps": spec.output_norm.eps}
+
     pairs = [(outline(left), outline(right))]
-    pairs += [(keys_of(one), keys_of(other)) for one, other in zip(left.blocks, right.blocks, strict=False)]
+    pairs += [(one.stated(), other.stated()) for one, other in zip(left.blocks, right.blocks, strict=False)]
     if left.final_norm or right.final_norm:
-        one, other = (
-            {"final_norm": s.output_norm.kind, "final_norm_eps": s.output_norm.eps} for s in (left, right)
-        )
-        pairs.append((one, other))
+        pairs.append((final_norm(left), final_norm(right)))
     found: dict[str, tuple[str, str]] = {}
     for one, other in pairs:
-        for key in (key for key in one if one[key] != other.get(key, one[key])):
-            found.setdefault(key, (str(one[key]).lower(), str(other[key]).lower()))
+        for key in one:
+            if key in other and one[key] != other[key]:
+                found.setdefault(key, (str(one[key]).lower(), str(other[key]).lower()))
     return found

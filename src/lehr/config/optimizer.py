@@ -1,12 +1,12 @@
 """The run file's sections on how weights are updated."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal, cast
+from typing import Annotated, ClassVar, Literal
 
 from lehr.errors import Refusal
-from lehr.values import BelowOne, Natural, NonNegative, Positive, whole_number
+from lehr.values import BelowOne, Natural, NonNegative, Option, Positive, code_name, whole_number
 
-OptimizerName = Literal["muon", "adamw", "sgd"]
+OptimizerName = Annotated[str, code_name("muon", "adamw", "sgd")]
 _MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
 
 
@@ -18,32 +18,33 @@ class _Usual(str):
 class Rule:
     """Settings for the parameters whose names match a glob. Later rules win."""
 
-    match: str  # globs, with | between them
-    name: OptimizerName | None = None  # their optimizer
-    multiple: NonNegative | None = None  # of the base rate
-    weight_decay: NonNegative | None = None  # their decay
-    join: bool | None = None  # Muon takes those of one mixer or feed-forward part as one matrix
-    transpose: bool | None = None  # Muon's scaling takes a matrix's outputs for its inputs
+    match: str  # globs of the names of the parameters in this group, with | between them
+    name: OptimizerName | None = None  # the optimizer of the matched parameters
+    multiple: NonNegative | None = None  # their learning rate, as a multiple of the base learning rate
+    weight_decay: NonNegative | None = None  # the weight decay of the matched parameters
+    join: bool | None = None  # whether Muon takes the matched matrices of each layer as one matrix
+    transpose: bool | None = None  # whether Muon's scaling takes a matrix's outputs for its inputs
 
 
 @dataclass(frozen=True)
 class Optimizer:
     shorthand: ClassVar[str] = "name"
 
-    # `muon` takes AdamW for all but the blocks' matrices.
-    name: OptimizerName = cast(OptimizerName, _Usual("muon"))  # noqa: RUF009, a str
-    weight_decay: NonNegative | None = None  # of matrices; norm gains never decay
-    clip: NonNegative = 1.0  # the largest global gradient norm; 0 for none
-    betas: tuple[BelowOne, ...] | None = None  # AdamW's
-    eps: Positive = 1e-8  # AdamW's
-    momentum: BelowOne | None = None  # Muon's
-    momentum_warmup: Natural | None = None  # steps over which it rises from two thirds of its value
-    # The factor on a matrix's rate, by its shape.
+    # The optimizer; `muon` leaves all but the blocks' matrices to AdamW.
+    name: OptimizerName = _Usual("muon")  # noqa: RUF009, a str
+    weight_decay: NonNegative | None = None  # the weight decay of matrices; norms and biases do not decay
+    clip: NonNegative = 1.0  # gradient clipping: the largest global gradient norm; 0 for none
+    betas: tuple[BelowOne, ...] | None = None  # AdamW's two betas
+    eps: Positive = 1e-8  # AdamW's epsilon
+    momentum: BelowOne | None = None  # Muon's momentum
+    momentum_warmup: Natural | None = None  # steps over which Muon's momentum rises from two thirds of it
+    # Muon's factor on a matrix's learning rate, by the matrix's shape.
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
-    # Of the base rate, by role. `output` is for the `hidden` matrices that end a mixer or feed-forward part.
+    # Multiples of the base learning rate by role; `output` is for the matrices that end a layer.
     multiples: dict[str, NonNegative] = field(default_factory=dict)
-    rules: tuple[Rule, ...] = ()  # settings by name; later ones win
-    no_decay: tuple[str, ...] | None = None  # globs of the parameters that do not decay, in place of roles
+    rules: tuple[Rule, ...] = ()  # parameter groups: settings by the parameters' names; later ones win
+    no_decay: tuple[str, ...] | None = None  # globs of the parameters without weight decay, in place of roles
+    options: dict[str, Option] | None = None  # further arguments for a plugin's optimizer
 
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:
@@ -52,19 +53,24 @@ class Optimizer:
             raise Refusal("has no effect without AdamW. Remove it.", "betas")
         for name in _MUON_KEYS:
             if getattr(self, name) is not None and not self.uses_muon:
-                raise Refusal("has no effect without Muon. Remove it.", name)
+                way_out = "Remove it, or pass it to a plugin's optimizer in `options`."
+                raise Refusal(f"has no effect without Muon. {way_out}", name)
 
     @property
     def is_left_open(self) -> bool:
         """Whether nothing says which optimizer it is."""
-        for_muon = (rule.join is not None or rule.transpose is not None for rule in self.rules)
-        return isinstance(self.name, _Usual) and not any(
-            [*for_muon, *(getattr(self, key) is not None for key in _MUON_KEYS)]
-        )
+        has_muon_rule = any(rule.join is not None or rule.transpose is not None for rule in self.rules)
+        has_muon_key = any(getattr(self, key) is not None for key in _MUON_KEYS)
+        return isinstance(self.name, _Usual) and not (has_muon_rule or has_muon_key)
+
+    @property
+    def names(self) -> set[str]:
+        """Of all the optimizers that it names."""
+        return {self.name, *(rule.name for rule in self.rules if rule.name)}
 
     @property
     def uses_muon(self) -> bool:
-        return "muon" in (self.name, *(rule.name for rule in self.rules))
+        return "muon" in self.names
 
 
 @dataclass(frozen=True)
@@ -73,18 +79,18 @@ class ZLoss:
 
     shorthand: ClassVar[str] = "weight"
 
-    weight: Positive  # on the square of each target's log-sum-exp
-    shifted: bool = False  # that is taken less the largest logit, as in nanotron
+    weight: Positive  # the factor on the square of each target's log-sum-exp
+    shifted: bool = False  # whether the log-sum-exp is taken less the largest logit, as in nanotron
 
 
 @dataclass(frozen=True)
 class Lora:
     shorthand: ClassVar[str] = "rank"
 
-    rank: Annotated[int, whole_number(1, 4096)] = 16  # of each adapter
-    alpha: Positive | None = None  # by default twice the rank
+    rank: Annotated[int, whole_number(1, 4096)] = 16  # the rank of each adapter
+    alpha: Positive | None = None  # an adapter's product is scaled by alpha / rank; by default twice the rank
     targets: tuple[str, ...] = ()  # patterns of the matrices that get an adapter; by default the blocks'
-    train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole
+    train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole beside the adapters
 
     @property
     def scale(self) -> float:

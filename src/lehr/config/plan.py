@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lehr.config.mix import Mix
+from lehr.config.objective import Objective
 from lehr.config.run import Evaluation, Run
 from lehr.config.schedule import Curve, Schedule
 from lehr.values import decided
@@ -31,6 +32,7 @@ class PlannedPhase:
     taken_before: Counter[str]  # tokens, by source
     rows_before: int  # of earlier phases with the same mix, so that cutting a phase in two changes no row
     by_sample: bool = False  # each planned row stands for one sample, however they are then packed
+    objective: Objective | None = None  # if not the run's
 
     @cached_property
     def curve(self) -> Curve:
@@ -97,6 +99,7 @@ class Plan:
                 mix=Mix(weights),
                 schedule=schedule,
                 reset_optimizer=phase.reset_optimizer,
+                objective=phase.objective,
                 taken_before=taken,
                 rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
                 by_sample=bool(phase.samples_per_step),

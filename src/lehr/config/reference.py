@@ -93,6 +93,8 @@ def _schema(hint: Any) -> dict[str, Any]:
         return {"type": "object", "additionalProperties": _schema(arguments[1])}
     if origin is tuple:
         return {"anyOf": [{"type": "array", "items": _schema(arguments[0])}, _schema(arguments[0])]}
+    if hint == values.Option:
+        return {"type": ["string", "number", "boolean", "array", "null"]}
     if origin is Literal:
         return {"enum": list(arguments)}
     kind = arguments[0] if origin is Annotated else hint

@@ -10,11 +10,13 @@ from typing import Annotated, ClassVar, Literal
 from lehr.config.document import Document
 from lehr.config.mesh import Mesh, Parallel
 from lehr.config.model import Model
+from lehr.config.objective import Objective
 from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule, ZLoss  # noqa: F401
 from lehr.config.schedule import Schedule
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Chat, Format, Source, Tokenizer  # noqa: F401
 from lehr.config.start import Init, TakeOver
 from lehr.errors import Refusal, suggest
+from lehr.plugins import NO_PLUGINS, Plugins
 from lehr.values import (
     BelowOne,
     Count,
@@ -58,6 +60,7 @@ class Phase:
     samples_per_step: Count | None = None  # in place of tokens_per_step
     sources: tuple[str, ...] | None = None  # in place of `mix`: these alone, by their sizes
     round_epochs: Literal["up", "down"] = "up"  # whether the short step that ends a pass over samples counts
+    objective: Objective | None = None  # the loss of this phase, in place of the run's
 
     def __post_init__(self) -> None:
         if self.sources is not None and (self.mix or not self.sources):
@@ -161,6 +164,7 @@ class Run:
     tokens_per_step: Count | None = None  # the batch, a multiple of seq_len
     samples_per_step: Count | None = None  # the batch as a number of samples instead
     optimizer: Optimizer = field(default_factory=Optimizer)  # how weights are updated
+    objective: Objective | None = None  # the loss that is minimised; by default next-token prediction
     z_loss: ZLoss | None = None  # keeps the logits small
     freeze: tuple[str, ...] = ()  # patterns of parameters that are not trained
     freeze_hf: tuple[str, ...] = ()  # parts of their names in transformers, likewise
@@ -185,6 +189,7 @@ class Run:
     deterministic: bool = False  # bit-for-bit results on a GPU
     cache: FilePath | None = None  # the folder of token stores
     document: Document = field(default_factory=Document, compare=False, repr=False)  # for lines in messages
+    plugins: Plugins = field(default=NO_PLUGINS, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.sources:

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from lehr.config.document import SHORTHAND, Document, Key
 from lehr.config.presets import find_preset
 from lehr.errors import Refusal, suggest
-from lehr.values import PATH, PATH_OR_NAME, boolean
+from lehr.values import PATH, PATH_OR_NAME, Option, boolean
 
 Settings = TypeVar("Settings", bound=Any)
 
@@ -47,6 +47,10 @@ def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
             raise _wrong("a list, with `- ` before each entry", value, key, document)
         items = value if isinstance(value, list) else [value]
         return tuple(build(arguments[0], item, (*key, str(n)), document) for n, item in enumerate(items))
+    if hint == Option and value is None:
+        return None
+    if hint == Option and isinstance(value, list | tuple):
+        return build(tuple[Option, ...], list(value), key, document)
     try:
         # Anything but a scalar goes in as text that no parser takes, so the parser says what it expects.
         return parser_of(hint, document.origin(key).folder)("" if _is_structure(value) else str(value))

@@ -4,24 +4,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Set
 from fnmatch import fnmatchcase
-from itertools import chain
 
-from lehr.config.run import Lora, Run
+from lehr.config.optimizer import Lora
+from lehr.config.run import Run
 from lehr.errors import Refusal
 from lehr.spec.model import ModelSpec
-from lehr.spec.parameters import Parameter, Parameters
-
-_NARROW = (".dt_in.weight", ".b.weight", ".c.weight", ".dt_out.weight")  # of a low rank as they are
+from lehr.spec.parameters import ZEROS, Parameter, Parameters, uniform, within
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
     """`pattern` is globs with | between them. It may name a module, and must match something."""
-    names, globs = list(names), pattern.split("|")
-    matched = [
-        name for name in names if any(fnmatchcase(name, g) or fnmatchcase(name, f"{g}.*") for g in globs)
-    ]
+    names = list(names)
+    globs = [glob + suffix for glob in pattern.split("|") for suffix in ("", ".*")]
+    matched = [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
     if not matched:
-        examples = ", ".join(dict.fromkeys([*names[:3], names[-1]]))
+        examples = ", ".join(dict.fromkeys([*names[:3], *names[-1:]]))
         raise Refusal(f"matches no parameter. `lehr plan --parameters` lists them: {examples}, ...", key)
     return matched
 
@@ -31,33 +28,46 @@ def condensed(chosen: Set[str], names: Iterable[str]) -> list[str]:
     alike: dict[str, list[str]] = defaultdict(list)
     for name in names:
         alike[re.sub(r"^blocks\.\d+", "blocks.*", name)].append(name)
-    globs = ([glob] if chosen >= set(own) else [n for n in own if n in chosen] for glob, own in alike.items())
-    return list(chain(*globs))
+    globs = []
+    for glob, own in alike.items():
+        globs += [glob] if chosen >= set(own) else [name for name in own if name in chosen]
+    return globs
 
 
 def adapted(lora: Lora | None, spec: ModelSpec) -> list[str]:
     """The linear layers that get an adapter."""
     if not lora:
         return []
-    matrices = [name for name, parameter in spec.parameters().items() if parameter.role == "hidden"]
-    chosen = _all_matching(matrices, lora.targets, "lora.targets") if lora.targets else None
-    wanted = (name for name in matrices if (name in chosen if chosen else not name.endswith(_NARROW)))
-    return [name.removesuffix(".weight") for name in wanted]
+    matrices = {name: part for name, part in spec.parameters().items() if part.role == "hidden"}
+    if lora.targets:
+        chosen = _all_matching(matrices, lora.targets, "lora.targets")
+    else:
+        chosen = {name for name, part in matrices.items() if not part.is_narrow}
+    return [name.removesuffix(".weight") for name in matrices if name in chosen]
+
+
+def adapter(weight: Parameter, rank: int) -> Parameters:
+    """The factor that shares the weight's split dimension is split with it."""
+    outputs, inputs = weight.shape
+    dim = weight.split.dim if weight.split else None
+    return {
+        "lora_a": Parameter((rank, inputs), "adapter", uniform(inputs), weight.split if dim == 1 else None),
+        "lora_b": Parameter((outputs, rank), "adapter", ZEROS, weight.split if dim == 0 else None),
+    }
 
 
 def all_parameters(run: Run, spec: ModelSpec) -> Parameters:
     parameters = spec.parameters()
-    for layer in adapted(run.lora, spec):
-        assert run.lora
-        (outputs, inputs), rank = parameters[f"{layer}.weight"].shape, run.lora.rank
-        parameters[f"{layer}.lora_a"] = Parameter((rank, inputs), "adapter")
-        parameters[f"{layer}.lora_b"] = Parameter((outputs, rank), "adapter")
+    if run.lora:
+        for layer in adapted(run.lora, spec):
+            parameters |= within(layer, adapter(parameters[f"{layer}.weight"], run.lora.rank))
     return parameters
 
 
 def trainable(run: Run, spec: ModelSpec) -> Parameters:
     parameters = all_parameters(run, spec)
     frozen = _all_matching(parameters, run.freeze, "freeze")
+    frozen |= {name for name, parameter in parameters.items() if not parameter.is_trainable}
     if run.lora:
         own = spec.parameters()
         frozen |= own.keys() - _all_matching(own, run.lora.train or (), "lora.train")
@@ -67,6 +77,7 @@ def trainable(run: Run, spec: ModelSpec) -> Parameters:
 
 
 def _all_matching(names: Iterable[str], patterns: tuple[str, ...], key: str) -> set[str]:
-    return {
-        name for index, pattern in enumerate(patterns) for name in matching(names, pattern, f"{key}.{index}")
-    }
+    matched: set[str] = set()
+    for index, pattern in enumerate(patterns):
+        matched.update(matching(names, pattern, f"{key}.{index}"))
+    return matched

@@ -114,7 +114,7 @@ def check_use(corpus: Corpus, plan: Plan) -> None:
             epoch = data.planned_epoch_tokens(name, plan)
             if taken[name] > epoch:
                 raise Refusal(
-                    f"the run takes {taken[name]:,} tokens, and one pass has {epoch:,}. "
+                    f"the run takes {taken[name]:,} tokens, and one epoch has {epoch:,}. "
                     "Lower the budget or this source's weight, or allow repeats.",
                     f"{key}.repeat",
                 )

@@ -10,7 +10,6 @@ import numpy as np
 from lehr.config.plan import Plan, Row
 from lehr.data.batch import ALL_ROWS, Batch, DataRank
 from lehr.data.stream import Portion, StepRow, Stream
-from lehr.values import IGNORED as IGNORED  # where a test still looks for it
 
 NARROWEST_ROW = 256  # of a step that packs its own samples; powers of two from here keep the shapes few
 

@@ -1,5 +1,5 @@
-"""Training on many devices. Only this package needs torch.distributed.
+"""Training on many devices. Only this package needs torch.distributed, and `team` only once it is launched.
 
-A model is built on the meta device and then changed from outside, in this order: cut along the tensor and
-context axes (`splitting`), dealt out in stages (`stage`), recomputed, and sharded (`engine`).
+Each stage's model is built on the meta device and then changed from outside, in this order: adapters and
+recomputation (`lehr.engine`), the tensor and context axes (`splitting`), and sharding (`placement`).
 """

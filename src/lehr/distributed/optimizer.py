@@ -1,7 +1,7 @@
-"""The optimizer over this device's boxes. Only the gradient's norm and Muon need to see more than those.
+"""The optimizer over this rank's shards. Only the gradient's norm and Muon need to see more than those.
 
-Each Muon matrix has one owner among the devices of its stage, who gets the boxes, orthogonalises the whole
-matrix and sends the boxes back. The owner's replica then shares the result with the other replicas.
+Each Muon matrix has one owner among the ranks of its stage, who gets the shards, orthogonalises the whole
+matrix and sends the shards back. The owner's replica then shares the result with the other replicas.
 """
 
 import heapq
@@ -9,18 +9,20 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lehr.config.mesh import AXES
-from lehr.config.sharding import SHARDING, Box, Sharding, extent
+from lehr.config.sharding import SHARDING, Shard, Sharding, extent
 from lehr.distributed.axes import Groups, sum_in_place
+from lehr.engine.setup import Setup
 from lehr.kernels.newton_schulz import orthogonalise
 from lehr.optim.muon import Muon
-from lehr.optim.optimizer import MAX_STACK_ELEMENTS, Form, Optimizer
+from lehr.optim.optimizer import MAX_STACK_ELEMENTS, Optimizer
+from lehr.optim.update import Form
+from lehr.plugins import Plugins
 
 REPLICA = (*SHARDING, "tensor")
 
@@ -62,52 +64,57 @@ def in_rounds(matrices: Iterable[Matrix]) -> list[list[Matrix]]:
 
 
 class Round:
-    """One exchange within a replica. `owned` has the matrices of each of its devices."""
+    """One exchange within a replica. `owned` has the matrices of each of its ranks."""
 
     def __init__(
         self, owned: Sequence[Sequence[Matrix]], sharding: Sharding, group: dist.ProcessGroup
     ) -> None:
-        self._group, self._mine = group, owned[group.rank()]
-        self._all, rank = [matrix for matrices in owned for matrix in matrices], dist.get_rank()
+        self._group = group
+        self._mine = owned[group.rank()]
+        self._all = [matrix for matrices in owned for matrix in matrices]
 
-        def boxes(matrices: Sequence[Matrix], rank: int) -> list[tuple[Matrix, Box]]:
-            found: list[tuple[Matrix, Box]] = []
+        def shards(matrices: Sequence[Matrix], rank: int) -> list[tuple[Matrix, Shard]]:
+            found: list[tuple[Matrix, Shard]] = []
             for matrix in matrices:
                 top = 0
                 for name in matrix.names:
-                    rows, columns = sharding.box(name, rank)
+                    rows, columns = sharding.shard(name, rank)
                     found.append((matrix, (slice(top + rows.start, top + rows.stop), columns)))
                     top += sharding.parameters[name].shape[0]
             return found
 
-        def size(boxes: list[tuple[Matrix, Box]]) -> int:
-            return sum(math.prod(extent(box)) for _, box in boxes)
+        def size(shards: list[tuple[Matrix, Shard]]) -> int:
+            return sum(math.prod(extent(shard)) for _, shard in shards)
 
-        incoming = [boxes(self._mine, member) for member in dist.get_process_group_ranks(group)]
-        self._boxes = [box for of_member in incoming for box in of_member]
-        self._sent, self._received = (
-            [size(boxes(matrices, rank)) for matrices in owned],
-            list(map(size, incoming)),
-        )
+        incoming = [shards(self._mine, member) for member in dist.get_process_group_ranks(group)]
+        self._shards = [shard for of_member in incoming for shard in of_member]
+        self._sent = [size(shards(matrices, dist.get_rank())) for matrices in owned]
+        self._received = [size(of_member) for of_member in incoming]
 
     def run(self, directions: list[Tensor], updates: list[Tensor], dtype: torch.dtype) -> None:
         own = [directions[matrix.stack][matrix.place, 0] for matrix in self._all]
         arrived = self._exchange(torch.cat(own), self._sent, self._received)
-        stacks, whole = [], dict[Matrix, Tensor]()
-        for shape, alike in groupby(self._mine, key=lambda matrix: matrix.shape):
-            stacks.append(arrived.new_empty(len(matrices := list(alike)), *shape))
-            whole.update(zip(matrices, stacks[-1], strict=True))
-        boxes = [whole[matrix][box] for matrix, box in self._boxes]
-        pieces = arrived.split([box.numel() for box in boxes]) if boxes else ()
-        pieces = tuple(piece.view_as(box) for piece, box in zip(pieces, boxes, strict=True))
-        if boxes:
-            torch._foreach_copy_(boxes, pieces)
-            for stack in stacks:
-                stack.copy_(orthogonalise(stack, dtype))
-            torch._foreach_copy_(pieces, boxes)
+        if self._mine:
+            self._orthogonalise(arrived, dtype)
         returned = self._exchange(arrived.to(dtype), self._received, self._sent)
         targets = [updates[matrix.stack][matrix.place, 0] for matrix in self._all]
         torch._foreach_copy_(targets, returned.split([len(target) for target in targets]))
+
+    def _orthogonalise(self, arrived: Tensor, dtype: torch.dtype) -> None:
+        """In place: the shards are put together, and taken apart again."""
+        stacks = []
+        whole: dict[Matrix, Tensor] = {}
+        for shape, alike in groupby(self._mine, key=lambda matrix: matrix.shape):
+            matrices = list(alike)
+            stacks.append(arrived.new_empty(len(matrices), *shape))
+            whole.update(zip(matrices, stacks[-1], strict=True))
+        places = [whole[matrix][shard] for matrix, shard in self._shards]
+        flat_pieces = arrived.split([place.numel() for place in places])
+        pieces = [piece.view_as(place) for piece, place in zip(flat_pieces, places, strict=True)]
+        torch._foreach_copy_(places, pieces)
+        for stack in stacks:
+            stack.copy_(orthogonalise(stack, dtype))
+        torch._foreach_copy_(pieces, places)
 
     def _exchange(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
         if self._group.size() == 1:
@@ -118,10 +125,22 @@ class Round:
 
 
 class ShardedOptimizer(Optimizer):
-    def __init__(self, sharding: Sharding, groups: Groups, *settings: Any) -> None:
-        self._sharding, mesh = sharding, groups.mesh
-        super().__init__(*settings)
-        self._everyone, self._replicas, replica = groups(*AXES), groups("replicate"), groups(*REPLICA)
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        setup: Setup,
+        plugins: Plugins,
+        sharding: Sharding,
+        groups: Groups,
+        device: torch.device,
+    ) -> None:
+        self._sharding = sharding
+        dtype = setup.execution.dtype
+        super().__init__(parameters, setup.groups, setup.optimizer, setup.skip_spikes, dtype, device, plugins)
+        mesh = groups.mesh
+        self._everyone = groups(*AXES)
+        self._replicas = groups("replicate")
+        replica = groups(*REPLICA)
         copies = [1 / mesh.count(*sharding.copied_along(name)) for name in self.parameters]
         self._shares = self.guard.state["mean"].new_tensor(copies)
         self._muons = [(multiple, group) for multiple, group in self.groups if isinstance(group, Muon)]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
+from lehr.aliases import TEAM_METHODS
 from lehr.config.mesh import Parallel
 from lehr.errors import Refusal
 
@@ -63,6 +64,11 @@ class Team:
     def reporting(self) -> AbstractContextManager[None]:
         """An error in here ends all processes. Only the first error goes on to be shown."""
         return nullcontext()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            return object.__getattribute__(self, TEAM_METHODS.get(name, name))
 
 
 def launched_processes() -> int:

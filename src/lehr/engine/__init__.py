@@ -1,1 +1,1 @@
-"""Runs a plain model on hardware, from outside: device, precision, micro-batches and compilation."""
+"""One step over a list of stages, on one device or on a rank of many. Lanes and pipelines only schedule."""

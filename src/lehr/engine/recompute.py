@@ -1,15 +1,15 @@
-"""Recomputation: a block lets activations go and makes them again in the backward pass, to the same bits."""
+"""Activation checkpointing: a block lets activations go, and recomputes the same bits going backward."""
 
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lehr.config.run import Recompute
-from lehr.model import Layout, Transformer
-from lehr.model.transformer import Block
+from lehr.model.layers import extend
+from lehr.model.network import Network
 
 # What `selective` keeps: the results of products, attention and scans, and of exchanges between devices.
 _COSTLY = (
@@ -31,29 +31,24 @@ def _policy(context: Any, operator: Any, *arguments: Any, **keywords: Any) -> Ch
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-class FullyRecomputed(Block):
-    """Keeps only its input."""
+class Recomputed(nn.Module):
+    """Extends any block."""
 
-    def forward(self, x: Tensor, layout: Layout, cache: Any = None) -> Tensor:
-        if not torch.is_grad_enabled() or cache is not None:
-            return super().forward(x, layout, cache)
-        # Dropout is keyed, so no generator has to be wound back.
-        return checkpoint(
-            Block.forward, self, x, layout, use_reentrant=False, preserve_rng_state=False, **self._keeping()
-        )
+    checkpoint_options: dict[str, Any]
 
-    def _keeping(self) -> dict[str, Any]:
-        return {}
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return super().forward(*inputs, **keywords)
+        return checkpoint(super().forward, *inputs, **self.checkpoint_options, **keywords)
 
 
-_selective_contexts = partial(create_selective_checkpoint_contexts, _policy)
-
-
-class SelectivelyRecomputed(FullyRecomputed):
-    def _keeping(self) -> dict[str, Any]:
-        return {"context_fn": _selective_contexts}
-
-
-def recompute(model: Transformer, how: Recompute | None) -> None:
-    for block in model.blocks if how in ("full", "selective") else ():
-        block.__class__ = FullyRecomputed if how == "full" else SelectivelyRecomputed
+def recompute(model: Network, how: Recompute) -> None:
+    """`full` keeps only each block's input."""
+    if how == "none":
+        return
+    # lehr's dropout is keyed, so only for a plain module must a generator be wound back.
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": bool(model.spec.custom_layers)}
+    if how == "selective":
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _policy)
+    for block in model.own_blocks():
+        extend(block, Recomputed, checkpoint_options=options)

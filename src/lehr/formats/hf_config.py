@@ -19,6 +19,7 @@ from lehr.formats.families.family import Config, Family, FamilyNaming, build_spe
 
 OWN_TYPE = "lehr"
 OWN_FORMAT = 1
+WITH_MODULES_FORMAT = 2  # the model names plain modules, which a reader of format 1 does not know
 _WITH_EXPERTS = re.compile("moe|^mixtral$")
 # A family that lacks one of these has no name for its tensors, and so is far off whatever else it has.
 _DECISIVE_KEYS = ("attention_gate", "position_table")
@@ -39,6 +40,8 @@ class _Trial:
 
 
 def _trials(spec: ModelSpec) -> Iterator[_Trial]:
+    if spec.custom_layers:
+        return
     for family in FAMILIES.values():
         if not family.can_describe(spec):
             continue
@@ -71,12 +74,10 @@ def nearest_family(spec: ModelSpec) -> Family:
     return max(FAMILIES.values(), key=lambda family: len(mixers & family.naming.mixer_renames.keys()))
 
 
-def nearest_type(spec: ModelSpec) -> str:
-    return nearest_family(spec).model_type
-
-
 def mismatch(spec: ModelSpec) -> str | None:
     """Why transformers has no architecture for this model, if it has none."""
+    if spec.custom_layers:
+        return f"transformers has no architecture with `{spec.custom_layers[0].name}`."
     trial = _nearest_trial(spec)
     if trial is None:
         mixers = sorted(set(spec.layer_kinds) - {"attention"}, reverse=True)
@@ -100,7 +101,7 @@ def to_config(spec: ModelSpec, context_length: int) -> Config:
 def own_config(spec: ModelSpec, context_length: int) -> Config:
     return {
         "model_type": OWN_TYPE,
-        "format": OWN_FORMAT,
+        "format": WITH_MODULES_FORMAT if spec.custom_layers else OWN_FORMAT,
         "model": to_plain(Model.of(spec)),
         "max_position_embeddings": context_length,
     }
@@ -111,7 +112,7 @@ def read_config(path: Path) -> tuple[ModelSpec, Config]:
     config = _text_config(read_json(path))
     if family := _family_in(config, path):
         return family.read(config, path), config
-    check_format(path, {"format": 0} | config, OWN_FORMAT)
+    check_format(path, {"format": 0} | config, WITH_MODULES_FORMAT)
     return build_spec(config.get("model"), path), config
 
 

@@ -15,7 +15,6 @@ from lehr.config.run import Export
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, read_json, write_json, write_text, writing_folder
-from lehr.formats.families import FAMILIES
 from lehr.formats.hf_config import family_of, own_config, read_naming
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, shapes_in, write_in_turn
@@ -25,10 +24,6 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-
-
-def names_in(spec: ModelSpec, model_type: str) -> Names:
-    return Names(spec, FAMILIES[model_type].naming)
 
 
 def export(

@@ -23,6 +23,7 @@ from lehr.files import explaining_write
 from lehr.hermes_train import checks
 from lehr.hermes_train.mirror import Mirror
 from lehr.history.past import PastChanged
+from lehr.plugins import NO_PLUGINS, Plugins
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.job import Job
 from lehr.resolve.resolver import resolve
@@ -31,7 +32,9 @@ from lehr.training import Outcome, Trainer
 log = logging.getLogger(__name__)
 
 
-def train(flags: Flags, *overrides: str, stop_after: int | None = None) -> Outcome:
+def train(
+    flags: Flags, *overrides: str, stop_after: int | None = None, plugins: Plugins = NO_PLUGINS
+) -> Outcome:
     """All input is checked before anything in the output folder is moved."""
     output = Output(Path(flags.folder))
     tokenizer = Tokenizer.load(Path(flags.tokenizer))
@@ -45,7 +48,7 @@ def train(flags: Flags, *overrides: str, stop_after: int | None = None) -> Outco
     checks.warn_of_differences(flags, tokenizer)
     samples = _count_samples(flags, tokenizer, overrides)
     done = output.state()["step"] if adopts else output.start_step if flags.resume else 0
-    run = _run(flags, output, spec, samples, done, overrides)
+    run = replace(_run(flags, output, spec, samples, done, overrides), plugins=plugins)
 
     with explaining_write(output.path):
         if adopts:

@@ -10,9 +10,10 @@ from lehr.compat.hermes.tree import Node
 from lehr.compat.hermes.weights import write_weights
 from lehr.config.parameter_groups import parameter_groups
 from lehr.files import write_json
+from lehr.formats.run_folder import checkpoint_weights, packing_of
 from lehr.report.metrics import Metrics, keep_until
 from lehr.resolve.job import Job
-from lehr.saved import SavedModel, checkpoint_tensors, packing_of
+from lehr.saved import SavedModel
 from lehr.text import printable
 from lehr.training import Callback, Outcome, Trainer
 
@@ -79,9 +80,9 @@ class Mirror(Callback):
         if not step or (self._output.weights.exists() and self._output.state().get("step", 0) >= step):
             return
         if step in job.folder.checkpoint_steps():
-            weights = checkpoint_tensors(job.folder.checkpoint(step), job.spec)
+            weights = checkpoint_weights(job.folder.checkpoint(step), job.spec)
         else:
-            weights = SavedModel.open(str(job.folder.final)).tensors()
+            weights = dict(SavedModel.open(str(job.folder.final)).tensors())
         notes = {
             "config": self._definition,
             "context_length": self._flags.seq_len,

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from lehr.checkpoint.checkpoint import CHECKSUMS, Checkpoint
 from lehr.checkpoint.folder import RunFolder
-from lehr.compat.hermes.saved import RUN
 from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
 from lehr.config.run import Kernels
 from lehr.config.schedule import Schedule
@@ -14,9 +13,10 @@ from lehr.config.sources import Tokenizer as TokenizerSetting
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import explaining_write, read_json, write_json, writing_folder
+from lehr.formats.run_folder import whole
 from lehr.history.edits import phases_between
 from lehr.report.metrics import keep_until
-from lehr.saved import whole
+from lehr.saved import runs_inside
 from lehr.values import Span
 
 BRANCH = "branch.json"  # what a branch was made from, so that the same command carries on with it
@@ -24,7 +24,7 @@ BRANCH = "branch.json"  # what a branch was made from, so that the same command 
 
 def branch(origin: Path, tokens: int, output: Path | None, *overrides: str) -> Run:
     """`origin` is a checkpoint, or a run folder for its newest."""
-    origin = (origin / RUN if RunFolder(origin / RUN).is_run else origin).resolve()  # as in `lehr hermes`
+    origin = next((inner.path for inner in runs_inside(origin) if inner.is_run), origin).resolve()
     if (parent := RunFolder(origin)).is_run:
         origin = parent.checkpoint(parent.newest_whole_step()).path
     parent = RunFolder(origin.parent.parent if origin.parent.name == "checkpoints" else origin)

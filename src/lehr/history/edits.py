@@ -30,6 +30,7 @@ FIXED = (
     "init",
     "take_over",
     "z_loss",
+    "objective",
     "padding_id",
 )
 LABEL_KEYS = [f"model.{label}" for label in LABELS]
@@ -161,6 +162,7 @@ def _standalone(phase: PlannedPhase, skipped: int, steps: int) -> Phase:
         lr=replace(schedule, length=None) if schedule.length == schedule.offset + steps else schedule,
         reset_optimizer=phase.reset_optimizer and not skipped,
         samples_per_step=phase.samples_per_step,
+        objective=phase.objective,
     )
 
 
@@ -170,7 +172,7 @@ def _check_phase(index: int, earlier: Run, request: Run, step: int) -> None:
         raise PastChanged("phases", f"the phase `{earlier.phase_names[index]}` is gone", step)
     before = Plan(earlier).phases[index]
     after = Plan(request).phases[index]
-    fixed = {"name", "seq_len", "reset_optimizer", "samples_per_step"}
+    fixed = {"name", "seq_len", "reset_optimizer", "samples_per_step", "objective"}
     if before.last_step < step or after.last_step < step:
         fixed |= {"steps"}
     if after.last_step <= step:

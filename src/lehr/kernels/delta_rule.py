@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
+from lehr.spec.deltanet import CHUNK
+
 FORGOTTEN = -40.0  # a decay's logarithm below which it counts as 0; a CPU is slow on the tiniest numbers
 
 

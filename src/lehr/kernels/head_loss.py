@@ -4,7 +4,8 @@ Gradients are formed in the forward pass, while a chunk's logits are still at ha
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +21,28 @@ from lehr.values import IGNORED
 CPU_CHUNK = 2**22
 GPU_CHUNK = 2**27
 MIN_CHUNK_ROWS = 128
-FEW_CHUNKS = 4  # the weight's gradient of up to so many is summed in the products' own type
+FEW_CHUNKS = 4  # the table's gradient of up to so many is summed in the products' own type
 
 # (logits, targets, supervised) → each row's loss, and the gradient of their sum by the logits.
 ChunkLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def plain_head_loss(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None) -> Tensor:
-    logits = F.linear(hidden, weight, bias).float()
-    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), ignore_index=IGNORED, reduction="sum")
+class HeadLoss(NamedTuple):
+    total: Tensor  # the weighted sum, which has the gradient
+    token_losses: Tensor  # of the labels' shape, without weights or gradient; 0 where a label is IGNORED
+
+
+def plain_head_loss(
+    hidden: Tensor, table: Tensor, labels: Tensor, bias: Tensor | None = None, weights: Tensor | None = None
+) -> Tensor:
+    losses = cross_entropy(F.linear(hidden, table, bias), labels)
+    return losses.sum() if weights is None else (losses * weights).sum()
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Of each position, in fp32."""
+    flat = logits.float().flatten(0, -2)
+    return F.cross_entropy(flat, labels.flatten(), ignore_index=IGNORED, reduction="none").view_as(labels)
 
 
 def chunk_loss(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +54,7 @@ def chunk_loss(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Ten
 
 
 def chunk_loss_in_place(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
-    """One pass over the logits, which become the gradient. It branches on values, so it is for CPUs."""
+    """One sweep over the logits, which become the gradient. It branches on values, so it is for CPUs."""
     if takes(logits):
         return native.cross_entropy(logits, targets) * supervised, logits
     probabilities = torch.softmax(logits, 1, out=logits)
@@ -76,35 +90,48 @@ def chunk_rows(vocab_size: int, device_type: str, width: int = 0) -> int:
     return max(MIN_CHUNK_ROWS, rows // 64 * 64)
 
 
+class SharedGradient:
+    """One gradient of the table for micro-batches that wait together for their backward passes.
+
+    The first of those hands it on, so all their losses must be scaled alike.
+    """
+
+    def __init__(self) -> None:
+        self.total: Tensor | None = None
+
+    def take(self) -> Tensor | None:
+        total = self.total
+        self.total = None
+        return total
+
+
+@dataclass(frozen=True)
+class HeadKernel:
+    dtype: torch.dtype = torch.float32  # of the products
+    loss_of: ChunkLoss = chunk_loss
+    rows_per_chunk: int | None = None
+    shared_gradient: SharedGradient | None = None
+
+
 def head_loss(
     hidden: Tensor,
-    weight: Tensor,
+    table: Tensor,
     labels: Tensor,
-    dtype: torch.dtype,
-    loss_of: ChunkLoss = chunk_loss,
+    kernel: HeadKernel,
     bias: Tensor | None = None,
-    rows_per_chunk: int | None = None,
-    pending: list[Tensor] | None = None,
-    each: list[Tensor] | None = None,
-) -> Tensor:
-    """The summed loss of all positions whose label is not IGNORED, with products in `dtype`.
-
-    Passes whose losses are scaled alike may share a list `pending`. While they wait for their backward
-    passes, they then add up one gradient of the weight, which the first of those hands on. A list `each`
-    gets the losses of the single positions.
-    """
+    weights: Tensor | None = None,
+) -> HeadLoss:
+    """Over the positions whose label is not IGNORED. `weights` has a constant factor for each position."""
     if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
         hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
-        weight = torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
-    wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    hidden, labels = hidden.flatten(0, -2), labels.flatten()
-    rows = min(len(hidden), rows_per_chunk or chunk_rows(len(weight), hidden.device.type, weight.shape[1]))
+        table = torch.cat([table, F.pad(bias[:, None], (0, 7))], 1)
+    if weights is not None:
+        weights = weights.detach().float().where(labels != IGNORED, 0.0).reshape(-1, 1)
+    wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or table.requires_grad)
     total, losses = _HeadLoss.apply(
-        hidden, weight, labels, dtype, loss_of, wants_gradient, max(1, rows), pending
+        hidden.flatten(0, -2), table, labels.flatten(), weights, kernel, wants_gradient
     )
-    if each is not None:
-        each.append(losses)
-    return total
+    return HeadLoss(total, losses.view_as(labels))
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -112,51 +139,59 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        table: Tensor,
         labels: Tensor,
-        dtype: torch.dtype,
-        loss_of: ChunkLoss,
+        weights: Tensor | None,
+        kernel: HeadKernel,
         wants_gradient: bool,
-        rows: int,
-        pending: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
-        supervised, targets = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
-        # An ignored row is zeroed here and in the result, which is cheaper than in its logits.
-        inputs, table = (hidden * supervised).to(dtype), weight.to(dtype)
+        rows = kernel.rows_per_chunk or chunk_rows(len(table), hidden.device.type, table.shape[1])
+        rows = max(1, min(rows, len(hidden)))
+        supervised = (labels != IGNORED)[:, None]
+        targets = labels.clamp(min=0)[:, None]
+        # Rows are zeroed and weighted here and in the result, which is cheaper than in their logits.
+        inputs = (hidden * supervised).to(kernel.dtype)
+        weighted_inputs = inputs if weights is None else (hidden * weights).to(kernel.dtype)
+        narrow_table = table.to(kernel.dtype)
         buffer = inputs.new_empty(rows, len(table))
         losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
-        if wants_gradient:
-            input_gradient = torch.empty_like(inputs)
-        ctx.pending, weight_gradient = pending, None
-        wants_weight = wants_gradient and ctx.needs_input_grad[1]
-        if wants_weight and (pending is not None or len(inputs) > FEW_CHUNKS * rows):
-            weight_gradient = pending.pop() if pending else torch.zeros_like(weight)
+        input_gradient = torch.empty_like(inputs)
+
+        wants_table = wants_gradient and ctx.needs_input_grad[1]
+        shared = kernel.shared_gradient if wants_table else None
+        table_gradient = shared.take() if shared else None
+        if wants_table and table_gradient is None and (shared or len(inputs) > FEW_CHUNKS * rows):
+            table_gradient = torch.zeros_like(table)
+
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
             x = inputs[chunk]
             try:
-                logits = product(x, table.T, buffer[: len(x)])
-                losses[chunk], gradient = loss_of(logits, targets[chunk], supervised[chunk])
+                logits = product(x, narrow_table.T, buffer[: len(x)])
+                losses[chunk], gradient = kernel.loss_of(logits, targets[chunk], supervised[chunk])
             except FloatingPointError:
-                losses[chunk], gradient = chunk_loss(x @ table.T, targets[chunk], supervised[chunk])
+                losses[chunk], gradient = chunk_loss(x @ narrow_table.T, targets[chunk], supervised[chunk])
             if wants_gradient:
-                input_gradient[chunk] = product(gradient, table)
-            if wants_weight:
-                weight_gradient = accumulate(weight_gradient, gradient.T, x)
-        if pending is not None and weight_gradient is not None:
-            pending.append(weight_gradient)
+                input_gradient[chunk] = product(gradient, narrow_table)
+            if wants_table:
+                table_gradient = accumulate(table_gradient, gradient.T, weighted_inputs[chunk])
+
+        ctx.shared = shared
+        if shared:
+            shared.total = table_gradient
         if wants_gradient:
-            own = weight_gradient if pending is None else None
-            ctx.save_for_backward(input_gradient.to(hidden.dtype).mul_(supervised), own)
+            factors = supervised if weights is None else weights
+            ctx.save_for_backward(
+                input_gradient.to(hidden.dtype).mul_(factors), None if shared else table_gradient
+            )
         ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+        return (losses if weights is None else losses * weights).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        input_gradient, own = ctx.saved_tensors
-        weight_gradient = ctx.pending.pop() if ctx.pending else own
-        return (
-            input_gradient * scale,
-            None if weight_gradient is None else weight_gradient * scale,
-            *[None] * 6,
-        )
+        input_gradient, table_gradient = ctx.saved_tensors
+        if ctx.shared:
+            table_gradient = ctx.shared.take()
+        if table_gradient is not None:
+            table_gradient = table_gradient * scale
+        return input_gradient * scale, table_gradient, None, None, None, None

@@ -3,37 +3,56 @@
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from lehr.config import ModelSpec
-from lehr.config.run import Lora
+from lehr.config.optimizer import Lora
 from lehr.config.trainable import adapted
-from lehr.model.layers import Linear, empty, merged
-from lehr.model.transformer import Transformer
+from lehr.model.layers import empty, extend
+from lehr.model.network import Network
+from lehr.spec.model import ModelSpec
 
 
-def add_adapters(model: Transformer, lora: Lora | None) -> None:
-    for name in adapted(lora, model.spec):
-        layer = model.get_submodule(name)
-        assert lora and isinstance(layer, Linear)
-        outputs, inputs = layer.weight.shape
-        with layer.weight.device:
-            layer.lora_a, layer.lora_b = empty(lora.rank, inputs), empty(outputs, lora.rank)
-        layer.lora_scale = lora.scale
+class Adapted(nn.Linear):
+    """Extends any linear layer."""
+
+    lora_a: Tensor
+    lora_b: Tensor
+    lora_scale: float
+
+    @property
+    def effective_weight(self) -> Tensor:
+        return _merged(self.weight, self.lora_a, self.lora_b, self.lora_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
+
+
+def add_adapters(model: Network, lora: Lora) -> None:
+    names = set(adapted(lora, model.spec))
+    for name, layer in model.module.named_modules():
+        if name in names and isinstance(layer, nn.Linear):
+            with layer.weight.device:
+                lora_a = empty(lora.rank, layer.in_features)
+                lora_b = empty(layer.out_features, lora.rank)
+            extend(layer, Adapted, lora_a=lora_a, lora_b=lora_b, lora_scale=lora.scale)
 
 
 class MergedWeights(Mapping[str, Tensor]):
     """Those of the plain model that computes the same, each made when it is asked for."""
 
     def __init__(self, spec: ModelSpec, lora: Lora | None, fetch: Callable[[str], Tensor]) -> None:
-        self._names, self._fetch = spec.parameters(), fetch
-        self._adapted, self._scale = set(adapted(lora, spec)), lora.scale if lora else 0.0
+        self._names = spec.parameters()
+        self._fetch = fetch
+        self._adapted = {f"{layer}.weight": layer for layer in adapted(lora, spec)}
+        self._scale = lora.scale if lora else 0.0
 
     def __getitem__(self, name: str) -> Tensor:
-        if (layer := name.removesuffix(".weight")) not in self._adapted:
+        if name not in self._adapted:
             return self._fetch(name)
-        lora_a, lora_b = (self._fetch(f"{layer}.lora_{part}") for part in "ab")
-        return merged(self._fetch(name), lora_a, lora_b, self._scale)
+        lora_a = self._fetch(f"{self._adapted[name]}.lora_a")
+        lora_b = self._fetch(f"{self._adapted[name]}.lora_b")
+        return _merged(self._fetch(name), lora_a, lora_b, self._scale)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -45,11 +64,5 @@ class MergedWeights(Mapping[str, Tensor]):
         return len(self._names)
 
 
-@torch.no_grad()
-def merged_weights(model: Transformer) -> dict[str, Tensor]:
-    """Those of the plain model that computes the same. Merged ones are in main memory."""
-    weights = {name: weight for name, weight in model.state_dict().items() if ".lora_" not in name}
-    for name, layer in model.named_modules():
-        if isinstance(layer, Linear) and layer.lora_a is not None:
-            weights[f"{name}.weight"] = layer.merged().cpu()
-    return weights
+def _merged(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+    return torch.addmm(weight, lora_b, lora_a, alpha=scale)

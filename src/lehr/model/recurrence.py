@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lehr.model.layout import Layout
+from lehr.model.sequence import SequenceInfo
 
 
 @dataclass
@@ -18,10 +18,11 @@ class RecurrentState:
 
 
 def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout, cache: RecurrentState | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, sequence: SequenceInfo, cache: RecurrentState | None
 ) -> Tensor:
     """As a sum of shifted copies, so that each can stop at a document's start."""
-    length, taps = x.shape[1], weight[:, 0].T.contiguous()
+    length = x.shape[1]
+    taps = weight[:, 0].T.contiguous()
     reach = len(taps) - 1
     if cache is None or cache.recent is None:
         padded = F.pad(x, (0, 0, reach, 0))
@@ -32,7 +33,7 @@ def convolve(
     total = x * taps[reach] if bias is None else torch.addcmul(bias, x, taps[reach])
     for tap in range(reach):
         earlier = padded[:, tap : tap + length]
-        if layout.documents is not None:
-            earlier = earlier * (layout.positions >= reach - tap)[..., None]
+        if sequence.documents is not None:
+            earlier = earlier * (sequence.positions >= reach - tap)[..., None]
         total = torch.addcmul(total, earlier, taps[tap])
     return total

@@ -1,90 +1,126 @@
-"""The stack: an embedding, blocks of a mixer and a feed-forward part, and a final norm.
+"""The stack: an embedding, blocks of a mixer and a feed-forward layer, and a final norm.
 
-`forward` stops before the head, so that the loss can be fused with it.
+The one forward pass runs over a range of layers: all of them, or a pipeline's stage.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lehr.config import ModelSpec
-from lehr.config.run import Kernels
 from lehr.kernels.dropout import subkeys
 from lehr.model.attention import Attention
+from lehr.model.custom import CustomFeedForward, CustomMixer, build_layer
 from lehr.model.deltanet import DeltaNet
-from lehr.model.layers import Dropout, Embedding, FeedForward, Linear, RMSNorm, empty, make_norm
-from lehr.model.layout import Layout
+from lehr.model.layers import Dropout, Embedding, Linear, RMSNorm, empty, make_norm
 from lehr.model.mamba import Mamba
+from lehr.model.mlp import FeedForward
+from lehr.model.network import Cache, Network
+from lehr.model.sequence import SequenceInfo
+from lehr.plugins import NO_PLUGINS, Plugins
+from lehr.spec.attention import AttentionSpec
+from lehr.spec.block import BlockSpec
+from lehr.spec.custom import CustomLayerSpec, CustomMixerSpec
+from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.layer import LayerSpec, Surroundings
+from lehr.spec.mamba import MambaSpec
+from lehr.spec.mlp import FeedForwardSpec
+from lehr.spec.model import ModelSpec
 
-MIXERS: dict[str, type[Attention | Mamba | DeltaNet]] = {
-    "attention": Attention,
-    "mamba": Mamba,
-    "deltanet": DeltaNet,
+MODULES: dict[type[LayerSpec], Callable[[Any, Surroundings], nn.Module]] = {
+    AttentionSpec: Attention,
+    MambaSpec: Mamba,
+    DeltaNetSpec: DeltaNet,
+    FeedForwardSpec: FeedForward,
 }
 
 
-@dataclass
-class Cache:
-    """What generation keeps of the tokens so far. Each mixer decides what its entry holds."""
-
-    mixers: list[Any]
-    length: int = 0
-
-
 class Block(nn.Module):
-    def __init__(self, spec: ModelSpec, kind: str, layer: int = 0) -> None:
+    def __init__(self, spec: BlockSpec, width: int, plugins: Plugins, seed: str) -> None:
+        """`seed` is for layers that draw their own initial weights."""
         super().__init__()
-        own, width = spec.block(layer), spec.hidden_size
-        self.post_norm, self.residual, self.dropout = own.post_norm, own.residual, Dropout(own.dropout)
-        self.mixer_norm = make_norm(own.norm, width)
-        self.mixer = MIXERS[kind](spec, layer)
-        self.ffn_norm = make_norm(own.norm, width) if own.ffn else None
-        self.ffn = FeedForward(own.ffn, width) if own.ffn else None
+        around = spec.surroundings(width)
+        self.post_norm = spec.post_norm
+        self.residual = spec.residual
+        self.dropout = Dropout(spec.dropout)
+        self.mixer_norm = make_norm(spec.norm, width)
+        self.mixer: Any = _layer(spec.mixer, around, plugins, f"{seed}.mixer")
+        self.ffn_norm = make_norm(spec.norm, width) if spec.ffn else None
+        self.ffn = _layer(spec.ffn, around, plugins, f"{seed}.ffn") if spec.ffn else None
         for norm in (self.mixer_norm, self.ffn_norm):
             if isinstance(norm, RMSNorm):
-                norm.feeds_products = not own.post_norm
+                norm.feeds_products = not spec.post_norm
 
-    def forward(self, x: Tensor, layout: Layout, cache: Any = None) -> Tensor:
-        x = self._part(x, self.mixer_norm, lambda x: self.mixer(x, layout, cache), layout.keys_at(0))
-        if (ffn := self.ffn) is None or self.ffn_norm is None:
+    def forward(self, x: Tensor, sequence: SequenceInfo, cache: Any = None) -> Tensor:
+        mix = partial(self.mixer, sequence=sequence, cache=cache)
+        x = self._apply_layer(x, self.mixer_norm, mix, sequence.keys_at(0))
+        if self.ffn is None or self.ffn_norm is None:
             return x
-        return self._part(x, self.ffn_norm, lambda x: ffn(x, layout.keys_at(1)), layout.keys_at(2))
+        feed_forward = partial(self.ffn, keys=sequence.keys_at(1))
+        return self._apply_layer(x, self.ffn_norm, feed_forward, sequence.keys_at(2))
 
-    def _part(
-        self, x: Tensor, norm: nn.Module, part: Callable[[Tensor], Tensor], keys: Tensor | None
+    def _apply_layer(
+        self, x: Tensor, norm: nn.Module, layer: Callable[[Tensor], Tensor], keys: Tensor | None
     ) -> Tensor:
-        change = self.dropout(part(x if self.post_norm else norm(x)), keys)
+        change = self.dropout(layer(x if self.post_norm else norm(x)), keys)
         x = x + change if self.residual else change.to(x.dtype)
         return norm(x) if self.post_norm else x
 
 
-class Transformer(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.spec, self.kernels = spec, Kernels()
-        self.embedding = Embedding(spec.vocab_size, spec.hidden_size)
-        self.position_table = (
-            Embedding(spec.position_table, spec.hidden_size) if spec.position_table else None
-        )
+def _layer(spec: LayerSpec, around: Surroundings, plugins: Plugins, seed: str) -> nn.Module:
+    if not isinstance(spec, CustomLayerSpec):
+        return MODULES[type(spec)](spec, around)
+    module = build_layer(spec, around.width, plugins, seed)
+    return CustomMixer(module) if isinstance(spec, CustomMixerSpec) else CustomFeedForward(module)
+
+
+class Transformer(Network):
+    embedding: Embedding
+    norm: nn.Module
+
+    def __init__(
+        self, spec: ModelSpec, layers: range | None = None, plugins: Plugins = NO_PLUGINS, seed: int = 0
+    ) -> None:
+        """With `layers`, it has only what that stage needs, under the names of the whole model."""
+        super().__init__(spec)
+        width = spec.hidden_size
+        self.layers = layers or range(spec.layers)
+        self.is_first = self.layers.start == 0
+        self.is_last = self.layers.stop == spec.layers
+        self.position_table: Embedding | None = None
+        self.head: Linear | None = None  # a tied model has none, so no second copy can come apart
+        self.head_bias = None
+
+        if self.is_first or (self.is_last and spec.tie_embeddings):
+            self.embedding = Embedding(spec.vocab_size, width)
+        if self.is_first and spec.position_table:
+            self.position_table = Embedding(spec.position_table, width)
         self.dropout = Dropout(spec.embedding_dropout)
-        self.blocks = nn.ModuleList(Block(spec, kind, layer) for layer, kind in enumerate(spec.layer_kinds))
-        self.norm = make_norm(spec.output_norm, spec.hidden_size)
-        # A tied model has no head at all, so there is no second copy that could come apart.
-        self.head = None if spec.tie_embeddings else Linear(spec.hidden_size, spec.vocab_size)
-        self.head_bias = empty(spec.vocab_size) if spec.head_bias else None
+        self.blocks = nn.ModuleList(nn.Identity() for _ in range(spec.layers))  # keep the others' places
+        for layer in self.layers:
+            self.blocks[layer] = Block(spec.block(layer), width, plugins, f"{seed}/blocks.{layer}")
+        if self.is_last:
+            self.norm = make_norm(spec.output_norm, width)
+        if self.is_last and not spec.tie_embeddings:
+            self.head = Linear(width, spec.vocab_size, bias=False)
+        if self.is_last and spec.head_bias:
+            self.head_bias = empty(spec.vocab_size)
+
         self._has_dropout = spec != spec.without_dropout()
         mixers = [block.mixer for block in spec.blocks]
-        self._first_alike = [mixers.index(mixer) for mixer in mixers]
+        self._first_alike = {layer: mixers.index(mixers[layer]) for layer in self.layers}
 
     @property
     def head_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
+    def own_blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
+
     def new_cache(self) -> Cache:
-        return Cache([block.mixer.new_cache() for block in self.blocks if isinstance(block, Block)])
+        return Cache([block.mixer.new_cache() for block in self.own_blocks()])
 
     def forward(
         self,
@@ -92,33 +128,38 @@ class Transformer(nn.Module):
         starts: Tensor | None = None,
         cache: Cache | None = None,
         keys: Tensor | None = None,
+        hidden: Tensor | None = None,
     ) -> Tensor:
-        """Hidden states for [rows, length] ids.
-
-        `starts` marks where isolated documents begin. `keys`, one for each row, turn dropout on and seed it.
-        """
-        layouts = self.layouts(ids, starts, keys, cache.length if cache else 0)
-        x = self.embed(ids, layouts[0].positions, keys)
-        for layer, block in enumerate(self.blocks):
-            x = block(x, layouts[layer], cache.mixers[layer] if cache else None)
+        sequences = self.layouts(ids, starts, keys, cache.length if cache else 0)
+        x = self.embed(ids, sequences[0].positions, keys) if hidden is None else hidden
+        for layer, sequence in zip(self.layers, sequences, strict=True):
+            x = self.blocks[layer](x, sequence, cache.mixers[layer] if cache else None)
         if cache:
             cache.length += ids.shape[1]
-        return self.norm(x)
+        return self.normalise(x) if self.is_last else x
 
     def layouts(
         self, ids: Tensor, starts: Tensor | None, keys: Tensor | None, offset: int = 0
-    ) -> list[Layout]:
-        """One for each layer."""
-        made = {n: Layout.of(self.spec, ids, starts, offset, n, self.kernels) for n in set(self._first_alike)}
-        layouts = [made[first] for first in self._first_alike]
+    ) -> list[SequenceInfo]:
+        """One for each of its layers."""
+        made = {
+            layer: SequenceInfo.of(self.spec, ids, starts, offset, layer, self.kernels)
+            for layer in set(self._first_alike.values())
+        }
         if keys is None or not self._has_dropout:
-            return layouts
-        return [replace(layout, keys=subkeys(keys, ~layer)) for layer, layout in enumerate(layouts)]
+            return [made[first] for first in self._first_alike.values()]
+        return [
+            replace(made[first], keys=subkeys(keys, ~layer)) for layer, first in self._first_alike.items()
+        ]
 
     def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
-        x, scale = self.embedding(ids), self.spec.embedding_scale
-        x = x if scale == 1 else x * scale
-        return self.dropout(x + self.position_table(positions) if self.position_table else x, keys)
+        x = self.embedding(ids)
+        if self.spec.embedding_scale != 1:
+            x = x * self.spec.embedding_scale
+        if self.position_table:
+            x = x + self.position_table(positions)
+        return self.dropout(x, keys)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight, self.head_bias)
+    def normalise(self, x: Tensor) -> Tensor:
+        """What the head takes."""
+        return self.norm(x)

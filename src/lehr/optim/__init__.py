@@ -1,4 +1,4 @@
-"""Muon and AdamW over fp32 weights, behind one step that a bad gradient cannot get through."""
+"""Optimizers over fp32 weights, behind one step that a bad gradient cannot get through."""
 
 from lehr.optim.optimizer import Optimizer, Verdict
 

@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from lehr.optim.update import Members
+
 
 class AdamW:
-    def __init__(
-        self, parameters: dict[str, Tensor], weight_decay: float, betas: tuple[float, ...], eps: float
-    ) -> None:
-        self.parameters = parameters
-        self.weight_decay, self.betas, self.eps = weight_decay, betas, eps
+    def __init__(self, members: Members) -> None:
+        self.parameters = members.parameters
+        self.weight_decay = members.group.weight_decay
+        self.betas = members.settings.betas
+        self.eps = members.settings.eps
         self.state = {
             name: {
                 "mean": torch.zeros_like(weight),
                 "mean_square": torch.zeros_like(weight),
                 "steps": weight.new_zeros(()),
             }
-            for name, weight in parameters.items()
+            for name, weight in self.parameters.items()
         }
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:

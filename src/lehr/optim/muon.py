@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lehr.kernels.newton_schulz import orthogonalise
+from lehr.optim.update import Members
 
 # (outputs, inputs) → the factor on the rate.
 SCALINGS: dict[str, Callable[[int, int], float]] = {
@@ -16,36 +17,30 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 
 
 class Muon:
-    def __init__(
-        self,
-        parameters: dict[str, Tensor],
-        weight_decay: float,
-        momentum: float,
-        warmup_steps: int,
-        scaling: str,
-        dtype: torch.dtype,
-        parts: int = 1,
-        transpose: bool = False,
-        whole: tuple[int, int] | None = None,
-    ) -> None:
-        """Every `parts` parameters in a row make up one matrix, or a share of one whose shape is `whole`."""
-        self.parameters = parameters
-        self.weight_decay, self.dtype = weight_decay, dtype
-        self.momentum, self.warmup_steps = momentum, warmup_steps
-        names, weights = tuple(parameters), list(parameters.values())
+    def __init__(self, members: Members) -> None:
+        """A matrix is made of as many parameters as there are forms, or of this rank's shards of them."""
+        self.parameters = members.parameters
+        self.weight_decay = members.group.weight_decay
+        self.momentum = members.settings.momentum
+        self.warmup_steps = members.settings.momentum_warmup
+        self.dtype = members.dtype
+
+        names = tuple(self.parameters)
+        parts = len(members.forms)
         self.matrices = [names[start : start + parts] for start in range(0, len(names), parts)]
-        first, self._sizes = weights[0], [weight.numel() for weight in weights]
-        self.shape = whole or (sum(map(len, weights[:parts])), first.shape[1])
-        self.scale = SCALINGS[scaling](*self.shape[:: -1 if transpose else 1])
-        held = (1, sum(self._sizes[:parts])) if whole else self.shape
-        self._velocity = first.new_zeros(len(parameters) // parts, *held)
-        self._steps = first.new_zeros(len(parameters) // parts, parts, 1)
-        self.state = {
-            name: {"momentum": velocity, "steps": steps}
-            for name, velocity, steps in zip(
-                parameters, self._split(self._velocity), self._steps.flatten(), strict=True
-            )
-        }
+        outputs = sum(form.shape[0] for form in members.forms)
+        inputs = members.forms[0].shape[1]
+        self.shape = (outputs, inputs)
+        scaling = SCALINGS[members.settings.muon_scaling]
+        self.scale = scaling(inputs, outputs) if members.group.transpose else scaling(outputs, inputs)
+
+        self._sizes = [weight.numel() for weight in self.parameters.values()]
+        held = (1, sum(self._sizes[:parts])) if members.forms[0].sharding else self.shape
+        first = self.parameters[names[0]]
+        self._velocity = first.new_zeros(len(self.matrices), *held)
+        self._steps = first.new_zeros(len(self.matrices), parts, 1)
+        states = zip(names, self._split(self._velocity), self._steps.flatten(), strict=True)
+        self.state = {name: {"momentum": velocity, "steps": steps} for name, velocity, steps in states}
 
     def _split(self, stack: Tensor) -> list[Tensor]:
         pieces = zip(stack.flatten().split(self._sizes), self.parameters.values(), strict=True)
@@ -68,7 +63,8 @@ class Muon:
         return stacked.lerp_(self._velocity, momentum)
 
     def apply(self, updates: Tensor, rate: float, accepted: Tensor) -> None:
-        weight, matrices = accepted.float(), list(self.parameters.values())
+        weight = accepted.float()
+        matrices = list(self.parameters.values())
         if self.weight_decay:
             torch._foreach_mul_(matrices, 1 - rate * self.weight_decay * weight)
         torch._foreach_add_(matrices, self._split(updates.mul_(weight)), alpha=-rate * self.scale)

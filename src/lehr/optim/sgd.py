@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from lehr.optim.update import Members
+
 
 class SGD:
-    def __init__(self, parameters: dict[str, Tensor], weight_decay: float) -> None:
-        self.parameters, self.weight_decay = parameters, weight_decay
+    def __init__(self, members: Members) -> None:
+        self.parameters = members.parameters
+        self.weight_decay = members.group.weight_decay
         self.state: dict[str, dict[str, Tensor]] = {}
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:

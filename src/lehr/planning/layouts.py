@@ -1,4 +1,4 @@
-"""How a step is laid out over devices and passes: `parallel`, `micro_batch` and `recompute`.
+"""How a step is laid out over devices and micro-batches: `parallel`, `micro_batch` and `recompute`.
 
 What is left open is chosen by estimates, never by timings, so the same devices get the same choice.
 """
@@ -12,6 +12,7 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.mesh import AXES, Mesh, Parallel, meshes
 from lehr.config.run import Recompute
 from lehr.config.sharding import misfit
+from lehr.engine.user_code import closed_axes
 from lehr.errors import Refusal
 from lehr.hardware import Hardware
 from lehr.planning.estimates import cost
@@ -20,11 +21,11 @@ from lehr.values import TokenCount, micro_batch_rows
 
 log = logging.getLogger(__name__)
 
-# Tokens in a pass beyond which nothing gets faster; on a CPU, more would only leave the cache.
+# Tokens in a micro-batch beyond which nothing gets faster; on a CPU, more would only leave the cache.
 FAST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
 MEMORY_SHARE = 0.8
-PASSES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
-RECOMPUTING = {None: 1.0, "none": 1.0, "selective": 1.05, "full": 1.33}  # how much longer a pass takes
+MICRO_BATCHES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
+RECOMPUTING = {None: 1.0, "none": 1.0, "selective": 1.05, "full": 1.33}  # the factor on a step's time
 NETWORK = 50e9  # bytes a second from each GPU to other nodes
 LINK_SHARE = 0.6  # of a link's speed that collectives reach
 HOP_SECONDS = 10e-6  # for each device that a collective passes through
@@ -39,7 +40,7 @@ class Option:
 
     mesh: Mesh
     recompute: Recompute | None
-    rows: int  # in a pass
+    rows: int  # in a micro-batch
     memory: int
     fits: bool
     sent: dict[str, int]
@@ -56,26 +57,30 @@ def check(parallel: Parallel | None, spec: ModelSpec, devices: int) -> None:
     if parallel is None or parallel.is_left_open:
         return
     if not (mesh := parallel.over(devices)):
-        asked, multiple = Mesh.of(parallel), "" if parallel.shard and parallel.replicate else "a multiple of "
+        asked = Mesh.of(parallel)
+        multiple = "" if parallel.shard and parallel.replicate else "a multiple of "
         problem = f"{asked} takes {multiple}{asked.size} devices, and this launch has {devices}."
         other_count = "" if misfit(asked, spec) else f"--nproc {asked.size}, or "
         raise Refusal(f"{problem} Use {other_count}{_working(spec, devices, asked)}", "parallel")
     if fault := misfit(mesh, spec):
-        raise Refusal(f"{fault[1]}. Use {_working(spec, devices, mesh)}", f"parallel.{fault[0]}")
+        raise Refusal(f"{fault.reason}. Use {_working(spec, devices, mesh)}", f"parallel.{fault.axis}")
     if parallel.schedule and mesh.pipeline == 1:
         log.warning("`parallel.schedule` has no effect without `parallel.pipeline`.")
 
 
 def fill(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Run:
     best = options(run, spec, plan, hardware)[0]
-    seq_len = max(phase.seq_len for phase in plan.phases)
-    rows = (
-        best.rows
-        if all(phase.seq_len == seq_len for phase in plan.phases)
-        else TokenCount(best.rows * seq_len)
-    )
+    for axis, code in closed_axes(run).items():
+        if best.mesh.count(axis) > 1:
+            allowed = " or ".join(f"`{axis}`" for axis in AXES if axis not in closed_axes(run))
+            problem = f"does not work with the {code.kind} `{code.name}`, which is not lehr's own."
+            raise Refusal(f"{problem} Put all devices on {allowed}.", f"parallel.{axis}")
+    lengths = {phase.seq_len for phase in plan.phases}
+    micro_batch = best.rows if len(lengths) == 1 else TokenCount(best.rows * max(lengths))
     parallel = best.mesh.written_into(run.parallel) if hardware.count > 1 else run.parallel
-    return replace(run, parallel=parallel, recompute=best.recompute, micro_batch=run.micro_batch or rows)
+    return replace(
+        run, parallel=parallel, recompute=best.recompute, micro_batch=run.micro_batch or micro_batch
+    )
 
 
 def options(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[Option]:
@@ -83,8 +88,11 @@ def options(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[O
     if run.parallel and not run.parallel.is_left_open:
         candidates = list(filter(None, [run.parallel.over(hardware.count)]))
     else:
+        closed = closed_axes(run)
         candidates = [
-            m for m in meshes(hardware.count) if m.tensor <= hardware.per_node and not misfit(m, spec)
+            mesh
+            for mesh in meshes(hardware.count)
+            if mesh.tensor <= hardware.per_node and mesh.count(*closed) == 1 and not misfit(mesh, spec)
         ]
     judge = _Judge(run, spec, plan, hardware)
     return sorted(map(judge.best, candidates), key=Option.order)
@@ -103,7 +111,9 @@ def slowdown(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> float
 
 class _Judge:
     def __init__(self, run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> None:
-        self._run, self._hardware, self._footprint = run, hardware, Footprint(run, spec, hardware)
+        self._run = run
+        self._hardware = hardware
+        self._footprint = Footprint(run, spec, hardware)
         self._phase = phase = max(plan.phases, key=lambda phase: phase.seq_len)
         self._room = MEMORY_SHARE * hardware.memory
         flops = cost(spec, phase.seq_len)
@@ -112,51 +122,61 @@ class _Judge:
 
     def best(self, mesh: Mesh) -> Option:
         """With no more recomputation than it takes to fit."""
-        for recompute in [self._run.recompute] if self._run.recompute else (None, "selective", "full"):
-            if (option := self.option(mesh, recompute)).fits:
+        if self._run.recompute:
+            return self.option(mesh, self._run.recompute)
+        for recompute in (None, "selective", "full"):
+            option = self.option(mesh, recompute)
+            if option.fits:
                 break
         return option
 
     def option(self, mesh: Mesh, recompute: Recompute | None) -> Option:
-        seq_len, own = self._phase.seq_len, mesh.own_rows(self._phase.rows_per_step)
-
-        def memory(most: int) -> int:
-            passes, rows = mesh.passes(own, most)
-            return self._footprint.memory(mesh, recompute, seq_len, rows, passes).total
-
+        seq_len = self._phase.seq_len
+        own_rows = mesh.own_rows(self._phase.rows_per_step)
         if self._run.micro_batch:
             size = micro_batch_rows(self._run.micro_batch, seq_len)
         else:
-            fast = TokenCount(FAST_MICRO_BATCH_TOKENS[self._hardware.kind] * mesh.count("context", "tensor"))
-            passes = self._footprint.lanes(mesh, recompute)
-            passes = passes if mesh.pipeline == 1 else PASSES_PER_STAGE * mesh.pipeline
-            most = max(1, min(own // passes, micro_batch_rows(fast, seq_len)))
-            most = max(1, bisect_right(range(1, most + 1), self._room, key=memory))
-            # Equal passes need one compiled graph.
-            size = next((size for size in range(most, most // 2, -1) if own % size == 0), most)
-        passes, rows = mesh.passes(own, size)
-        sent, held = self._footprint.sent(mesh, recompute, seq_len, rows, passes), memory(size)
-        seconds = self._seconds(mesh, recompute, own if mesh.pipeline == 1 else passes * rows, passes, sent)
-        return Option(mesh, recompute, size, held, held <= self._room, sent, seconds)
+            size = self._fastest_micro_batch(mesh, recompute, own_rows)
+        cut = mesh.micro_batches(own_rows, size)
+        memory = self._footprint.memory(mesh, recompute, seq_len, cut).total
+        sent = self._footprint.sent(mesh, recompute, seq_len, cut)
+        computed_rows = own_rows if mesh.pipeline == 1 else cut.number * cut.rows
+        seconds = self._seconds(mesh, recompute, computed_rows, cut.number, sent)
+        return Option(mesh, recompute, size, memory, memory <= self._room, sent, seconds)
+
+    def _fastest_micro_batch(self, mesh: Mesh, recompute: Recompute | None, own_rows: int) -> int:
+        seq_len = self._phase.seq_len
+
+        def memory(rows: int) -> int:
+            return self._footprint.memory(mesh, recompute, seq_len, mesh.micro_batches(own_rows, rows)).total
+
+        fast = TokenCount(FAST_MICRO_BATCH_TOKENS[self._hardware.kind] * mesh.count("context", "tensor"))
+        if mesh.pipeline == 1:
+            fewest = self._footprint.lanes(mesh, recompute)
+        else:
+            fewest = MICRO_BATCHES_PER_STAGE * mesh.pipeline
+        most = max(1, min(own_rows // fewest, micro_batch_rows(fast, seq_len)))
+        most = max(1, bisect_right(range(1, most + 1), self._room, key=memory))
+        # Equal micro-batches need one compiled graph.
+        return next((rows for rows in range(most, most // 2, -1) if own_rows % rows == 0), most)
 
     def _seconds(
-        self, mesh: Mesh, recompute: Recompute | None, rows: int, passes: int, sent: dict[str, int]
+        self, mesh: Mesh, recompute: Recompute | None, rows: int, micro_batches: int, sent: dict[str, int]
     ) -> float:
         seconds = self.ideal_seconds * rows * mesh.count("replicate", "shard") / self._phase.rows_per_step
         seconds *= RECOMPUTING[recompute] * SPLIT_COST ** math.log2(mesh.count("context", "tensor"))
         layers = [len(own) for own in self._footprint.layers_by_device(mesh)]
         shares = [(1 - self._head_share) * count / sum(layers) for count in layers]
         seconds *= mesh.pipeline * max(*shares, shares[-1] + self._head_share)
-        bubble = 1 + (mesh.pipeline - 1) / (passes * mesh.stages_per_device)
+        bubble = 1 + (mesh.pipeline - 1) / (micro_batches * mesh.stages_per_device)
 
         def sending(cause: str, *axes: str) -> float:
             return sent[cause] / self._speed(mesh, axes or (cause,))
 
-        # Weights and gradients travel while a pass is at work, but a pipeline's wait for its ends.
+        # Weights and gradients travel while a micro-batch is at work, but a pipeline's wait for its ends.
         beside = sending("replicate") + sending("shard", "shard", "context")
-        hops = 3 * (mesh.count("shard", "context") - 1) * (passes if mesh.pipeline == 1 else 1) + 2 * (
-            mesh.replicate - 1
-        )
+        gathers = micro_batches if mesh.pipeline == 1 else 1
+        hops = 3 * (mesh.count("shard", "context") - 1) * gathers + 2 * (mesh.replicate - 1)
         beside += HOP_SECONDS * hops * max(layers)
         between = sending("tensor") + sending("context") + sending("pipeline")
         hidden = 0.8 * min(beside, seconds / 2) if mesh.pipeline == 1 else 0.0

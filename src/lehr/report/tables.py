@@ -144,6 +144,8 @@ def print_sources(plan: dict[str, Any]) -> None:
 
 
 def model_line(spec: dict[str, Any], parameters: int, kinds: Sequence[str] = ()) -> str:
+    if "module" in spec:
+        return f"{parameters:,} parameters: the plugin `{spec['module']}`"
     facts = [f"{spec['layers']} layers of width {spec['hidden_size']}"]
     if set(kinds) - {"attention"}:
         facts[0] += f" ({', '.join(f'{number} {kind}' for kind, number in Counter(kinds).items())})"

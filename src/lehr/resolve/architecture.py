@@ -4,13 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lehr.compat.hermes.definition import (
-    is_hermes_config,
-    is_mal,
-    read_definition,
-    report_surprises,
-    to_model,
-)
+from lehr import saved
 from lehr.config import PRESETS, ModelSpec, Run
 from lehr.config.model import DROPOUTS, Model, differences
 from lehr.config.refusals import about, within
@@ -20,7 +14,9 @@ from lehr.corpus.vocabulary import Vocabulary
 from lehr.errors import Refusal
 from lehr.formats.trainer_checkpoint import STATE
 from lehr.hardware import Hardware
+from lehr.model.describe import described
 from lehr.planning import sizing
+from lehr.plugins import Plugins
 from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -40,17 +36,12 @@ class ChosenModel:
 
 
 def read_architecture(model: Model) -> Model | None:
-    """With the keys of the file that `base` names, if that is one of hermes's."""
-    path = Path(model.pretrained or "")
-    if not is_mal(path) and not (path.suffix.lower() == ".json" and path.is_file()):
+    """With the keys of the file that `base` names, if that describes a model without weights."""
+    in_file = saved.read_architecture(Path(model.pretrained or ""), model.hidden_size)
+    if in_file is None:
         return None
-    definition = read_definition(path)
-    if not is_mal(path) and not is_hermes_config(definition):
-        return None
-    described = to_model(definition, model.hidden_size)
-    report_surprises(definition)
     with within("model"):
-        return model.over(described)
+        return model.over(in_file)
 
 
 def with_architecture(run: Run) -> Run:
@@ -67,15 +58,23 @@ def with_architecture(run: Run) -> Run:
 def choose_model(run: Run, listings: Listings, hardware: Hardware, is_begun: bool) -> ChosenModel:
     model = run.model or Model()
     if not model.has_size:
-        return _suited(model, listings, hardware)
+        return _suited(model, listings, hardware, run.plugins)
     base = None
-    if model.pretrained and not (is_begun and model.hidden_size):  # else its checkpoint has the weights
+    has_checkpoint = is_begun and bool(model.hidden_size or model.module)
+    if model.pretrained and not has_checkpoint:
         base = open_base(model.pretrained, run)
         model = continuing(model, base, run)
-    return ChosenModel(model, model.spec(), base, most_tokens=None)
+    draft = described(model.spec(), run.plugins)
+    if draft.vocab_size != model.spec().vocab_size:  # a plugin's model has a size of its own
+        if model.vocab_size:
+            raise Refusal(
+                f"`{model.module}` gives {draft.vocab_size:,} logits. Remove this key.", "model.vocab_size"
+            )
+        model = replace(model, vocab_size=draft.vocab_size)
+    return ChosenModel(model, draft, base, most_tokens=None)
 
 
-def _suited(model: Model, listings: Listings, hardware: Hardware) -> ChosenModel:
+def _suited(model: Model, listings: Listings, hardware: Hardware, plugins: Plugins) -> ChosenModel:
     """The preset that the data and the device can feed."""
     flops = sizing.SECONDS[hardware.kind] * hardware.flops() * hardware.alone
     tokens = sum(listing.estimated_tokens for listing in listings.training.values())
@@ -84,7 +83,7 @@ def _suited(model: Model, listings: Listings, hardware: Hardware) -> ChosenModel
     layers = pattern_layers if pattern_layers > PRESETS[preset]["layers"] else None
     with within("model"):
         model = replace(model, base=preset, layers=layers)
-    draft = model.spec()
+    draft = described(model.spec(), plugins)
     return ChosenModel(model, draft, base=None, most_tokens=sizing.affordable_tokens(draft, flops))
 
 
@@ -112,7 +111,7 @@ def with_table(chosen: ChosenModel, asked: Run, vocabulary: Vocabulary, listings
 
 def open_base(reference: str, run: Run) -> SavedModel:
     with about("model"):
-        base = SavedModel.open(reference)
+        base = SavedModel.open(reference, run.plugins)
     if (base.folder / STATE).exists() and not run.take_over:
         log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")
     return base

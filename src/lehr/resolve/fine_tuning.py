@@ -7,8 +7,9 @@ from lehr.config import ModelSpec, Run
 from lehr.config.trainable import condensed, trainable
 from lehr.corpus.vocabulary import Vocabulary
 from lehr.errors import Refusal
-from lehr.formats.hf_config import nearest_type
-from lehr.formats.hf_weights import names_in
+from lehr.formats.hf_config import nearest_family
+from lehr.formats.tensors import Names
+from lehr.spec.model import POSITION_TABLE
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,9 @@ def _with_lora(run: Run, spec: ModelSpec, has_new_tokens: bool) -> Run:
         return run
     if not (run.model and run.model.pretrained):
         raise Refusal("adapts trained weights. Name them with `model`, or remove it.", "lora")
-    tables = ("embedding",) if spec.tie_embeddings else ("embedding", "head")
-    usual = tables if has_new_tokens else ()
+    tables = [name for name, part in spec.parameters().items() if part.role in ("embedding", "head")]
+    of_tokens = tuple(name.removesuffix(".weight") for name in tables if name != POSITION_TABLE)
+    usual = of_tokens if has_new_tokens else ()
     train = usual if lora.train is None else lora.train
     return replace(run, lora=replace(lora, alpha=lora.scale * lora.rank, train=train))
 
@@ -62,7 +64,7 @@ def _with_frozen(run: Run, spec: ModelSpec) -> Run:
     """`freeze_hf` becomes a part of `freeze`."""
     if not run.freeze_hf:
         return run
-    parts = names_in(spec, nearest_type(spec)).parts
+    parts = Names(spec, nearest_family(spec).naming).parts
     frozen = set()
     for text in run.freeze_hf:
         found = {name for key, names in parts.items() if text in key for name in names}

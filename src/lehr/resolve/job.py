@@ -6,11 +6,11 @@ from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.plan import PlannedEvaluation
-from lehr.config.setup import Setup
 from lehr.corpus.corpus import Corpus
 from lehr.data.batch import ALL_ROWS, DataRank
 from lehr.data.batches import Batches
 from lehr.data.tokenizer import Tokenizer
+from lehr.engine.setup import Setup
 from lehr.hardware import Hardware
 from lehr.resolve.take_over import Handover
 from lehr.saved import SavedModel

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Run
+from lehr.config.document import COMMAND_LINE
 from lehr.config.mesh import Mesh, Parallel
 from lehr.config.paths import is_run_folder
 from lehr.errors import Refusal
@@ -52,7 +53,7 @@ def _wanted(run: Run, devices: int, record: Record | None) -> Parallel | None:
         for key, value in vars(parallel).items()
         if key in ("timeout", "heartbeat")
         or value != getattr(record.run.parallel, key)
-        or document.origin(("parallel", key)).label == "command line"
+        or document.origin(("parallel", key)).label == COMMAND_LINE
     }
     return Parallel(**own) if any(own.values()) else None
 

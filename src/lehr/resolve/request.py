@@ -11,6 +11,7 @@ from lehr.corpus.corpus import Corpus, open_corpus, stored_for_epochs
 from lehr.corpus.listings import Listings
 from lehr.errors import Refusal
 from lehr.history.past import Past
+from lehr.model.describe import described
 from lehr.planning import sizing
 from lehr.resolve.architecture import ChosenModel, with_table
 from lehr.resolve.fine_tuning import fit_for_tuning
@@ -38,7 +39,7 @@ def fill_request(
     run = replace(run, chat=vocabulary.chat)
 
     model = with_table(chosen, asked, vocabulary, listings)
-    spec = model.spec(vocabulary.size)
+    spec = described(model.spec(vocabulary.size), run.plugins)
     if (run.padding_id or 0) >= spec.vocab_size:
         raise Refusal(f"the model's table has only {spec.vocab_size} rows. Correct it.", "padding_id")
     run = fit_for_tuning(run, spec, vocabulary, rows_before=chosen.model.vocab_size or 0)

@@ -14,17 +14,17 @@ from lehr.config import Plan, Run
 from lehr.config.model import Model
 from lehr.config.plan import PlannedEvaluation
 from lehr.config.schema import locate
-from lehr.config.setup import Setup
 from lehr.config.sources import Tokenizer
 from lehr.corpus.corpus import check_use, stored_for_plan
 from lehr.corpus.given import with_own_sources
 from lehr.corpus.listings import list_sources
+from lehr.engine.setup import Setup
 from lehr.errors import Refusal
 from lehr.hardware import Hardware, detect, detect_several, named_gpus
 from lehr.history import edits
 from lehr.history.carry import carry_choices
 from lehr.history.past import Past, PastChanged
-from lehr.resolve import execution, take_over
+from lehr.resolve import execution, plugins, take_over
 from lehr.resolve.architecture import (
     choose_model,
     continuing,
@@ -70,7 +70,9 @@ def resolve(run: Run, inputs: Inputs) -> Job:
             folder.check_ours()
         for note in run.document.notes:
             log.warning(note)
-        asked = take_over.with_checkpoint(with_architecture(with_own_sources(run, inputs.sources)))
+        asked = plugins.with_plugin_model(with_own_sources(run, inputs.sources))
+        asked = take_over.with_checkpoint(with_architecture(asked))
+        plugins.check_names(asked)
         try:
             return _decide(asked, folder, Past.of(folder, asked), inputs)
         except PastChanged as refusal:
@@ -128,9 +130,16 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         edits.report(request.run, run, past, start.finished)
     corpus.check_table_size(spec.vocab_size)
 
+    setup = Setup.of(run, spec)
+    record = _record(run, asked, request, hardware, past)
+    if not start.finished:
+        plugins.check_user_code(run, setup, plan)
+    if past:
+        plugins.warn_of_changes(past.record.plugins, record.plugins, past.step)
+
     return Job(
-        record=_record(run, asked, request, hardware, past),
-        setup=Setup.of(run, spec),
+        record=record,
+        setup=setup,
         plan=plan,
         evaluation=PlannedEvaluation.of(run.eval),
         hardware=hardware,
@@ -199,6 +208,7 @@ def _record(run: Run, asked: Run, request: Request, hardware: Hardware, past: Pa
         hardware=hardware.name,
         base_context_length=request.base.context_length if request.base else 0,
         template=vocabulary.template_fingerprint,
+        plugins=plugins.digests(run),
     )
     if past is None:
         return record

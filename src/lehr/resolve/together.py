@@ -31,6 +31,7 @@ def resolve_in_team(run: Run, team: Team, sources: Mapping[str, Any] | None = No
         return first_job().corpus if team.is_first else _same_corpus(decisions, run.cache, inputs, team.rank)
 
     with team.reporting():
+        _check_same_plugins(decisions, run, team.rank)
         # A node may have a cache of its own. Its first rank fills it, and the others find it full.
         corpus = own_corpus() if team.local_rank == 0 else None
         team.all_gather("each node has stored the text")
@@ -46,6 +47,14 @@ def _check_same_command(run: Run, team: Team) -> None:
             if settings.get(key) != first.get(key):
                 problem = f"process {rank} has another than the first."
                 raise Refusal(f"{problem} Start all with the same command.", key)
+
+
+def _check_same_plugins(decisions: Decisions, run: Run, rank: int) -> None:
+    for name, digest in decisions.record.plugins.items():
+        if run.plugins.find(name).digest != digest:
+            raise Refusal(
+                f"Process {rank} has another plugin `{name}` than the first. Give all nodes the same."
+            )
 
 
 def _same_corpus(decisions: Decisions, cache_folder: str | None, inputs: Inputs, rank: int) -> Corpus:

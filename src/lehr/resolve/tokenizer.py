@@ -68,7 +68,7 @@ def _check_trainable(listings: Listings) -> None:
 
 
 def _path_of(base: SavedModel) -> str:
-    if base.hermes_weights and not base.tokenizer_folder:
+    if base.needs_named_tokenizer:
         raise Refusal(f"{base.reference} comes without one. Name it with --tokenizer.", "tokenizer")
     return str(base.tokenizer_folder or base.folder) if Path(base.reference).exists() else base.reference
 

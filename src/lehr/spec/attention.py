@@ -1,12 +1,40 @@
-"""Attention."""
+"""Grouped-query attention, with rotary positions or none."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from lehr.errors import Refusal
-from lehr.spec.norm import NormSpec
-from lehr.spec.parameters import Parameters, linear, within
+from lehr.spec.layer import (
+    Keys,
+    LinearPart,
+    MixerSpec,
+    NormPart,
+    Parts,
+    Surroundings,
+    Traffic,
+    Workload,
+    fields_from,
+    keys_from,
+)
+from lehr.spec.norm import NO_NORM, NormSpec
+from lehr.spec.parameters import BY_INPUTS, BY_OUTPUTS, Split, normal
 from lehr.values import Count, Positive
+
+USUAL_HEAD_DIM = 64
+
+_KEYS = {
+    "heads": "heads",
+    "kv_heads": "kv_heads",
+    "head_dim": "head_dim",
+    "qk_norm": "qk_norm",
+    "window": "window",
+    "causal": "causal",
+    "attention_bias": "bias",
+    "attention_out_bias": "out_bias",
+    "attention_dropout": "dropout",
+    "attention_gate": "gate",
+}
+_ROPE_KEYS = {key: key for key in ("rope_base", "rope_scaling", "rope_share")}
 
 
 @dataclass(frozen=True)
@@ -15,11 +43,13 @@ class RopeScaling:
 
     shorthand: ClassVar[str] = "factor"
 
-    factor: Positive = 1.0  # what frequencies are divided by
-    kind: Literal["linear", "llama3"] = "linear"  # all of them, or only the low ones
-    original_context: Count | None = None  # Llama 3's setting
-    low_freq_factor: Positive | None = None  # likewise
-    high_freq_factor: Positive | None = None  # likewise
+    factor: Positive = 1.0  # what RoPE's frequencies are divided by
+    kind: Literal["linear", "llama3"] = "linear"  # `linear` scales all frequencies, `llama3` the low ones
+    original_context: Count | None = None  # for `llama3`: the context length before the scaling
+    # For `llama3`: a frequency with fewer turns than this in the original context is scaled in full.
+    low_freq_factor: Positive | None = None
+    # For `llama3`: a frequency with more turns than this in the original context is not scaled.
+    high_freq_factor: Positive | None = None
 
     def __post_init__(self) -> None:
         for key in ("original_context", "low_freq_factor", "high_freq_factor"):
@@ -33,8 +63,8 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    kind: ClassVar[str] = "attention"
+class AttentionSpec(MixerSpec):
+    kind = "attention"
 
     heads: int
     kv_heads: int
@@ -49,6 +79,24 @@ class AttentionSpec:
     dropout: float = 0.0
     gate: bool = False  # a sigmoid of the input scales each channel of the heads' output
     rope_share: float = 1.0  # of a head's channels, from the first on
+
+    @classmethod
+    def from_keys(cls, keys: Keys, width: int) -> Self:
+        most_heads = width // keys.get("head_dim", USUAL_HEAD_DIM)
+        fitting = (heads for heads in range(most_heads, 1, -1) if width % (2 * heads) == 0)
+        heads = keys.get("heads") or next(fitting, 1)
+        usual = cls(heads, heads, width // heads, out_bias=keys.get("attention_bias", False))
+        given = fields_from(keys, _KEYS)
+        given["window"] = keys.get("window") or None
+        if keys.get("positions") == "none":
+            return replace(usual, **given, rope_base=None)
+        return replace(usual, **given, **fields_from(keys, _ROPE_KEYS))
+
+    def stated(self) -> dict[str, Any]:
+        keys = keys_from(self, _KEYS) | {"window": self.window or 0}
+        if not self.rope_base:
+            return keys | {"positions": "none"}
+        return keys | {"positions": "rope"} | keys_from(self, _ROPE_KEYS)
 
     @property
     def rope_dim(self) -> int:
@@ -65,19 +113,54 @@ class AttentionSpec:
             problem = f"this is {self.rope_dim} of a head's {self.head_dim} channels."
             raise Refusal(f"{problem} Choose a share that makes an even number above 0.", "rope_share")
 
-    def parameters(self, width: int) -> Parameters:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        found = linear("q", width, queries, self.bias) | linear("k", width, keys, self.bias)
-        found |= linear("v", width, keys, self.bias) | linear("out", queries, width, self.out_bias)
-        found |= linear("gate", width, queries, self.bias) if self.gate else {}
-        for name in ("q_norm", "k_norm") if self.qk_norm else ():
-            found |= within(name, NormSpec().parameters(self.head_dim))
-        return found
+    def parts(self, around: Surroundings) -> Parts:
+        width = around.width
+        queries = LinearPart(width, self.channels(width), normal(width), self.bias, BY_OUTPUTS)
+        keys = replace(queries, outputs=self.kv_heads * self.head_dim, split=Split(0, self.kv_heads))
+        out = around.output(queries.outputs, self.out_bias, BY_INPUTS)
+        parts: Parts = {"q": queries, "k": keys, "v": keys, "out": out}
+        if self.gate:
+            parts["gate"] = queries
+        norm = NormPart(self.head_norm(around.norm), self.head_dim)
+        return parts | {"q_norm": norm, "k_norm": norm}
 
-    def flops_per_token(self, width: int, seq_len: int) -> int:
-        """Besides its matrices, and counted as if unmasked."""
-        return 12 * self.heads * self.head_dim * seq_len
+    def head_norm(self, block_norm: NormSpec) -> NormSpec:
+        """That of the queries and keys."""
+        if not self.qk_norm:
+            return NO_NORM
+        return block_norm if block_norm.kind == "rms_offset" else NormSpec("rms", block_norm.eps)
+
+    def channels(self, width: int) -> int:
+        return self.heads * self.head_dim
 
     def independent_parts(self, width: int) -> tuple[int, str]:
-        """Those that mix positions without regard to each other, and so can lie on different devices."""
         return self.heads, "heads"
+
+    def flops_per_token(self, width: int, seq_len: int) -> int:
+        """Counted as if unmasked."""
+        return 12 * self.channels(width) * seq_len
+
+    def activation_bytes(self, width: int, workload: Workload) -> float:
+        itemsize = workload.itemsize
+        has_window = self.window is not None and self.window < workload.seq_len
+        is_masked = workload.isolated or has_window or not self.causal
+        is_fused = workload.device_type == "cuda" and (workload.compiled if is_masked else itemsize == 2)
+        queries = self.channels(width)
+        keeps_groups = workload.device_type == "cpu" or is_fused
+        keys = self.kv_heads * self.head_dim if keeps_groups else queries
+
+        kept = 2 * itemsize * (queries + keys)
+        if self.qk_norm:
+            kept += 8 * (queries + keys)
+        if self.gate:
+            kept += 2 * itemsize * queries
+        if self.dropout:  # every head's scores
+            kept += (2 + 2 * itemsize) * self.heads * workload.seq_len
+        elif is_masked and not is_fused:
+            kept += itemsize * workload.seq_len
+        return kept
+
+    def traffic(self, width: int, tensor: int, context: int) -> Traffic:
+        kv_heads = max(self.kv_heads, context * tensor)
+        exchanged = 2 * (self.heads + kv_heads) * self.head_dim / tensor
+        return Traffic(2 * width * (1 - 1 / tensor), exchanged * (1 - 1 / context))

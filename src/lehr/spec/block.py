@@ -1,36 +1,94 @@
-"""The parts of a block, each with nothing left open, and the parameters that each one has."""
+"""A block: a mixer and perhaps a feed-forward layer, each with a norm. Its keys in the run file are flat."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lehr.spec.attention import AttentionSpec
+from lehr.spec.custom import CustomFeedForwardSpec, CustomMixerSpec
 from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.layer import (
+    FeedForwardLayerSpec,
+    Keys,
+    LayerSpec,
+    MixerSpec,
+    Surroundings,
+    Workload,
+    fields_from,
+    keys_from,
+)
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.norm import NormSpec
 from lehr.spec.parameters import Parameters, within
 
-MixerSpec = AttentionSpec | MambaSpec | DeltaNetSpec
+# Any other name is that of a plain module, which must be found before it has parameters.
+MIXERS: dict[str, type[MixerSpec]] = {
+    "attention": AttentionSpec,
+    "mamba": MambaSpec,
+    "deltanet": DeltaNetSpec,
+}
+FEED_FORWARDS: dict[str, type[FeedForwardLayerSpec]] = {"mlp": FeedForwardSpec}
+
+_NORM_KEYS = {"norm": "kind", "norm_eps": "eps"}
+_KEYS = {"residual": "residual", "dropout": "dropout"}
 
 
 @dataclass(frozen=True)
 class BlockSpec:
     mixer: MixerSpec
-    ffn: FeedForwardSpec | None
+    ffn: FeedForwardLayerSpec | None
     norm: NormSpec = NormSpec()  # noqa: RUF009, frozen
     post_norm: bool = False
     residual: bool = True
     dropout: float = 0.0
 
+    @classmethod
+    def from_keys(cls, keys: Keys, width: int) -> "BlockSpec":
+        """Fills in what is left open."""
+        usual_ffn_size = -(-8 * width // 192) * 64  # 8/3 of the width, in multiples of 64
+        keys = {"mixer": "attention", "ffn": "mlp", "ffn_size": usual_ffn_size, **keys}
+        mixer = MIXERS.get(keys["mixer"], CustomMixerSpec)
+        ffn = FEED_FORWARDS.get(keys["ffn"], CustomFeedForwardSpec)
+        return cls(
+            mixer=mixer.from_keys(keys, width),
+            ffn=ffn.from_keys(keys, width) if keys["ffn_size"] else None,
+            norm=NormSpec(**fields_from(keys, _NORM_KEYS)),
+            post_norm=keys.get("norm_position") == "post",
+            **fields_from(keys, _KEYS),
+        )
+
+    def stated(self) -> dict[str, Any]:
+        """Every key that has an effect on this block, with its value."""
+        keys = {"mixer": self.mixer.kind} | self.mixer.stated()
+        if self.ffn:
+            keys |= {"ffn": self.ffn.kind} | self.ffn.stated()
+        else:
+            keys |= {"ffn_size": 0}
+        keys |= keys_from(self.norm, _NORM_KEYS)
+        keys["norm_position"] = "post" if self.post_norm else "pre"
+        return keys | keys_from(self, _KEYS)
+
     @property
-    def qk_norm(self) -> NormSpec:
-        """That of attention's queries and keys."""
-        if not (isinstance(self.mixer, AttentionSpec) and self.mixer.qk_norm):
-            return NormSpec("none")
-        return self.norm if self.norm.kind == "rms_offset" else NormSpec("rms", self.norm.eps)
+    def layers(self) -> dict[str, LayerSpec]:
+        return {"mixer": self.mixer, "ffn": self.ffn} if self.ffn else {"mixer": self.mixer}
+
+    def surroundings(self, width: int) -> Surroundings:
+        return Surroundings(width, self.norm, self.residual)
 
     def parameters(self, width: int) -> Parameters:
-        norm = self.norm.parameters(width)
-        found = within("mixer_norm", norm) | within("mixer", self.mixer.parameters(width))
-        if self.ffn:
-            found |= within("ffn_norm", norm) | within("ffn", self.ffn.parameters(width))
-        return found
+        parameters: Parameters = {}
+        for name, layer in self.layers.items():
+            parameters |= within(f"{name}_norm", self.norm.parameters(width))
+            parameters |= within(name, layer.parameters(self.surroundings(width)))
+        return parameters
+
+    def flops_per_token(self, width: int, seq_len: int) -> int:
+        """Besides its matrices."""
+        return sum(layer.flops_per_token(width, seq_len) for layer in self.layers.values())
+
+    def activation_bytes(self, width: int, workload: Workload) -> int:
+        """What it keeps of each token for the backward pass."""
+        copies = 2.5 if workload.itemsize == 2 and not workload.compiled else 1  # autocast's, one a product
+        mask = 2 if self.dropout else 0
+        inputs = (4 + copies * workload.itemsize + mask) * width
+        return int(sum(inputs + layer.activation_bytes(width, workload) for layer in self.layers.values()))

@@ -6,10 +6,11 @@ from typing import Any
 
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.block import BlockSpec
+from lehr.spec.custom import CustomLayerSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.norm import NormSpec
-from lehr.spec.parameters import Parameter, Parameters, within
+from lehr.spec.parameters import BY_OUTPUTS, ONES, ZEROS, Parameter, Parameters, Start, within
 
 # Settings that belong to no block, under the same names in the run file. Labels change no result.
 LABELS = ("context_length", "name", "description", "family")
@@ -21,6 +22,13 @@ MODEL_WIDE = (
     "head_bias",
     *LABELS,
 )
+
+EMBEDDING = "embedding.weight"
+POSITION_TABLE = "position_table.weight"
+TABLE_STD = 0.02
+# Through blocks that start as the identity, a tied table gives each token a logit of width x deviation for
+# itself. Held to this, the first loss is near that of guessing.
+MAX_OWN_LOGIT = 8.0
 
 
 @dataclass(frozen=True)
@@ -51,18 +59,23 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         for block in self.cycle:
-            block.mixer.check(self.hidden_size)
+            for layer in block.layers.values():
+                layer.check(self.hidden_size)
 
     @classmethod
     def of(cls, blocks: Sequence[BlockSpec], final_norm: NormSpec | None = None, **rest: Any) -> "ModelSpec":
         """From every layer's block, in the one form under which equal models compare equal."""
-        layers, first = list(blocks), blocks[0]
+        layers = list(blocks)
+        first = layers[0]
         period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[:-n])
-        mixers = (block.mixer for block in blocks if isinstance(block.mixer, AttentionSpec))
-        attention = next(mixers, AttentionSpec(0, 0, 0))
+        attentions = (block.mixer for block in layers if isinstance(block.mixer, AttentionSpec))
+        attention = next(attentions, AttentionSpec(0, 0, 0))
         spec = cls(
             layers=len(layers),
-            **{key: getattr(attention, key) for key in ("heads", "kv_heads", "head_dim", "qk_norm")},
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            qk_norm=attention.qk_norm,
             ffn_size=first.ffn.size if first.ffn else 0,
             rope_base=attention.rope_base or cls.rope_base,
             norm_eps=first.norm.eps,
@@ -103,6 +116,16 @@ class ModelSpec:
         return [block.mixer for block in self.blocks if isinstance(block.mixer, MambaSpec)]
 
     @property
+    def custom_layers(self) -> list[CustomLayerSpec]:
+        layers = (layer for block in self.cycle for layer in block.layers.values())
+        return [layer for layer in layers if isinstance(layer, CustomLayerSpec)]
+
+    @property
+    def is_described(self) -> bool:
+        """Whether its parameters are known. Those of a plain module are only once it has been built."""
+        return all(layer.weights is not None for layer in self.custom_layers)
+
+    @property
     def output_norm(self) -> NormSpec:
         return self.final_norm or self.cycle[0].norm
 
@@ -122,25 +145,39 @@ class ModelSpec:
         return self.with_blocks(blocks, embedding_dropout=0.0)
 
     def parameters(self) -> Parameters:
-        width, table = self.hidden_size, (self.vocab_size, self.hidden_size)
-        found = {"embedding.weight": Parameter(table, "head" if self.tie_embeddings else "embedding")}
+        width = self.hidden_size
+        table = (self.vocab_size, width)
+        head = Parameter(table, "head", Start("normal", min(TABLE_STD, MAX_OWN_LOGIT / width)), BY_OUTPUTS)
+        embedding = Parameter(table, "embedding", Start("normal", TABLE_STD), BY_OUTPUTS)
+        parameters = {EMBEDDING: head if self.tie_embeddings else embedding}
         if self.position_table:
-            found["position_table.weight"] = Parameter((self.position_table, width), "embedding")
-        for layer, block in enumerate(self.blocks):
-            found |= within(f"blocks.{layer}", block.parameters(width))
-        found |= within("norm", self.output_norm.parameters(width))
+            parameters[POSITION_TABLE] = Parameter((self.position_table, width), "embedding", embedding.start)
+        cycle = [block.parameters(width) for block in self.cycle]
+        for layer in range(self.layers):
+            parameters |= within(f"blocks.{layer}", cycle[layer % len(cycle)])
+        parameters |= within("norm", self.output_norm.parameters(width))
+        gain = parameters.get("norm.weight")
+        if self.tie_embeddings and gain and gain.start == ONES:
+            # With equal signs, one table could only make a token predict those that are like it.
+            parameters["norm.weight"] = replace(gain, start=Start("signs"))
         if not self.tie_embeddings:
-            found["head.weight"] = Parameter(table, "head")
+            parameters["head.weight"] = head
         if self.head_bias:
-            found["head_bias"] = Parameter((self.vocab_size,), "bias")
-        return found
+            parameters["head_bias"] = Parameter((self.vocab_size,), "bias", ZEROS, BY_OUTPUTS)
+        return parameters
+
+    def layer_of(self, name: str) -> int:
+        """A parameter's block: -1 before the first, and `layers` after the last."""
+        if name.startswith("blocks."):
+            return int(name.split(".")[1])
+        return -1 if name in (EMBEDDING, POSITION_TABLE) else self.layers
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.size for parameter in self.parameters().values())
+        return sum(part.size for part in self.parameters().values() if part.role != "buffer")
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward: six per multiplied parameter, plus the mixers' own work."""
-        multiplied = sum(part.size for part in self.parameters().values() if part.role != "embedding")
-        mixing = sum(block.mixer.flops_per_token(self.hidden_size, seq_len) for block in self.blocks)
-        return 6 * multiplied + mixing
+        """Forward and backward: six per multiplied parameter, plus the layers' own work."""
+        parameters = self.parameters().values()
+        multiplied = sum(part.size for part in parameters if part.role not in ("embedding", "buffer"))
+        return 6 * multiplied + sum(block.flops_per_token(self.hidden_size, seq_len) for block in self.blocks)

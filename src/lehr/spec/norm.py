@@ -1,9 +1,9 @@
-"""Norms."""
+"""Norms over a token's channels."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from lehr.spec.parameters import Parameter, Parameters
+from lehr.spec.parameters import ONES, ZEROS, Parameter, Parameters
 
 NormKind = Literal["rms", "rms_offset", "layer", "none"]
 
@@ -14,5 +14,13 @@ class NormSpec:
     eps: float = 1e-5
 
     def parameters(self, width: int) -> Parameters:
-        gain = {} if self.kind == "none" else {"weight": Parameter((width,), "norm")}
-        return gain | ({"bias": Parameter((width,), "bias")} if self.kind == "layer" else {})
+        if self.kind == "none":
+            return {}
+        start = ZEROS if self.kind == "rms_offset" else ONES  # that kind's gain is 1 + weight
+        parameters = {"weight": Parameter((width,), "norm", start)}
+        if self.kind == "layer":
+            parameters["bias"] = Parameter((width,), "bias", ZEROS)
+        return parameters
+
+
+NO_NORM = NormSpec("none")

@@ -1,20 +1,56 @@
-"""Parameters."""
+"""A parameter, described without torch: its shape, its role, how it starts and how it is split."""
 
 import math
 from dataclasses import dataclass
 from typing import Literal
 
-# What a parameter does decides its optimizer, rate and decay. A tied table is the head.
-Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter"]
+# What a parameter does decides its optimizer, learning rate and weight decay. A tied table is the head.
+Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter", "buffer"]
 
 
-OUTPUTS = (".out.weight", ".down.weight")  # the matrices that end a mixer or a feed-forward part
+@dataclass(frozen=True)
+class Start:
+    """The distribution of a parameter's first values. `lehr.model.initialise` draws from it."""
+
+    kind: Literal["constant", "signs", "normal", "uniform", "log_count", "decay_rate", "time_step", "own"]
+    scale: float = 1.0
+
+
+ZEROS = Start("constant", 0.0)
+ONES = Start("constant", 1.0)
+OWN = Start("own")  # as the module's own constructor leaves it
+
+
+def normal(inputs: int, scale: float = 1.0) -> Start:
+    """At a scale of 1, a product keeps the size of its input."""
+    return Start("normal", inputs**-0.5 * scale)
+
+
+def uniform(inputs: int) -> Start:
+    return Start("uniform", inputs**-0.5)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How tensor parallelism cuts a parameter."""
+
+    dim: int
+    heads: int | None = None  # if the ranks do not divide these, each keeps the whole parameter
+
+
+BY_OUTPUTS = Split(0)
+BY_INPUTS = Split(1)
 
 
 @dataclass(frozen=True)
 class Parameter:
     shape: tuple[int, ...]
     role: Role
+    start: Start = OWN
+    split: Split | None = None
+    is_output: bool = False  # a matrix that ends a mixer or a feed-forward layer
+    is_narrow: bool = False  # of so low a rank that an adapter would save nothing
+    is_trainable: bool = True
 
     @property
     def size(self) -> int:
@@ -26,8 +62,3 @@ Parameters = dict[str, Parameter]
 
 def within(module: str, parameters: Parameters) -> Parameters:
     return {f"{module}.{name}": parameter for name, parameter in parameters.items()}
-
-
-def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Parameters:
-    weight = {f"{name}.weight": Parameter((outputs, inputs), "hidden")}
-    return weight | ({f"{name}.bias": Parameter((outputs,), "bias")} if bias else {})

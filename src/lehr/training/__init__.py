@@ -16,6 +16,7 @@ def train(
     stop_after: int | None = None,
     callbacks: Sequence[Callback] = (),
     sources: Mapping[str, Any] | None = None,
+    plugins: Mapping[str, Any] | None = None,
 ) -> Outcome:
     """Trains or resumes as `lehr train` does, showing the plan and the progress."""
-    return Trainer(run, [Display(), *callbacks], sources=sources).train(stop_after)
+    return Trainer(run, [Display(), *callbacks], sources=sources, plugins=plugins).train(stop_after)

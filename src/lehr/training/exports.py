@@ -7,53 +7,69 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lehr.engine.engine import Engine
+from lehr.engine.placement import Fetch
 from lehr.errors import Failure, Refusal
 from lehr.formats import hf_weights
 from lehr.formats.hf_config import mismatch
 from lehr.formats.model_card import model_card
+from lehr.formats.run_folder import packing_of
 from lehr.generation import Sampling, generate
-from lehr.model import Transformer
-from lehr.model.lora import merged_weights
+from lehr.model.lora import MergedWeights
 from lehr.resolve.job import Job
-from lehr.saved import SavedModel, packing_of
+from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
 
-def export(
-    job: Job, model: Transformer, step: int, path: Path, weights: Mapping[str, Tensor] | None = None
-) -> None:
-    """`weights` are the whole ones, where the model has only this device's parts."""
-    context_length = job.record.context_length(step)
-    card = model_card(job.run, job.spec, step, in_transformers=not mismatch(job.spec))
-    content = job.spec, weights or merged_weights(model), job.corpus.tokenizer, context_length
-    hf_weights.export(path, *content, packing_of(job.run), **vars(job.run.export), card=card)
+def export(job: Job, engine: Engine, step: int, path: Path, check: bool = False) -> None:
+    """Every rank calls it, and the first writes."""
+
+    def write(fetch: Fetch) -> None:
+        weights = MergedWeights(job.spec, job.run.lora, fetch)
+        hf_weights.export(
+            path,
+            job.spec,
+            weights,
+            job.corpus.tokenizer,
+            job.record.context_length(step),
+            packing_of(job.run),
+            dtype=job.run.export.dtype,
+            shard_bytes=job.run.export.shard_bytes,
+            card=model_card(job.run, job.spec, step, in_transformers=not mismatch(job.spec)),
+        )
+        if check:
+            saved = _read_back(job, path, weights)
+            sample = _sample(job, engine, saved)
+            log.info(f"The export reads back whole, with a context of {saved.context_length:,}.{sample}")
+
+    engine.check_model()
+    engine.placement.with_whole_weights(write)
 
 
-def check_export(
-    job: Job, model: Transformer, path: Path, weights: Mapping[str, Tensor] | None = None
-) -> None:
-    """Reads the folder back as a stranger's model."""
-    weights, dtype = weights or merged_weights(model), hf_weights.DTYPES[job.run.export.dtype]
+def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedModel:
+    """As a stranger's model."""
+    dtype = hf_weights.DTYPES[job.run.export.dtype]
+    context_length = job.spec.position_table or job.record.context_length(job.plan.steps)
     try:
-        saved = SavedModel.open(str(path))
-        tokenizer = saved.tokenizer() if job.corpus.tokenizer else None
-        tensors = hf_weights.read_weights(path, saved.spec)
+        saved = SavedModel.open(str(path), job.run.plugins)
+        tokenizer = job.corpus.tokenizer
         agrees = {
             "architecture or tying": saved.spec.without_dropout() == job.spec.without_dropout(),
-            "context length": saved.context_length
-            == (job.spec.position_table or job.record.context_length(job.plan.steps)),
-            "tokenizer": not tokenizer or tokenizer.fingerprint == job.tokenizer.fingerprint,
-            "weights": all(torch.equal(tensor, weights[name].to("cpu", dtype)) for name, tensor in tensors),
+            "context length": saved.context_length == context_length,
+            "tokenizer": not tokenizer or saved.tokenizer().fingerprint == tokenizer.fingerprint,
+            "weights": all(torch.equal(x, weights[name].to("cpu", dtype)) for name, x in saved.tensors()),
         }
     except Refusal as refusal:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
-    if not tokenizer or job.run.has_samples or job.hardware.count > 1:
-        log.info(f"The export reads back whole, with a context of {saved.context_length:,}.")
-        return
-    sample = "".join(generate(model, tokenizer, "", Sampling(max_tokens=16, temperature=0)))
-    log.info(
-        f"The export reads back whole, with a context of {saved.context_length:,}. It writes: {sample!r}"
-    )
+    return saved
+
+
+def _sample(job: Job, engine: Engine, saved: SavedModel) -> str:
+    if not job.corpus.tokenizer or job.run.has_samples or job.hardware.count > 1:
+        return ""
+    with engine.scorer.uncompiled():
+        text = "".join(generate(engine.model, saved.tokenizer(), "", Sampling(max_tokens=16, temperature=0)))
+    return f" It writes: {text!r}"

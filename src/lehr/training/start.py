@@ -3,40 +3,53 @@
 from itertools import chain
 
 from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
-from lehr.config.trainable import all_parameters
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
+from lehr.engine.placement import OneDevice, Placement
+from lehr.hardware import explaining_memory
 from lehr.model.initialise import initial_weights
+from lehr.plugins import Plugins
 from lehr.resolve.job import Job
+from lehr.training.fallbacks import try_compiler
 
 
-def start_engine(job: Job, team: Team, may_shrink: bool) -> Engine:
-    if team.size == 1:
-        engine = Engine(job.run, job.spec, may_shrink)
-    else:
-        from lehr.distributed.engine import MeshEngine
+def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Engine:
+    with explaining_memory():
+        placement = _placement(job, team, plugins, rows_together)
+        if job.step:
+            job.folder.checkpoint(job.step).load(WEIGHTS, placement.weights(), placement.shards)
+        else:
+            _fill(job, placement)
+        engine = Engine(job.setup, placement, plugins)  # only now, as an optimizer may copy the weights
+    try_compiler(engine, team)
 
-        engine = MeshEngine(job.run, job.spec, team)
+    state = engine.optimizer.state()
     if job.step:
         checkpoint = job.folder.checkpoint(job.step)
-        checkpoint.load(WEIGHTS, engine.weights(), engine.boxes)
-        checkpoint.load(OPTIMIZER, engine.optimizer.state(), engine.boxes)
-    else:
-        _fill(job, engine)
+        checkpoint.load(OPTIMIZER, state, placement.shards)
+        engine.optimizer.load_plugin_state(checkpoint.tensors(OPTIMIZER).whole)
     if job.handover:
-        state = engine.optimizer.state()
         for key, whole in job.handover.checkpoint.moments(job.spec):
             if key in state:
-                state[key].copy_(whole[engine.boxes.get(key, ())])
+                state[key].copy_(whole[placement.shards.get(key, ())])
     return engine
 
 
-def _fill(job: Job, engine: Engine) -> None:
-    weights, parameters = engine.weights(), all_parameters(job.run, job.spec)
-    given = job.spec.parameters() if job.base else {}
-    new = {name: part for name, part in parameters.items() if name in weights and name not in given}
-    for name, whole in chain(
-        job.base.fitted(given) if job.base else (), initial_weights(job.spec, new, job.run.seed, job.run.init)
-    ):
+def _placement(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Placement:
+    if team.size == 1:
+        return OneDevice.for_training(job.setup, plugins, rows_together)
+    from lehr.distributed.placement import MeshPlacement
+
+    return MeshPlacement(job.setup, plugins, team, rows_together)
+
+
+def _fill(job: Job, placement: Placement) -> None:
+    weights = placement.weights()
+    inherited = job.spec.parameters() if job.base else {}
+    new = {
+        name: part for name, part in job.setup.parameters.items() if name in weights and name not in inherited
+    }
+    loaded = job.base.fitted(inherited) if job.base else ()
+    for name, whole in chain(loaded, initial_weights(new, job.run.seed, job.run.init)):
         if name in weights:
-            weights[name].copy_(whole[engine.boxes.get(name, ())])
+            weights[name].copy_(whole[placement.shards.get(name, ())])

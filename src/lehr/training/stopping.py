@@ -1,4 +1,4 @@
-"""Reasons to save and stop before the end: a signal, or a time limit that is about to run out."""
+"""Reasons to stop before the end: a signal, a time limit that is about to run out, or bad steps."""
 
 import _thread
 import signal
@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from types import FrameType
 
 from lehr.distributed.team import Team
+from lehr.errors import Failure
+from lehr.report.metrics import Metrics
 from lehr.values import Duration
 
 _TIME_LIMIT = 1000  # in place of a signal's number
@@ -29,13 +31,26 @@ def interrupting(limit: Duration | None, started: float) -> Iterator[None]:
         timer.cancel()
 
 
+def give_up_after_bad_steps(line: Metrics, patience: int, saved_step: int) -> None:
+    streak = line.get("bad_steps_in_a_row", 0)
+    if streak < patience:
+        return
+    steps = f"{max(line['step'] - streak, saved_step) + 1}-{line['step']}"
+    raise Failure(
+        f"Giving up after {streak} bad steps in a row; none of them changed the weights. "
+        f"If the text is at fault, run again with skip_steps={steps}. Otherwise lower the learning rate, "
+        "and delete the checkpoints from after the loss began to rise."
+    )
+
+
 class StopRequests:
     def __init__(
         self, limit: Duration | None, started: float, checkpoint_bytes: int, team: Team | None = None
     ) -> None:
         """`started` is on the clock of `time.time`."""
         self.reason: str | None = None  # on which the team has agreed
-        self._team, self._heard = team or Team(), 0
+        self._team = team or Team()
+        self._heard = 0
         self._heard_at = self._asked_at = time.time()
         self._interval = 0.0
         self._deadline = None
@@ -46,20 +61,24 @@ class StopRequests:
 
     def hear(self, number: int, frame: FrameType | None) -> None:
         if not self._heard:
-            self._heard, self._heard_at = number, time.time()
+            self._heard = number
+            self._heard_at = time.time()
         elif number == signal.SIGINT and time.time() - self._heard_at > 1:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
 
     def should_stop(self) -> bool:
         """Asked between pieces of work, of which the next is taken to be as long as the recent ones."""
         now = time.time()
-        self._interval, self._asked_at = max(now - self._asked_at, self._interval / 2), now
-        is_late = self._deadline and now + self._interval > self._deadline
-        if self.reason is None and (
-            number := self._team.all_reduce_max(self._heard or _TIME_LIMIT * bool(is_late))
-        ):
-            self.reason = "time_limit" if number == _TIME_LIMIT else signal.Signals(number).name
+        self._interval = max(now - self._asked_at, self._interval / 2)
+        self._asked_at = now
+        if self.reason is None:
+            is_late = self._deadline is not None and now + self._interval > self._deadline
+            own = self._heard or (_TIME_LIMIT if is_late else 0)
+            if number := self._team.all_reduce_max(own):
+                self.reason = "time_limit" if number == _TIME_LIMIT else signal.Signals(number).name
         return self.reason is not None
 
     def begin(self) -> None:
-        self.reason, self._heard, self._asked_at = None, 0, time.time()
+        self.reason = None
+        self._heard = 0
+        self._asked_at = time.time()

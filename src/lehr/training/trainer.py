@@ -1,49 +1,70 @@
-"""The loop: fetch, step, log, evaluate, save.
+"""The loop: fetch, step, evaluate, log, export, save.
 
 Its only state besides the tensors is `step`. A checkpoint is taken after all else that belongs to its step.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
-from torch import Tensor
+from torch import nn
 from torch.profiler import record_function
 
 from lehr.checkpoint.folder import State
-from lehr.checkpoint.saver import Saver
 from lehr.config import Run
 from lehr.data.batch import Batch
 from lehr.distributed.team import Team, join_team
-from lehr.engine.engine import QueuedStep
-from lehr.errors import Failure, Refusal
+from lehr.engine.totals import QueuedStep
+from lehr.errors import Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
 from lehr.hardware import explaining_memory
-from lehr.model import Transformer
-from lehr.model.lora import MergedWeights
+from lehr.objectives.table import build_objective
 from lehr.planning import estimates
+from lehr.plugins import Plugins
 from lehr.report.metrics import Metrics
 from lehr.resolve.together import resolve_in_team
-from lehr.resolve.token_sources import with_own_sources
 from lehr.saved import SavedModel
 from lehr.signals import handling_signals
 from lehr.training.callbacks import Callback, Outcome
-from lehr.training.exports import check_export, export
+from lehr.training.checkpoints import Checkpoints
+from lehr.training.exports import export
+from lehr.training.fallbacks import accumulate_alone
 from lehr.training.journal import Follower, Journal
 from lehr.training.sampling import samples
 from lehr.training.start import start_engine
-from lehr.training.stopping import StopRequests, interrupting
-from lehr.values import Duration
+from lehr.training.stopping import StopRequests, give_up_after_bad_steps, interrupting
+
+# Those that hold their run folder between calls of `train_step`.
+_paused: WeakValueDictionary[Path, "Trainer"] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One that has been made, with what is due after it."""
+
+    number: int
+    queued: QueuedStep | str  # or the reason why it was passed over
+    evaluates: bool
+    ends_phase: bool
+    saves: bool
+
+    @property
+    def has_more_to_do(self) -> bool:
+        return self.evaluates or self.ends_phase or self.saves
 
 
 class Trainer:
     """`started` is when the clock of `time_limit` began, as `time.time` gives it; by default now.
 
     Under a launcher, processes that name the same `output` train together. `team=Team()` trains alone.
-    `sources` has a program's own data by the names of sources: ids, or a sequence of samples.
+    `sources` has a program's own data by the names of sources, and `plugins` its own code by the names that
+    the run uses.
     """
 
     def __init__(
@@ -53,37 +74,52 @@ class Trainer:
         started: float | None = None,
         team: Team | None = None,
         sources: Mapping[str, Any] | None = None,
+        plugins: Mapping[str, Any] | None = None,
     ) -> None:
-        run = with_own_sources(run, sources or {})
-        started, self.team = started or time.time(), team or join_team()
-        if not team and len(set(self.team.all_gather(run.output))) == self.team.size:
-            self.team = Team()
+        started = started or time.time()
+        run = replace(run, plugins=run.plugins | Plugins.of(plugins))
+        self._plugins = run.plugins
+        self._callbacks = callbacks or ()
+        self._may_shrink = run.micro_batch is None
+        self.team = team or _team_for(run)
+        _close_paused(run)
+
         self.team.watch(run.parallel)
         with interrupting(run.time_limit, started):
-            self.job = job = resolve_in_team(run, self.team, sources)
-        self.run, self.plan, self.step = job.run, job.plan, job.steps_done
-        self._callbacks, self._record, self._finished = callbacks or (), job.record, job.finished
+            self.job = resolve_in_team(run, self.team, sources)
+        self.run = self.job.run
+        self.plan = self.job.plan
+        self.step = self.job.steps_done
+        self._finished = self.job.finished
         with self.team.reporting():
-            if not job.finished:
-                self._journal = Journal(job) if self.team.is_first else Follower(job)
-                self.engine = start_engine(job, self.team, may_shrink=run.micro_batch is None)
-                self._stop = StopRequests(
-                    run.time_limit, started, estimates.written_bytes(job.run, job.spec), self.team
-                )
-                self._batches = job.corpus.batches(job.run, job.plan, self.engine.share)
-                self._evaluator = Evaluator(job)
-                boxes = None if job.run.mesh.is_whole else self.engine.boxes
-                self._saver = Saver(job.folder, job.corpus.tokenizer, run.checkpoint.keep, self.team, boxes)
-                self._saved_step, self._saved_at = self.step, time.monotonic()
-                self._unread: tuple[int, QueuedStep | str] | None = None
+            if not self._finished:
+                self._build(started)
             self._tell("on_setup")
 
+    def _build(self, started: float) -> None:
+        job = self.job
+        self._journal = Journal(job) if self.team.is_first else Follower(job)
+        self._objectives = {
+            phase: build_objective(asked, self._plugins) for phase, asked in job.setup.objectives.items()
+        }
+        rows_together = math.lcm(*(objective.rows_together for objective in self._objectives.values()))
+        self.engine = start_engine(job, self.team, self._plugins, rows_together)
+        self._batches = job.batches(self.engine.placement.data_rank)
+        self._evaluator = Evaluator(job)
+        self._checkpoints = Checkpoints(job, self.engine, self.team, lambda path: self._tell("on_save", path))
+        checkpoint_bytes = estimates.written_bytes(job.run, job.spec)
+        self._stop = StopRequests(job.run.time_limit, started, checkpoint_bytes, self.team)
+
     @property
-    def model(self) -> Transformer:
-        """While it trains on several devices, it has only this one's part of the weights."""
+    def model(self) -> nn.Module:
+        """While it trains on several devices, it has only this rank's part of the weights."""
         if self.job.finished:
-            return SavedModel.open(str(self.job.folder.path)).load(self.job.hardware.device)
-        return self.engine.model
+            return (
+                SavedModel.open(str(self.job.folder.path), self._plugins)
+                .load(self.job.hardware.device)
+                .module
+            )
+        return self.engine.model.module
 
     def train(self, stop_after: int | None = None) -> Outcome:
         """To the end, to step `stop_after`, or until a signal or the time limit; then it saves."""
@@ -92,8 +128,7 @@ class Trainer:
         last = self.plan.steps if stop_after is None else min(stop_after, self.plan.steps)
         self._stop.begin()
         with handling_signals(self._stop.hear), self._working():
-            while self.step < last and not self._stop.should_stop():
-                self._advance(wait=not self.engine.runs_ahead)
+            self._loop(last, self._stop.should_stop)
             return self._conclude()
 
     def train_step(self) -> Metrics:
@@ -101,17 +136,17 @@ class Trainer:
         if self.step == self.plan.steps:
             raise Refusal(f"The run has made all its {self.plan.steps:,} steps. Raise its budget to go on.")
         with self._working():
-            self.engine.restart_clock()
-            self._advance(wait=True)
+            self._loop(self.step + 1, should_stop=lambda: False)
             if self.step == self.plan.steps:
                 self._conclude()
+            else:
+                _paused[self.job.folder.path.resolve()] = self
         return self._latest
 
     def pass_over(self, steps: int) -> None:
         """Jumps over the run's first steps, all of which are in `skip_steps`, and logs no line for them."""
-        assert not steps or any(
-            skipped.first == 1 and steps <= skipped.last for skipped in self.run.skip_steps
-        )
+        if steps and not any(skipped.first == 1 and steps <= skipped.last for skipped in self.run.skip_steps):
+            raise ValueError(f"the first {steps} steps are not all in skip_steps")
         self.step = max(self.step, steps)
 
     def close(self) -> None:
@@ -120,76 +155,73 @@ class Trainer:
             with self._working():
                 self._conclude()
 
-    def _advance(self, wait: bool) -> None:
-        step, phase = self.step + 1, self.plan.phase(self.step + 1)
-        if step == phase.steps_before + 1:
-            self.engine.optimizer.begin_phase(phase.reset_optimizer)
-        queued = "skip_steps" if self.plan.skips(step) else self._train_on(self._fetch(step), step)
-        self._log_unread()  # the step before, while the device works on this one
-        self.step, self._unread = step, (step, queued)
+    # The loop.
 
-        ends_phase = step == phase.last_step
-        evaluates = self._evaluator.has_work and (ends_phase or step % (self.run.eval.every or 1) == 0)
-        saves = step < self.plan.steps and (ends_phase or self._save_is_due())
-        if wait or evaluates or saves or ends_phase:
-            self._log_unread(evaluates)
-            if (evaluates or ends_phase) and not self._stop.reason:
-                self._journal.write_samples(step, samples(self.job, self.engine.scorer, step))
-            if ends_phase:
-                self._end_phase()
-            if saves:
+    def _loop(self, last: int, should_stop: Callable[[], bool]) -> None:
+        self.engine.restart_clock()
+        for step in self._steps(last, should_stop):
+            line = self._journal.measure(step.number, step.queued, self._batches.tokens(step.number))
+            if step.evaluates:
+                line |= self._evaluate()
+            self._log(line)
+            give_up_after_bad_steps(line, self.run.guard.patience, self._checkpoints.saved_step)
+
+            if (step.evaluates or step.ends_phase) and not self._stop.reason:
+                self._journal.write_samples(step.number, samples(self.job, self.engine.scorer, step.number))
+            if step.ends_phase:
+                self._export_phase()
+            if step.saves:
                 self._save(wait=not self.run.checkpoint.background)
-        if evaluates or saves or ends_phase:
-            self.engine.restart_clock()  # throughput counts training alone
-        self._collect_save(wait=False)
+            if step.has_more_to_do:
+                self.engine.restart_clock()  # throughput counts training alone
+            self._checkpoints.collect(wait=False)
 
-    def _fetch(self, step: int) -> Batch:
-        """A large token file is checked only as it is read."""
-        try:
-            with record_function("lehr.data"):
-                return self._batches[step]
-        except Refusal as fault:
-            if self.team.size == 1:  # else the others are in the step already
-                self._log_unread()
-                self._save(wait=True)
-            raise Refusal(
-                f"Step {step}: {fault} To pass over it, run again with skip_steps={step}."
-            ) from None
+    def _steps(self, last: int, should_stop: Callable[[], bool]) -> Iterator[_Step]:
+        """Trains. On a GPU, a step after which nothing is due is handed on once the next is under way."""
+        held_back: list[_Step] = []
+        while self.step < last and not should_stop():
+            number = self.step + 1
+            try:
+                batch = self._fetch(number)
+            except Refusal as fault:  # a large token file is checked only as it is read
+                yield from held_back
+                raise self._saved_before(number, fault) from None
+            queued = self._train_on(batch, number)
+            yield from held_back
+            self.step = number
+            step = self._with_what_is_due(number, queued)
+            held_back = [step] if self.engine.runs_ahead and not step.has_more_to_do else []
+            if not held_back:
+                yield step
+        yield from held_back
 
-    def _train_on(self, batch: Batch, step: int) -> QueuedStep | str:
-        supervised = self.team.all_reduce_sum(batch.supervised) // self.run.mesh.count(
-            "pipeline", "context", "tensor"
-        )
-        return self.engine.step(batch, self.plan.rate(step), supervised) if supervised else "no targets"
+    def _fetch(self, number: int) -> Batch | None:
+        with record_function("lehr.data"):
+            return None if self.plan.skips(number) else self._batches[number]
 
-    def _log_unread(self, evaluate: bool = False) -> None:
-        if self._unread:
-            (step, queued), self._unread = self._unread, None
-            result, by_source = (
-                (queued, []) if isinstance(queued, str) else (queued.read(), queued.by_source())
-            )
-            line = self._journal.measure(step, result, self._batches.tokens(step), by_source)
-            self._log(line | self._evaluate() if evaluate else line)
+    def _train_on(self, batch: Batch | None, number: int) -> QueuedStep | str:
+        phase = self.plan.phase(number)
+        if number == phase.steps_before + 1:
+            self.engine.optimizer.begin_phase(phase.reset_optimizer)
+        if batch is None:
+            return "skip_steps"
+        objective = self._objectives[phase.name]
+        ranks_with_the_same_rows = self.run.mesh.count("pipeline", "context", "tensor")
+        count = self.team.all_reduce_sum(objective.count(batch)) // ranks_with_the_same_rows
+        if not count:
+            return "no targets"
+        self.engine.check_model()
+        if self.team.size == 1:
+            totals = accumulate_alone(self.engine, batch, count, objective, number, self._may_shrink)
+        else:
+            totals = self.engine.accumulate(batch, count, objective, number)
+        self._journal.record_execution(self.engine.execution)
+        return self.engine.update(totals, self.plan.rate(number), number)
 
-    def _log(self, line: Metrics, again: bool = False) -> None:
-        self._latest = line
-        self._journal.write(line, again)
-        self._record = self._journal.amend(
-            compile=self.engine.compiles,
-            micro_batch=self.engine.scorer.micro_batch,
-            kernels=self.model.kernels,
-        )
-        if not again:
-            self._tell("on_step", line)
-        if is_evaluated(line):
-            self._tell("on_evaluate", line)
-        if (streak := line.get("bad_steps_in_a_row", 0)) >= self.run.guard.patience:
-            steps = f"{max(line['step'] - streak, self._saved_step) + 1}-{line['step']}"
-            raise Failure(
-                f"Giving up after {streak} bad steps in a row; none of them changed the weights. "
-                f"If the text is at fault, run again with skip_steps={steps}. Otherwise lower the rate, "
-                "and delete the checkpoints from after the loss began to rise."
-            )
+    def _with_what_is_due(self, number: int, queued: QueuedStep | str) -> _Step:
+        ends_phase = number == self.plan.phase(number).last_step
+        saves = number < self.plan.steps and (ends_phase or self._checkpoints.is_due(number))
+        return _Step(number, queued, self._evaluator.is_due(number), ends_phase, saves)
 
     def _evaluate(self) -> Metrics:
         try:
@@ -197,36 +229,42 @@ class Trainer:
         except Abandoned:
             return {"eval_pending": True}  # the next launch makes up for it
 
-    def _end_phase(self) -> None:
-        self._export(self.job.folder.phases / self.plan.phase(self.step).name)
+    def _log(self, line: Metrics, again: bool = False) -> None:
+        self._latest = line
+        self._journal.write(line, again)
+        if not again:
+            self._tell("on_step", line)
+        if is_evaluated(line):
+            self._tell("on_evaluate", line)
+
+    def _export_phase(self) -> None:
+        export(self.job, self.engine, self.step, self.job.folder.phases / self.plan.phase(self.step).name)
         self._journal.write_status("running", self.step)
 
-    def _export(self, path: Path, check: bool = False) -> None:
-        def write(fetch: Callable[[str], Tensor]) -> None:
-            weights = MergedWeights(self.job.spec, self.run.lora, fetch)
-            export(self.job, self.model, self.step, path, weights)
-            if check:
-                with self.engine.scorer.uncompiled():
-                    check_export(self.job, self.model, path, weights)
-
-        self.engine.with_whole_weights(write)
-
-    def _save_is_due(self) -> bool:
-        every = self.run.checkpoint.every
-        if isinstance(every, Duration):
-            return bool(self.team.all_reduce_max(int(time.monotonic() - self._saved_at >= every.seconds)))
-        return self.step % every == 0
-
     def _save(self, wait: bool) -> None:
-        self._collect_save(wait=True)
-        if self.step > self._saved_step:
-            self._saver.save(self.step, self._record, *self.engine.to_save(), copy=not wait)
-            self._saved_step, self._saved_at = self.step, time.monotonic()
-            self._collect_save(wait)
+        self._checkpoints.save(self.step, self._journal.record, wait)
 
-    def _collect_save(self, wait: bool) -> None:
-        if checkpoint := self._saver.finished(wait):
-            self._tell("on_save", checkpoint.path)
+    def _saved_before(self, number: int, fault: Refusal) -> Refusal:
+        if self.team.size == 1:  # else the others are in the step already
+            self._save(wait=True)
+        return Refusal(f"Step {number}: {fault} To pass over it, run again with skip_steps={number}.")
+
+    # Taking the run folder, and leaving it.
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        _paused.pop(self.job.folder.path.resolve(), None)
+        try:
+            with self.team.reporting(), explaining_write(self.job.folder.path), explaining_memory():
+                self.engine.check_model()
+                if not self._journal.is_open:
+                    self._open()
+                yield
+        except BaseException as error:
+            self._checkpoints.finish_after_error()
+            with suppress(OSError):
+                self._leave("failed" if isinstance(error, Exception) else "stopped")
+            raise
 
     def _open(self) -> None:
         """Takes the folder, and does what a stop or an edit left undone at this step."""
@@ -235,30 +273,35 @@ class Trainer:
         if not self.team.is_first:
             self._journal.open(self.step)
         self.team.all_gather("all see the folder open")
-        is_due = line.get("eval_pending") or (self.step == self.plan.steps and not is_evaluated(line))
-        if is_due and line.get("step") == self.step and self._evaluator.has_work:
-            self._log(
-                {key: line[key] for key in line if key != "eval_pending"} | self._evaluate(), again=True
-            )
+        lacks_evaluation = line.get("eval_pending") or (
+            self.step == self.plan.steps and not is_evaluated(line)
+        )
+        if lacks_evaluation and line.get("step") == self.step and self._evaluator.has_work:
+            line.pop("eval_pending", None)
+            self._log(line | self._evaluate(), again=True)
         phase = self.plan.phase(self.step)
-        if self.step == phase.last_step and not self.team.run_on_first(
-            (self.job.folder.phases / phase.name).exists
-        ):
-            self._end_phase()
-        self.engine.restart_clock()
+        exported = self.job.folder.phases / phase.name
+        if self.step == phase.last_step and not self.team.run_on_first(exported.exists):
+            self._export_phase()
 
     def _conclude(self) -> Outcome:
-        self._log_unread()
         self._save(wait=True)
         if self.step < self.plan.steps or (self._stop.reason and self._latest.get("eval_pending")):
             return self._end("stopped", self._stop.reason)
-        self._export(self.job.folder.final, check=True)
+        export(self.job, self.engine, self.step, self.job.folder.final, check=True)
         self._finished = True
         return self._end("finished")
 
     def _end(self, state: State, reason: str | None = None) -> Outcome:
         outcome = self._leave(state, reason)
         self.team.stop_watching()
+        return outcome
+
+    def _leave(self, state: State, reason: str | None = None) -> Outcome:
+        if not self.job.finished and self._journal.is_open:
+            self._journal.close(state, self.step)
+        outcome = Outcome(state, self.step, self.job.folder.path, reason)
+        self._tell("on_end", outcome)
         return outcome
 
     def _abort(self, was_stopped: bool) -> None:
@@ -268,28 +311,20 @@ class Trainer:
             self._journal.write_status(state, self.step)
             self._tell("on_end", Outcome(state, self.step, self.job.folder.path))
 
-    def _leave(self, state: State, reason: str | None = None) -> Outcome:
-        if not self.job.finished and self._journal.is_open:
-            self._journal.close(state, self.step)
-        outcome = Outcome(state, self.step, self.job.folder.path, reason)
-        self._tell("on_end", outcome)
-        return outcome
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        try:
-            with self.team.reporting(), explaining_write(self.job.folder.path), explaining_memory():
-                if not self._journal.is_open:
-                    self._open()
-                yield
-        except BaseException as error:
-            if self.team.size == 1:  # else the others may never write their parts
-                with suppress(Failure):  # the first error is the one to show
-                    self._saver.finished(wait=True)
-            with suppress(OSError):
-                self._leave("failed" if isinstance(error, Exception) else "stopped")
-            raise
-
     def _tell(self, event: str, *details: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(self, *details)
+
+
+def _team_for(run: Run) -> Team:
+    team = join_team()
+    each_has_its_own_folder = len(set(team.all_gather(run.output))) == team.size
+    return Team() if each_has_its_own_folder else team
+
+
+def _close_paused(run: Run) -> None:
+    """A notebook's cell that is run again makes a new trainer while the old one holds the folder."""
+    earlier = _paused.get(Path(run.output or "").resolve())
+    if earlier is not None:
+        with suppress(Refusal):  # its model has been changed, so its last steps are trained again
+            earlier.close()

@@ -12,6 +12,7 @@ from lehr.spec.attention import AttentionSpec
 from lehr.spec.block import BlockSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
+from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NormSpec
 
 _ACTIVATIONS_OUT = {ours: theirs for theirs, ours in ACTIVATIONS.items()}
@@ -21,6 +22,8 @@ _UNUSED_ATTENTION = AttentionSpec(0, 0, 0)  # hermes wants one in a Mamba block 
 
 def to_config(spec: ModelSpec, context_length: int) -> dict[str, Any]:
     """A model that hermes cannot express is refused."""
+    if isinstance(spec, ModuleSpec):
+        raise _inexpressible(f"hermes has no `module: {spec.module.name}`.")
     blocks = [_block_config(block) for block in spec.cycle]
     final_norm = _norm_config(spec.final_norm) if spec.final_norm else None
     config = {
@@ -57,6 +60,8 @@ def _block_config(block: BlockSpec) -> dict[str, Any]:
     mixer = block.mixer
     if not block.ffn:
         raise _inexpressible("every block of hermes has a feed-forward part.")
+    if not isinstance(block.ffn, FeedForwardSpec):
+        raise _inexpressible(f"hermes has no `ffn: {block.ffn.kind}`.")
     if not isinstance(mixer, AttentionSpec | MambaSpec):
         raise _inexpressible(f"hermes has no `mixer: {mixer.kind}`.")
     return {

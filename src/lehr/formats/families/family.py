@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lehr.config import ModelSpec
-from lehr.config.block_keys import keys_of
 from lehr.config.document import Document, Origin
 from lehr.config.model import Model
 from lehr.config.schema import build
@@ -131,7 +130,7 @@ def _keys_of_model(spec: ModelSpec) -> Keys:
     """One value for each key, as transformers spells it: that of the first layer that makes use of it."""
     keys: Keys = {"rope_base": spec.rope_base, "activation": "silu"}
     for block in reversed(spec.cycle):
-        keys |= {key: value for key, value in keys_of(block).items() if value or key not in keys}
+        keys |= {key: value for key, value in block.stated().items() if value or key not in keys}
     keys |= {key: getattr(spec, key) for key in ("vocab_size", "hidden_size", "layers", *MODEL_WIDE)}
     keys["activation"] = _ACTIVATIONS_OUT.get(keys["activation"], keys["activation"])
     keys["ffn_size"] = keys["ffn_size"] or 1

@@ -14,7 +14,7 @@ from lehr.spec.attention import AttentionSpec, RopeScaling
 
 
 @dataclass(frozen=True)
-class Layout:
+class SequenceInfo:
     """Made once for a batch and shared by the layers with the same mixer."""
 
     positions: Tensor  # [rows or 1, length], counted from the start of the row or isolated document
@@ -34,9 +34,11 @@ class Layout:
         offset: int = 0,
         layer: int = 0,
         kernels: Kernels | None = None,
-    ) -> "Layout":
+    ) -> "SequenceInfo":
         """`starts` marks each isolated document's first token. `offset` tokens are already in a cache."""
-        (rows, length), mixer, kernels = ids.shape, spec.block(layer).mixer, kernels or Kernels()
+        rows, length = ids.shape
+        mixer = spec.block(layer).mixer
+        kernels = kernels or Kernels()
         positions = places = torch.arange(offset, offset + length, device=ids.device)[None]
         documents = None
         if starts is not None:
@@ -52,7 +54,13 @@ class Layout:
                 mask = block_mask((places - positions.clamp(max=(window or length) - 1)).expand(rows, -1))
             else:
                 mask = dense_mask(length, offset + length, ids.device, documents, window, mixer.causal)
-        return cls(positions, documents, mask, *_rotation(mixer, positions), None, kernels)
+        cos, sin = _rotation(mixer, positions)
+        return cls(positions, documents, mask, cos, sin, kernels=kernels)
+
+    @property
+    def starts(self) -> Tensor | None:
+        """Where documents begin, if they are isolated."""
+        return None if self.documents is None else self.positions == 0
 
     def keys_at(self, site: int) -> Tensor | None:
         return None if self.keys is None else subkeys(self.keys, ~site)
@@ -62,15 +70,17 @@ def _rotation(mixer: AttentionSpec, positions: Tensor) -> tuple[Tensor | None, T
     if mixer.rope_base is None:
         return None, None
     exponents = torch.arange(0, mixer.rope_dim, 2, device=positions.device).float() / mixer.rope_dim
-    angles = positions[:, :, None, None].float() * _scaled(
-        1.0 / mixer.rope_base**exponents, mixer.rope_scaling
-    )
-    cos, sin = angles.cos(), angles.sin()
+    frequencies = _scaled(1.0 / mixer.rope_base**exponents, mixer.rope_scaling)
+    angles = positions[:, :, None, None].float() * frequencies
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def _scaled(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
-    low, high, context = scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_context
+    low = scaling.low_freq_factor
+    high = scaling.high_freq_factor
+    context = scaling.original_context
     if not (low and high and context):
         return frequencies / scaling.factor
     turns = context * frequencies / (2 * torch.pi)  # within the original context

@@ -1,0 +1,74 @@
+"""Safetensors files that hold whole tensors or shards of them, read as any other shard.
+
+A file's metadata has, under a tensor's name, where its shard starts. Without that, it is the whole tensor.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import safe_open
+
+from lehr.config.sharding import Shard, extent
+from lehr.errors import Refusal
+from lehr.files import explaining_map
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def origins(names: Iterable[str], shards: Mapping[str, Shard]) -> dict[str, str]:
+    """The metadata of a file with these tensors."""
+    return {name: json.dumps([side.start for side in shards[name]]) for name in names if name in shards}
+
+
+class StoredTensors:
+    def __init__(self, paths: list[Path]) -> None:
+        self._folder = paths[0].parent
+        self._stored: dict[str, list[tuple[Path, Shard]]] = defaultdict(list)
+        for path in paths:
+            with explaining_map(path), safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                for name in file.keys():  # noqa: SIM118, not a mapping
+                    shape = file.get_slice(name).get_shape()
+                    origin = json.loads(metadata[name]) if name in metadata else [0] * len(shape)
+                    shard = tuple(
+                        slice(start, start + size) for start, size in zip(origin, shape, strict=True)
+                    )
+                    self._stored[name].append((path, shard))
+
+    def read(self, name: str, into: "Tensor", shard: Shard | None = None) -> "Tensor":
+        """Fills `into` with that shard, or with the whole tensor. No file stays mapped into memory."""
+        wanted = shard or tuple(slice(0, size) for size in into.shape)
+        filled = 0
+        for path, stored in self._stored[name]:
+            both = tuple(
+                slice(max(one.start, other.start), min(one.stop, other.stop))
+                for one, other in zip(wanted, stored, strict=True)
+            )
+            if all(size > 0 for size in extent(both)):
+                with explaining_map(path), safe_open(path, "pt") as file:
+                    into[_within(both, wanted)] = file.get_tensor(name)[_within(both, stored)]
+                filled += math.prod(extent(both))
+        if filled != into.numel():
+            raise self._lack(name)
+        return into
+
+    def whole(self, name: str) -> "Tensor":
+        """One that is not stored in shards, with the shape and type that it has there."""
+        if not self._stored[name]:
+            raise self._lack(name)
+        path, _ = self._stored[name][0]
+        with explaining_map(path), safe_open(path, "pt") as file:
+            return file.get_tensor(name).clone()
+
+    def _lack(self, name: str) -> Refusal:
+        return Refusal(f"{self._folder} does not hold all of `{name}`. Move it away to use an earlier one.")
+
+
+def _within(inner: Shard, outer: Shard) -> Shard:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(side.start - around.start, side.stop - around.start) for side, around in pairs)

@@ -1,0 +1,246 @@
+"""One rank of a mesh. It stores its own shards, and gathers what a micro-batch needs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from lehr.config.mesh import AXES
+from lehr.config.sharding import SHARDING, Shard, Sharding, cut, extent
+from lehr.data.batch import DataRank
+from lehr.distributed.axes import Groups, sum_in_place
+from lehr.distributed.optimizer import REPLICA, ShardedOptimizer
+from lehr.distributed.schedules import InTurnWithFsdp, Pipeline
+from lehr.distributed.splitting import ModelAxes, VocabularyLoss, split_model
+from lehr.distributed.team import Team
+from lehr.engine.placement import Fetch, State, prepared_device, trainable_network
+from lehr.engine.schedules import InTurn, Schedule
+from lehr.engine.setup import Setup
+from lehr.engine.stage import Stage
+from lehr.hardware import keep_freed_memory
+from lehr.kernels.head_loss import SharedGradient, chunk_rows
+from lehr.model.build import materialise
+from lehr.model.transformer import Transformer
+from lehr.objectives.head import HeadKernels
+from lehr.optim import Optimizer
+from lehr.plugins import Plugins
+from lehr.spec.model import EMBEDDING
+from lehr.values import IGNORED
+
+DATA_AXES = ("replicate", "shard")
+SMALL_MODEL = 30_000_000
+
+
+class MeshPlacement:
+    def __init__(self, setup: Setup, plugins: Plugins, team: Team, rows_together: int = 1) -> None:
+        execution = setup.execution
+        name = f"cuda:{team.local_rank}" if execution.device == "cuda" else execution.device
+        self.device = prepared_device(name, execution.deterministic)
+        self._setup = setup
+        self._team = team
+        self._mesh = mesh = execution.mesh
+        self._sharding = Sharding(mesh, setup.spec, setup.parameters, setup.longest_row)
+        self._groups = Groups(mesh, self.device, timedelta(seconds=execution.timeout.seconds))
+        self._rank = self._groups.rank
+        self._axes = ModelAxes.of(self._groups, execution.dtype)
+        self._everyone = self._groups(*AXES)
+        self.data_rank = DataRank(mesh.index(self._rank, *DATA_AXES), mesh.count(*DATA_AXES), rows_together)
+        # Between replicas FSDP only overlaps the sums, and needs every rank to use the same parameters.
+        self._uses_fsdp = mesh.count(*SHARDING) > 1 or (mesh.replicate > 1 and not setup.has_user_code)
+
+        indices = range(mesh.index(self._rank, "pipeline"), mesh.stages, mesh.pipeline)
+        self.stages = [self._build_stage(index, plugins) for index in indices]
+        self.schedule = self._build_schedule()
+        # As FSDP has them between steps. It puts gathered ones in their places while it computes.
+        self._parameters = {
+            name: weight for stage in self.stages for name, weight in stage.model.module.named_parameters()
+        }
+        self._own = [name for name in self.weights() if self._sharding.stage_of(name) in indices]
+        self._trained = {name: _local(self._parameters[name]) for name in setup.groups if name in self._own}
+        self._sums = self._sums_left()
+        has_tied_copy = setup.spec.tie_embeddings and mesh.pipeline > 1 and EMBEDDING in setup.groups
+        self._ties_table = has_tied_copy and EMBEDDING in self._parameters
+        self.shards: Mapping[str, Shard] = {
+            name: self._sharding.shard(name, self._rank) for name in self.weights()
+        }
+
+        if self.device.type == "cpu" and not mesh.is_whole and setup.spec.parameter_count > SMALL_MODEL:
+            keep_freed_memory(
+                2**20
+            )  # gathered weights would riddle the heap, until it is as large as the model
+        elif self.device.type == "cpu":
+            keep_freed_memory()
+
+    def _build_stage(self, index: int, plugins: Plugins) -> Stage:
+        model = trainable_network(self._setup, plugins, self._sharding.stages[index])
+        if isinstance(model, Transformer) and self._axes.both.size > 1:
+            split_model(model, self._sharding, self._rank, self._axes)
+        if not isinstance(model, Transformer):  # each rank's program may have drawn its own weights
+            self._broadcast(list(model.to(self.device).weights().values()))
+        stage = Stage(model, self._head_kernels(), index)
+        if self._uses_fsdp:
+            self._shard(stage)
+        materialise(stage, self.device)
+        return stage
+
+    def _head_kernels(self) -> HeadKernels:
+        setup = self._setup
+        tensor = self._axes.tensor
+        kernels = HeadKernels.of(self.device.type, setup.execution.dtype, setup.z_loss)
+        widest = -(-setup.spec.vocab_size // tensor.size)  # all ranks must cut the same chunks
+        rows = chunk_rows(widest, self.device.type, setup.spec.hidden_size)
+        # In a pipeline, each waiting micro-batch would hold a gradient of the whole table.
+        shared = SharedGradient() if self._mesh.pipeline > 1 else None
+        scoring = replace(kernels.scoring, rows_per_chunk=rows)
+        training = replace(kernels.training, rows_per_chunk=rows, shared_gradient=shared)
+        if tensor.size > 1:
+            first = cut(setup.spec.vocab_size, tensor.index, tensor.size).start
+            scoring = replace(scoring, loss_of=VocabularyLoss(tensor, first))
+            training = replace(training, loss_of=VocabularyLoss(tensor, first, setup.z_loss))
+        return replace(kernels, scoring=scoring, training=training)
+
+    def _shard(self, stage: Stage) -> None:
+        """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes."""
+        model = stage.model
+        devices = self._groups.for_sharding()
+        vectors = {x for name, x in model.module.named_parameters() if not self._sharding.is_matrix(name)}
+        lets_go = self._mesh.pipeline == 1 and self._mesh.count(*SHARDING) > 1  # a pipeline gathers once
+        dtype = torch.float32 if model.spec.custom_layers else self._setup.execution.dtype
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for block in model.own_blocks():
+            fully_shard(
+                block, mesh=devices, reshard_after_forward=lets_go, mp_policy=policy, ignored_params=vectors
+            )
+        fully_shard(stage, mesh=devices, reshard_after_forward=False, ignored_params=vectors)
+        for module in stage.modules():
+            if isinstance(module, FSDPModule):  # the loss is divided by the step's count already
+                module.set_gradient_divide_factor(1.0)
+                module.set_force_sum_reduction_for_comms(True)
+
+    def _build_schedule(self) -> Schedule:
+        if self._mesh.pipeline > 1:
+            return Pipeline(self.stages, self._mesh, self._groups("pipeline"), self.device)
+        if self._uses_fsdp:
+            return InTurnWithFsdp(self.stages[0], has_shards=self._mesh.count(*SHARDING) > 1)
+        return InTurn(self.stages[0])
+
+    def _sums_left(self) -> dict[dist.ProcessGroup, list[str]]:
+        """Those that FSDP does not make. Every rank asks for every group, as they are made together."""
+        sums: dict[dist.ProcessGroup, list[str]] = defaultdict(list)
+        for name in self._setup.groups:
+            axes = set(self._sharding.copied_along(name))
+            if self._uses_fsdp and self._sharding.is_matrix(name):
+                axes.remove("replicate")
+            group = self._groups(*axes)
+            if name in self._trained:
+                sums[group].append(name)
+        return sums
+
+    def weights(self) -> dict[str, Tensor]:
+        live = {name: x for stage in self.stages for name, x in stage.model.weights().items()}
+        return {name: _local(self._parameters.get(name, x)).detach() for name, x in live.items()}
+
+    def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer:
+        optimizer = ShardedOptimizer(self._trained, setup, plugins, self._sharding, self._groups, self.device)
+        state = {key: self.shards[key.partition("/")[0]] for key, x in optimizer.state().items() if x.ndim}
+        self.shards = {**self.shards, **state}
+        return optimizer
+
+    def own_targets(self, labels: Tensor) -> Tensor:
+        return self._axes.context.own(self._axes.padded(labels, IGNORED))
+
+    def sum_over_ranks(self, figures: Tensor) -> Tensor:
+        """The ranks along the tensor axis all have the same."""
+        dist.all_reduce(figures, group=self._everyone)
+        return figures / self._mesh.tensor
+
+    def names_on_any_rank(self, names: list[str]) -> list[str]:
+        return list(dict.fromkeys(name for found in self._team.all_gather(names) for name in found))
+
+    def reduce_gradients(self) -> list[str]:
+        gradients = {name: _local(x.grad) for name, x in self._parameters.items() if x.grad is not None}
+        for weight in self._parameters.values():
+            weight.grad = None
+        unused = [name for name in self._trained if name not in gradients]
+        gradients |= {name: torch.zeros_like(self._trained[name]) for name in unused}
+        if self._ties_table:
+            from_head = torch.zeros_like(gradients[EMBEDDING])
+            self._between_ends(gradients[EMBEDDING], from_head, from_first=False)
+            gradients[EMBEDDING] += from_head
+        for group, names in self._sums.items():
+            sum_in_place([gradients[name] for name in names], group)
+        for name, shard in self._trained.items():
+            shard.grad = gradients[name]
+        return unused
+
+    def share_updates(self) -> None:
+        if self._ties_table:  # only the first stage trains it, so the last one's copy cannot come apart
+            table = _local(self._parameters[EMBEDDING]).detach()
+            self._between_ends(table, table, from_first=True)
+        if self._setup.spec.custom_layers and self._mesh.pipeline == 1:  # all keep what a checkpoint has
+            self._broadcast([x for name, x in self.weights().items() if name not in self._parameters])
+
+    def _between_ends(self, sent: Tensor, received: Tensor, from_first: bool) -> None:
+        """Of the pipeline."""
+        pipeline = self._groups("pipeline")
+        is_first = pipeline.rank() == 0
+        other = pipeline.size() - 1 if is_first else 0
+        if sent.numel() and is_first == from_first:
+            dist.send(sent, group=pipeline, group_dst=other)
+        elif sent.numel():
+            dist.recv(received, group=pipeline, group_src=other)
+
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, group=self._everyone, group_src=0)
+            tensor.detach().copy_(dense)
+
+    def to_save(self, state: State) -> State:
+        """Ranks that hold the same shard take turns. Where all hold everything, the first writes it."""
+        mesh = self._mesh
+        if mesh.is_whole:
+            return State({}, {}) if self._rank else state
+        turns = {name: turn for turn, name in enumerate(self._own)}
+
+        def is_mine(key: str) -> bool:
+            name = key.partition("/")[0]
+            if name not in self._sharding.parameters:
+                return self._rank == 0
+            copies = self._sharding.copied_along(name) if key in self.shards else ("replicate", *REPLICA)
+            return name in turns and mesh.index(self._rank, *copies) == turns[name] % mesh.count(*copies)
+
+        return State(*({key: x for key, x in tensors.items() if is_mine(key)} for tensors in state))
+
+    def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
+        """The first rank does the work, and the others send it their shards of one weight at a time."""
+        team = self._team
+        sharding = self._sharding
+        weights = self.weights()
+
+        def fetch(name: str) -> Tensor:
+            team.broadcast(name)
+            whole = torch.empty(sharding.parameters[name].shape)
+            for rank in sharding.holders(name):
+                shard = sharding.shard(name, rank)
+                if all(extent(shard)):
+                    whole[shard] = team.receive(extent(shard), rank) if rank else weights[name]
+            return whole
+
+        if team.is_first:
+            work(fetch)
+            team.broadcast(None)
+            return
+        while name := team.broadcast(None):
+            if self._rank in sharding.holders(name) and weights[name].numel():
+                team.send(weights[name])
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]

@@ -1,0 +1,92 @@
+"""What the engine needs of a resolved run, as types that have no open field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from lehr.config import Plan, Run
+from lehr.config.mesh import TIMEOUT, Mesh
+from lehr.config.objective import Objective
+from lehr.config.optimizer import Lora, ZLoss
+from lehr.config.parameter_groups import Groups, parameter_groups
+from lehr.config.run import Kernels, Recompute
+from lehr.config.trainable import all_parameters
+from lehr.engine.user_code import user_code
+from lehr.optim.update import OptimizerSettings
+from lehr.spec.model import ModelSpec
+from lehr.spec.parameters import Parameters
+from lehr.values import Duration, TokenCount, decided
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a step is computed. It changes the speed, and the losses only by rounding."""
+
+    device: str
+    precision: Literal["bf16", "fp32"]
+    compile: bool
+    micro_batch: int | TokenCount
+    recompute: Recompute
+    kernels: Kernels
+    mesh: Mesh
+    timeout: Duration
+    deterministic: bool
+
+    @classmethod
+    def of(cls, run: Run) -> "Execution":
+        return cls(
+            device=decided(run.device),
+            precision=decided(run.precision),
+            compile=decided(run.compile),
+            micro_batch=decided(run.micro_batch),
+            recompute=run.recompute or "none",
+            kernels=run.kernels,
+            mesh=run.mesh,
+            timeout=run.parallel.timeout if run.parallel and run.parallel.timeout else TIMEOUT,
+            deterministic=run.deterministic,
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where a field may be None, that means off."""
+
+    spec: ModelSpec
+    parameters: Parameters  # with the adapters
+    groups: Groups  # of those that are trained
+    optimizer: OptimizerSettings
+    objectives: dict[str, Objective]  # by phase
+    execution: Execution
+    seed: int
+    longest_row: int
+    skip_spikes: bool
+    lora: Lora | None
+    padding_id: int | None
+    z_loss: ZLoss | None
+    has_user_code: bool
+
+    @classmethod
+    def of(cls, run: Run, spec: ModelSpec) -> "Setup":
+        plan = Plan(run)
+        return cls(
+            spec=spec,
+            parameters=all_parameters(run, spec),
+            groups=parameter_groups(run, spec),
+            optimizer=OptimizerSettings.of(run.optimizer, decided(plan.phases[0].schedule.peak)),
+            objectives={phase.name: phase.objective or run.objective or Objective() for phase in plan.phases},
+            execution=Execution.of(run),
+            seed=run.seed,
+            longest_row=max(phase.seq_len for phase in plan.phases),
+            skip_spikes=run.guard.skip_spikes,
+            lora=run.lora,
+            padding_id=run.padding_id,
+            z_loss=run.z_loss,
+            has_user_code=bool(user_code(run)),
+        )

@@ -1,0 +1,108 @@
+"""The layers that a rank runs in a row, in the run's precision: without a pipeline, the whole model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.profiler import record_function
+
+from lehr.data.batch import Batch
+from lehr.model.network import Network
+from lehr.objectives.head import Head, HeadKernels
+from lehr.values import IGNORED
+
+Result = TypeVar("Result")
+
+
+class Rows(NamedTuple):
+    """A batch or a micro-batch on the device. See `Batch`."""
+
+    ids: Tensor
+    labels: Tensor
+    starts: Tensor | None
+    keys: Tensor | None
+    sources: Tensor | None
+
+    @classmethod
+    def of(cls, batch: Batch, device: torch.device) -> "Rows":
+        def placed(array: np.ndarray) -> Tensor:
+            tensor = torch.from_numpy(array)
+            if device.type == "cuda":
+                return tensor.pin_memory().to(device, non_blocking=True)
+            return tensor.to(device)
+
+        optional = (None if x is None else placed(x) for x in (batch.starts, batch.keys, batch.sources))
+        return cls(placed(batch.input_ids), placed(batch.labels), *optional)
+
+    def split(self, size: int) -> list["Rows"]:
+        parts = (slice(first, first + size) for first in range(0, len(self.ids), size))
+        return [Rows._make(x if x is None else x[part] for x in self) for part in parts]
+
+    def padded(self, rows: int) -> "Rows":
+        """To this many, with rows that have no target."""
+
+        def pad(x: Tensor, value: int = 0) -> Tensor:
+            return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), value)])
+
+        padded = Rows._make(x if x is None else pad(x) for x in self)
+        return padded._replace(labels=pad(self.labels, IGNORED))
+
+
+# What the last stage makes of its hidden states.
+Finish = Callable[[Tensor, Head, Rows], Result]
+
+
+class Stage(nn.Module):
+    def __init__(self, model: Network, head_kernels: HeadKernels, index: int = 0) -> None:
+        super().__init__()
+        self.model = model
+        self.index = index
+        self.head_kernels = head_kernels
+        self.compiles = False
+        self._was_compiled = False
+
+    def forward(self, hidden: Tensor | None, rows: Rows, finish: Finish[Result]) -> Tensor | Result:
+        """The first stage embeds the ids. The last ends in the loss, while FSDP has the head at hand."""
+        model = self.model
+        with record_function("lehr.forward"), self._precision(rows.ids.device):
+            hidden = model(rows.ids, rows.starts, keys=rows.keys, hidden=None if model.is_first else hidden)
+        if not model.is_last:
+            return hidden.contiguous()
+        with record_function("lehr.head"):
+            return finish(hidden, Head(model.head_weight, model.head_bias, self.head_kernels), rows)
+
+    def use_compiler(self, compiles: bool) -> None:
+        """Block by block: equal blocks share one graph, so the wait does not grow with depth."""
+        self.compiles = compiles
+        if self._was_compiled or not compiles:
+            return
+        import torch._dynamo
+
+        torch._dynamo.config.recompile_limit = 256  # each shape of micro-batch is one; past it torch gives up
+        for block in self.model.own_blocks():
+            block.compile(dynamic=False, fullgraph=not self.model.spec.custom_layers)
+        if self.model.device.type != "cpu":
+            self.head_kernels = self.head_kernels.compiled()
+        self._was_compiled = True
+
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For work that is too short to earn graphs of its own. FlexAttention is fast only when compiled."""
+        kernels = self.model.kernels
+        self.model.kernels = replace(kernels, masked_attention="portable")
+        try:
+            with torch.compiler.set_stance("force_eager") if self._was_compiled else nullcontext():
+                yield
+        finally:
+            self.model.kernels = kernels
+
+    def _precision(self, device: torch.device) -> AbstractContextManager:
+        dtype = self.head_kernels.scoring.dtype
+        if dtype == torch.float32:
+            return nullcontext()
+        # A micro-batch uses each weight once, and threads would share the cache.
+        return torch.autocast(device.type, dtype, cache_enabled=False)

@@ -1,0 +1,41 @@
+"""The usual feed-forward layer: `forward(x, keys)`, where the keys seed its dropout."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lehr.kernels.pointwise import swiglu
+from lehr.model.layers import Dropout, Linear, add_parts
+from lehr.spec.layer import Surroundings
+from lehr.spec.mlp import Activation, FeedForwardSpec
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+class FeedForward(nn.Module):
+    up: Linear
+    down: Linear
+
+    def __init__(self, spec: FeedForwardSpec, around: Surroundings) -> None:
+        super().__init__()
+        self.activation = spec.activation
+        self.dropout = Dropout(spec.dropout)
+        self.gate: Linear | None = None
+        add_parts(self, spec.parts(around))
+
+    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+        activate = ACTIVATIONS[self.activation]
+        if self.gate is None:
+            hidden = activate(self.up(x))
+        elif self.activation == "silu":
+            hidden = swiglu(self.gate(x), self.up(x))
+        else:
+            hidden = activate(self.gate(x)) * self.up(x)
+        return self.down(self.dropout(hidden, keys))

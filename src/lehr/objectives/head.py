@@ -1,0 +1,112 @@
+"""A model's output head as an objective sees it. Only `logits` ever forms all of them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lehr.config.optimizer import ZLoss
+from lehr.kernels.head_loss import (
+    HeadKernel,
+    HeadLoss,
+    chunk_loss,
+    chunk_loss_in_place,
+    chunk_loss_with_z,
+    cross_entropy,
+    head_loss,
+    z_terms,
+)
+from lehr.values import IGNORED
+
+SPARSE_SHARE = 0.75  # with fewer targets than this, the head sees only their positions
+
+
+@dataclass(frozen=True)
+class HeadKernels:
+    """How a device computes the head's losses."""
+
+    scoring: HeadKernel
+    training: HeadKernel  # the same, but for the z-loss
+    z_loss: ZLoss | None
+    skips_ignored: bool  # never on a GPU, whose compiled loss needs one shape
+
+    @classmethod
+    def of(cls, device_type: str, dtype: torch.dtype, z_loss: ZLoss | None = None) -> "HeadKernels":
+        on_cpu = device_type == "cpu"
+        scoring = HeadKernel(dtype, chunk_loss_in_place if on_cpu else chunk_loss)
+        training = replace(scoring, loss_of=partial(chunk_loss_with_z, z_loss)) if z_loss else scoring
+        return cls(scoring, training, z_loss, skips_ignored=on_cpu)
+
+    def compiled(self) -> "HeadKernels":
+        loss_of = torch.compile(self.training.loss_of, dynamic=False, fullgraph=True)
+        return replace(self, training=replace(self.training, loss_of=loss_of))
+
+
+@dataclass(frozen=True)
+class Head:
+    table: Tensor | None  # None for a model whose hidden states are logits already
+    bias: Tensor | None
+    kernels: HeadKernels
+
+    def loss(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> HeadLoss:
+        """The sum of each target's cross-entropy, with the run's z-loss, times its constant weight."""
+        if self.table is not None:
+            return self._fused(hidden, self.table, labels, self.kernels.training, weights)
+        losses = cross_entropy(hidden, labels)
+        if self.kernels.z_loss:
+            logits = hidden.float()
+            extra, _ = z_terms(self.kernels.z_loss, logits.logsumexp(-1), logits.detach().amax(-1))
+            losses = losses + extra * (labels != IGNORED)
+        weighted = losses if weights is None else losses * weights.detach().where(labels != IGNORED, 0.0)
+        return HeadLoss(weighted.sum(), losses.detach())
+
+    def token_losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Each target's cross-entropy, with a gradient. The backward pass goes over the head once more."""
+        if self.table is None:
+            return cross_entropy(hidden, labels)
+        return _TokenLosses.apply(hidden, self.table, self.bias, labels, self)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.table is None:
+            return hidden.float()
+        dtype = self.kernels.scoring.dtype
+        logits = F.linear(hidden.to(dtype), self.table.to(dtype)).float()
+        return logits if self.bias is None else logits + self.bias
+
+    def _fused(
+        self, hidden: Tensor, table: Tensor, labels: Tensor, kernel: HeadKernel, weights: Tensor | None
+    ) -> HeadLoss:
+        is_target = labels != IGNORED
+        if not self.kernels.skips_ignored or is_target.sum() >= SPARSE_SHARE * labels.numel():
+            return head_loss(hidden, table, labels, kernel, self.bias, weights)
+        if weights is not None:
+            weights = weights.expand_as(labels)[is_target]
+        total, losses = head_loss(hidden[is_target], table, labels[is_target], kernel, self.bias, weights)
+        return HeadLoss(total, losses.new_zeros(labels.shape).masked_scatter(is_target, losses))
+
+
+class _TokenLosses(torch.autograd.Function):
+    """What arrives in the backward pass is a weight for each token, which the fused head takes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, head: Head
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, table, bias, labels)
+        ctx.kernels = head.kernels
+        return head._fused(hidden, table, labels, head.kernels.scoring, None).token_losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, table, bias, labels = ctx.saved_tensors
+        hidden = hidden.detach().requires_grad_(ctx.needs_input_grad[0])
+        table = table.detach().requires_grad_(ctx.needs_input_grad[1])
+        if bias is not None:
+            bias = bias.detach().requires_grad_(ctx.needs_input_grad[2])
+        with torch.enable_grad():
+            head = Head(table, bias, ctx.kernels)
+            head._fused(hidden, table, labels, ctx.kernels.scoring, weights).total.backward()
+        return hidden.grad, table.grad, None if bias is None else bias.grad, None, None

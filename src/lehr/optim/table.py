@@ -1,0 +1,30 @@
+"""lehr's own optimizers. Any other name is a plugin's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lehr.optim.adamw import AdamW
+from lehr.optim.muon import Muon
+from lehr.optim.sgd import SGD
+from lehr.optim.update import Members, Update
+
+
+class OptimizerKind(NamedTuple):
+    constructor: Callable[[Members], Update]
+    state_bytes: int  # for each weight
+    defaults: dict[str, Any]  # of the run file's `optimizer`
+    stacks_matrices: bool = False
+
+
+OPTIMIZERS = {
+    "muon": OptimizerKind(
+        Muon, 4, {"momentum": 0.95, "momentum_warmup": 200, "muon_scaling": "aspect"}, True
+    ),
+    "adamw": OptimizerKind(AdamW, 8, {"betas": (0.9, 0.95), "weight_decay": 0.1}),
+    "sgd": OptimizerKind(SGD, 0, {"weight_decay": 0.0}),
+}
+
+
+def state_bytes(name: str) -> int:
+    """For each weight. A plugin's is taken to be as large as AdamW's."""
+    return OPTIMIZERS.get(name, OPTIMIZERS["adamw"]).state_bytes

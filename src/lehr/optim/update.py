@@ -1,0 +1,68 @@
+"""What an optimizer is to lehr: an update of one parameter group, with state by the parameters' names."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lehr.config import optimizer as settings
+from lehr.config.parameter_groups import ParameterGroup
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """The run file's `optimizer` with no key open. One that no optimizer of the run reads has any value."""
+
+    clip: float
+    betas: tuple[float, ...]
+    eps: float
+    momentum: float
+    momentum_warmup: int
+    muon_scaling: str
+    plugin_arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, resolved: settings.Optimizer, learning_rate: float = 1e-3) -> "OptimizerSettings":
+        arguments: dict[str, Any] = {"lr": learning_rate}
+        if not {"muon", "adamw"} & resolved.names:  # else these two are AdamW's
+            if resolved.betas:
+                arguments["betas"] = resolved.betas
+            if resolved.eps != settings.Optimizer.eps:
+                arguments["eps"] = resolved.eps
+        return cls(
+            clip=resolved.clip,
+            betas=resolved.betas or (),
+            eps=resolved.eps,
+            momentum=resolved.momentum or 0.0,
+            momentum_warmup=resolved.momentum_warmup or 0,
+            muon_scaling=resolved.muon_scaling or "none",
+            plugin_arguments=arguments | (resolved.options or {}),
+        )
+
+
+class Form(NamedTuple):
+    """Matrices are stacked only with others of the same form."""
+
+    shape: tuple[int, ...]  # of the whole parameter
+    sharding: Hashable = None  # how it is dealt out over ranks, if it is
+
+
+@dataclass(frozen=True)
+class Members:
+    """The parameters that one update takes together."""
+
+    parameters: dict[str, Tensor]
+    group: ParameterGroup
+    settings: OptimizerSettings
+    dtype: torch.dtype  # of products
+    forms: tuple[Form, ...]  # of the parameters in each matrix, for an optimizer that stacks matrices
+
+
+class Update(Protocol):
+    parameters: dict[str, Tensor]
+    state: dict[str, dict[str, Tensor]]  # by parameter; all of it starts at zero
+
+    def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
+        """Changes nothing unless `accepted`, which the host must not wait for."""
