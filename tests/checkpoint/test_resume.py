@@ -9,6 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from lehr.planning import sizing
+from lehr.resolve import optimizer as resolve_optimizer
 from lehr.resolve import recipe
 from tests.support.files import snapshot
 from tests.support.inputs import THREE_PHASES, sentences, write_jsonl
@@ -79,7 +80,9 @@ def test_choices_are_made_once(space, monkeypatch):
     monkeypatch.setattr(sizing, "choose_preset", lambda *_: "5m")
     monkeypatch.setattr(sizing, "usual_seq_len", lambda _: 16)
     monkeypatch.setattr(recipe, "BASE_RATE", 0.5)
-    monkeypatch.setattr(recipe, "MUON_MULTIPLES", dict.fromkeys(recipe.MUON_MULTIPLES, 1.0))
+    monkeypatch.setattr(
+        resolve_optimizer, "MUON_MULTIPLES", dict.fromkeys(resolve_optimizer.MUON_MULTIPLES, 1.0)
+    )
     notices = space.train().err
     assert "Training a tokenizer" not in notices
     assert "Edits" not in notices
