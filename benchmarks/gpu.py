@@ -69,11 +69,11 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
 
     return {
         "lehr": partial(ours, "100m"),
-        "Trainer compiled, 32 rows a pass": partial(peer, True, 32),
+        "Trainer compiled, 32 rows a micro-batch": partial(peer, True, 32),
         "isolated": partial(ours, "100m", "isolate_documents=true"),
-        "Trainer eager, 2 rows a pass": partial(peer, False, 2),
+        "Trainer eager, 2 rows a micro-batch": partial(peer, False, 2),
         "checks": checks,
-        "Trainer compiled, 16 rows a pass": partial(peer, True, 16),
+        "Trainer compiled, 16 rows a micro-batch": partial(peer, True, 16),
         "1B Llama": partial(ours, "1b"),
         "retriever-100m": partial(ours, "hermes/retriever-100m"),
     }

@@ -51,7 +51,7 @@ def main() -> None:
         contest = Contest(run, folder, "cpu", 1e-3, options.steps)
         job = contest.job
         print(f"{job.spec.parameter_count:,} parameters on {job.hardware.name}, torch {torch.__version__}")
-        print(f"lehr: {job.run.precision}, compile {job.run.compile}, {job.run.micro_batch} rows a pass")
+        print(f"lehr: {job.run.precision}, compile {job.run.compile}, micro-batch {job.run.micro_batch}")
         for compiled in (0, 1) if options.rounds else ():  # compiled, the peer has a parallel scan
             setting = contest.fastest_peer(options.steps, (compiled,), may_narrow=False)
             compare_speed(contest, setting, options.steps, options.rounds)

@@ -100,27 +100,37 @@ def trace(layout: str, rank: int = 511) -> None:
     from lehr.cli.outline import outlined
     from lehr.data.batch import Batch
     from lehr.distributed.axes import Groups
-    from lehr.distributed.engine import MeshEngine
+    from lehr.distributed.placement import MeshPlacement
     from lehr.distributed.team import Team
-    from lehr.kernels.head_loss import chunk_loss
+    from lehr.engine.engine import Engine
+    from lehr.engine.setup import Setup
+    from lehr.objectives.head import HeadKernels
+    from lehr.objectives.next_token import NextToken
+    from lehr.plugins import NO_PLUGINS
 
     asked = lehr.load_run(
         None, f"parallel={layout}", "tokens_per_step=2097152", "compile=false", data=".", model="8b"
     )
     run, spec, plan, _ = outlined(asked, 512, "h100")
-    (phase,), started = plan.phases, time.perf_counter()
+    (phase,) = plan.phases
+    started = time.perf_counter()
+    setup = Setup.of(replace(run, device="cpu"), spec)
+    gpu_head = HeadKernels.of("cuda", setup.execution.dtype, setup.z_loss)
     ids = np.zeros((run.mesh.own_rows(phase.rows_per_step), phase.seq_len), np.int64)
     dist.init_process_group(
         "fake", timeout=timedelta(seconds=60), store=FakeStore(), rank=rank, world_size=512
     )
     Groups.for_sharding = unset_fake_temporarily()(Groups.for_sharding)  # a mesh reads its ranks
     with FakeTensorMode(allow_non_fake_inputs=True):
-        with mock.patch("weakref.getweakrefs", lambda _: []):  # the mode's own would stop `to_empty`
-            engine = MeshEngine(replace(run, device="cpu"), spec, Team())
-        engine.scorer.chunk_loss = engine.scorer.chunk_loss if run.mesh.tensor > 1 else chunk_loss  # a GPU's
+        with (
+            mock.patch("weakref.getweakrefs", lambda _: []),  # the mode's own would stop `to_empty`
+            mock.patch.object(HeadKernels, "of", return_value=gpu_head),
+        ):
+            engine = Engine(setup, MeshPlacement(setup, NO_PLUGINS, Team()))
         built = time.perf_counter()
         with FlopCounterMode(display=False) as flops:
-            engine.step(Batch(ids, ids, None), 1e-3, phase.tokens_per_step)
+            totals = engine.accumulate(Batch(ids, ids, None), phase.tokens_per_step, NextToken(), number=1)
+            engine.update(totals, 1e-3, number=1)
     held = sum(weight.numel() for weight in engine.weights().values())
     print(
         f"{layout}: {held:,} of {spec.parameter_count:,} weights, built in {built - started:.1f} s; "

@@ -18,19 +18,30 @@ def observe(arguments: list[str]) -> None:
     """Runs `lehr train` in this process, with a clock around the engine's step."""
     import torch  # noqa: F401
 
-    imported, spans = time.perf_counter(), []
+    imported = time.perf_counter()
     from lehr.cli import main
     from lehr.engine.engine import Engine
 
-    def timed(*inputs: object) -> object:
-        began, result = time.perf_counter(), step(*inputs)
-        spans.append((began, time.perf_counter()))
-        return result
+    starts: list[float] = []
+    ends: list[float] = []
+    accumulate = Engine.accumulate
+    update = Engine.update
 
-    step, Engine.step = Engine.step, timed
+    def timed_accumulate(*inputs: object) -> object:
+        starts.append(time.perf_counter())
+        return accumulate(*inputs)
+
+    def timed_update(*inputs: object) -> object:
+        queued = update(*inputs)
+        ends.append(time.perf_counter())
+        return queued
+
+    Engine.accumulate = timed_accumulate
+    Engine.update = timed_update
     main(["train", *arguments])
-    between = 1 - sum(end - began for began, end in spans) / (spans[-1][1] - spans[0][0])
-    print(json.dumps([spans[0][0] - imported, between]))
+    in_steps = sum(end - start for start, end in zip(starts, ends, strict=True))
+    between = 1 - in_steps / (ends[-1] - starts[0])
+    print(json.dumps([starts[0] - imported, between]))
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ def main() -> None:
             print(
                 f"{job.spec.parameter_count:,} parameters on {job.hardware.name}, torch {torch.__version__}"
             )
-            print(f"lehr: {job.run.precision}, compile {job.run.compile}, {job.run.micro_batch} rows a pass")
+            print(f"lehr: {job.run.precision}, compile {job.run.compile}, micro-batch {job.run.micro_batch}")
             compare_speed(contest, contest.fastest_peer(options.steps), options.steps, options.rounds)
 
 

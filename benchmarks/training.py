@@ -95,7 +95,7 @@ def main() -> None:
         contest = Contest(run, folder, device, options.peer_rate, None if to_loss else options.steps)
         job = contest.job
         print(f"{job.spec.parameter_count:,} parameters on {job.hardware.name}, torch {torch.__version__}")
-        print(f"lehr: {job.run.precision}, compile {job.run.compile}, {job.run.micro_batch} rows a pass")
+        print(f"lehr: {job.run.precision}, compile {job.run.compile}, micro-batch {job.run.micro_batch}")
         sizes = sorted({1, options.rows}) if options.large else None
         setting = contest.fastest_peer(options.steps, may_narrow=not options.fp32, sizes=sizes)
         variants = {"lehr": partial(contest.lehr, *["precision=fp32"] * options.fp32)}
