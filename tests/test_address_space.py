@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lehr import Refusal
-from lehr.checkpoint.boxes import Boxes
+from lehr.checkpoint.shards import StoredTensors
 from lehr.compat.hermes.saved import notes_of
 from lehr.data.store import Manifest, Store
 from lehr.data.tokens.file import Mapped
@@ -26,7 +26,7 @@ READERS = {
     "torch.save": ("batches.pt", load_plain),
     "weights": ("model.safetensors", lambda path: reading(path).__enter__()),
     "hermes": ("weights.safetensors", notes_of),
-    "checkpoint": ("model.safetensors", lambda path: Boxes([path])),
+    "checkpoint": ("model.safetensors", lambda path: StoredTensors([path])),
 }
 
 

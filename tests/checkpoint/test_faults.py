@@ -17,6 +17,7 @@ from lehr.checkpoint import checkpoint
 from lehr.data import prepare
 from lehr.engine.engine import Engine
 from lehr.engine.scorer import Scorer
+from lehr.objectives.head import Head
 from lehr.training import exports, stopping
 from tests.support.files import REPOSITORY
 from tests.support.inputs import THREE_PHASES, sentences, write_jsonl
@@ -186,8 +187,16 @@ def test_a_signal_is_heard_during_evaluation_which_is_made_up_later(space, monke
 
 
 def test_saves_by_time_and_stops_before_the_time_limit(space, monkeypatch):
-    steps, step, wall, monotonic = [], Engine.step, time.time, time.monotonic
-    monkeypatch.setattr(Engine, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    steps = []
+    update = Engine.update
+    wall = time.time
+    monotonic = time.monotonic
+
+    def counted(*arguments):
+        steps.append(None)
+        return update(*arguments)
+
+    monkeypatch.setattr(Engine, "update", counted)
     monkeypatch.setattr(time, "time", lambda: wall() + 60 * len(steps))  # every step takes a minute
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 60 * len(steps))
     outcome = space.trainer(ENDLESS, "time_limit=10.9min", "checkpoint={every: 4min, keep: 9}").train()
@@ -200,13 +209,14 @@ def test_a_time_limit_exits_with_75(space):
 
 
 def poison(monkeypatch, space, steps, spoil):
-    losses = Scorer.losses
+    sound = Head.loss
 
-    def spoiled(scorer, batch):
-        is_bad = space.steps_logged() + 1 in steps and torch.is_grad_enabled()
-        return (spoil(loss) if is_bad else loss for loss in losses(scorer, batch))
+    def spoiled(*arguments):
+        loss = sound(*arguments)
+        is_bad = space.steps_logged() + 1 in steps
+        return loss._replace(total=spoil(loss.total)) if is_bad else loss
 
-    monkeypatch.setattr(Scorer, "losses", spoiled)
+    monkeypatch.setattr(Head, "loss", spoiled)
 
 
 def test_a_non_finite_step_is_skipped_and_reported_with_its_text(space, monkeypatch):

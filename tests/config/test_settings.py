@@ -17,6 +17,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 
+import lehr
 from lehr.config import Run
 from lehr.config.schema import _dotted_keys
 from tests.support import plain_training
@@ -137,6 +138,15 @@ READING_CASES = {
     "sources.data.strip": (True, "Kühlofen|kiln|"),
     "sources.data.first": ("50%", " Kühlofen |"),
 }
+# Key → the setting that names a plugin. With `gain` as its option, it must train what a fixed gain trains.
+OPTION_CASES = {
+    "model.mixer_options": ("model.pattern", [{"mixer": "layer"}, "attention"]),
+    "model.ffn_options": ("model.ffn", "layer"),
+    "model.module_options": ("model", {"module": "bigrams"}),
+    "optimizer.options": ("optimizer.name", "descent"),
+    "objective.options": ("objective.name", "scaled"),
+    "objective.terms.size.options": ("objective.terms.size.weight", 1),
+}
 TABLES = (
     MODEL_CASES,
     BLOCK_CASES,
@@ -146,6 +156,7 @@ TABLES = (
     SCHEDULE_CASES,
     BUDGET_CASES,
     READING_CASES,
+    OPTION_CASES,
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
@@ -238,6 +249,11 @@ SHOWN_BY = {
         "lora.targets",
     ],
     "test_lora_needs_weights_and_trains_the_rows_of_new_tokens": ["lora.train"],
+    "test_cross_entropy_written_by_a_user_trains_what_lehr_trains": ["objective.name"],
+    "test_a_term_that_is_the_z_loss_trains_what_the_z_loss_trains": ["objective.terms.NAME.weight"],
+    "test_a_phase_has_its_own_objective_and_keeps_it_through_an_edit": ["phases.0.objective"],
+    "test_what_is_exported_is_what_was_trained": ["model.ffn"],
+    "test_a_modules_export_loads_into_the_module_itself": ["model.module"],
     "test_a_spike_is_reported_and_skipped_on_request_also_after_a_resume": ["guard.skip_spikes"],
     "test_bad_steps_in_a_row_end_the_run_and_can_be_skipped": ["guard.patience"],
     "test_a_run_asks_its_questions_at_each_evaluation": ["eval.choices"],
@@ -276,6 +292,8 @@ SAME_SECTIONS = {
     r"model\.pattern\.0\.": "model.",
     r"phases\.\d\.lr\.": "lr.",
     r"phases\.1\.": "phases.0.",
+    r"phases\.0\.objective\.": "objective.",
+    r"objective\.terms\.\w+\.": "objective.terms.NAME.",
     r"(eval\.sources|eval\.choices|sources)\.\w+\.": "sources.NAME.",
 }
 
@@ -477,6 +495,43 @@ def test_a_key_for_reading_a_source(space, key):
     ids = ids_of(space, train(space, "out", **with_key(usual, key, value)))
     epoch = [EOS if byte == ord("|") else byte for byte in text.encode()]
     assert ids == (128 * epoch)[:128]
+
+
+def plugins_with(usual_gain):
+    class Layer(torch.nn.Linear):
+        def __init__(self, hidden_size, gain=usual_gain):
+            super().__init__(hidden_size, hidden_size)
+            self.gain = gain
+
+        def forward(self, x):
+            return self.gain * super().forward(x)
+
+    def bigrams(vocab_size, gain=usual_gain):
+        return torch.nn.Sequential(torch.nn.Embedding(vocab_size, vocab_size), Layer(vocab_size, gain))
+
+    def descent(groups, gain=usual_gain):
+        return torch.optim.SGD(groups, momentum=gain)
+
+    def scaled(forward, gain=usual_gain):
+        return lehr.Loss(gain * forward.cross_entropy().total)
+
+    def size(forward, gain=usual_gain):
+        return gain * forward.hidden.square().mean(-1)
+
+    return {"layer": Layer, "bigrams": bigrams, "descent": descent, "scaled": scaled, "size": size}
+
+
+@pytest.mark.parametrize("key", OPTION_CASES)
+def test_options_reach_their_plugin(space, key):
+    def losses(output, settings, usual_gain):
+        space.write(**settings, output=output)
+        lehr.Trainer(lehr.load_run("run.yaml"), plugins=plugins_with(usual_gain)).train()
+        return space.column("loss", output)
+
+    usual = with_key(USUAL | {"phases": [{"steps": 3, "seq_len": 16}]}, *OPTION_CASES[key])
+    given = losses("given", with_key(usual, key, {"gain": 0.9}), usual_gain=0.1)
+    assert given == losses("fixed", usual, usual_gain=0.9)
+    assert given != losses("usual", usual, usual_gain=0.1)
 
 
 def order_of(space, output, source=None, **settings):

@@ -20,9 +20,10 @@ from lehr.checkpoint.folder import RunFolder
 from lehr.data.hub import Unreachable
 from lehr.data.prepare import Preparer
 from lehr.distributed import optimizer, watchdog
-from lehr.distributed.engine import MeshEngine
-from lehr.distributed.scorer import MeshScorer
+from lehr.engine.engine import Engine
+from lehr.engine.scorer import Scorer
 from lehr.history.past import PastChanged
+from lehr.objectives.head import Head
 from lehr.training.journal import Follower
 from tests.support import ranks
 from tests.support.files import snapshot
@@ -203,9 +204,9 @@ def signal_in(place, name, rank):
 @pytest.mark.parametrize(
     ("place", "name"),
     [
-        ((MeshEngine, "step"), "SIGTERM"),
-        ((MeshScorer, "evaluate"), "SIGUSR1"),
-        pytest.param((MeshEngine, "step"), "SIGINT", marks=pytest.mark.slow),
+        ((Engine, "accumulate"), "SIGTERM"),
+        ((Scorer, "evaluate"), "SIGUSR1"),
+        pytest.param((Engine, "accumulate"), "SIGINT", marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_to_one_rank_saves_on_all(space, place, name):
@@ -229,7 +230,7 @@ def run_a_fast_clock(rank):
 
     steps = []
     if rank == 1:
-        before(MeshEngine, "step", lambda *_: steps.append(None))
+        before(Engine, "accumulate", lambda *_: steps.append(None))
         time.time = partial(ahead, time.time)
         time.monotonic = partial(ahead, time.monotonic)
 
@@ -255,7 +256,7 @@ def test_preparation_may_outlast_every_timeout_and_nodes_may_have_their_own_cach
 
 def stall(rank):
     if rank == 1:
-        before(MeshEngine, "step", lambda call, *_: call == 2 and time.sleep(1000))
+        before(Engine, "accumulate", lambda call, *_: call == 2 and time.sleep(1000))
 
 
 @pytest.mark.slow
@@ -277,9 +278,9 @@ def fail_in(place, culprit, rank):
 @pytest.mark.parametrize(
     ("place", "culprit", "layout"),
     [
-        ((MeshEngine, "step"), 1, "shard=3"),
-        pytest.param((MeshScorer, "_loss"), 1, "pipeline=2", marks=pytest.mark.slow),
-        pytest.param((MeshEngine, "step"), 0, "tensor=2", marks=pytest.mark.slow),
+        ((Engine, "accumulate"), 1, "shard=3"),
+        pytest.param((Head, "loss"), 1, "pipeline=2", marks=pytest.mark.slow),
+        pytest.param((Engine, "accumulate"), 0, "tensor=2", marks=pytest.mark.slow),
         pytest.param((checkpoint.Checkpoint, "write"), 1, "shard=2", marks=pytest.mark.slow),
     ],
 )
@@ -326,7 +327,7 @@ def test_a_lost_rank_ends_the_others_with_one_message(space, name):
 def notice_late(late, rank):
     """Such a rank hears of the loss in a collective, and not from its watchdog."""
     if rank == late:
-        before(MeshEngine, "step", lambda *_: setattr(watchdog, "BEAT_SECONDS", 5))
+        before(Engine, "accumulate", lambda *_: setattr(watchdog, "BEAT_SECONDS", 5))
 
 
 @pytest.mark.parametrize("late", [0, 1])

@@ -25,7 +25,7 @@ def test_head_loss(monkeypatch, dtype, loss_of, scale):
     labels = torch.randint(101, (3, 111))
     labels[torch.rand(3, 111) < 0.3] = head.IGNORED
     assert_twins(
-        lambda hidden, weight: head.head_loss(hidden, weight, labels, dtype, loss_of),
+        lambda hidden, weight: head.head_loss(hidden, weight, labels, head.HeadKernel(dtype, loss_of)).total,
         lambda hidden, weight: head.plain_head_loss(hidden, weight, labels),
         [torch.randn(3, 111, 16), torch.randn(101, 16) * scale / 4],
         TOLERANCES[dtype] * scale**0.6,
@@ -35,7 +35,7 @@ def test_head_loss(monkeypatch, dtype, loss_of, scale):
 def test_head_loss_with_a_bias():
     labels = torch.randint(11, (2, 9)).where(torch.rand(2, 9) < 0.7, head.IGNORED)
     assert_twins(
-        lambda hidden, weight, bias: head.head_loss(hidden, weight, labels, torch.float32, bias=bias),
+        lambda hidden, weight, bias: head.head_loss(hidden, weight, labels, head.HeadKernel(), bias).total,
         lambda hidden, weight, bias: head.plain_head_loss(hidden, weight, labels, bias),
         [torch.randn(2, 9, 16), torch.randn(11, 16), torch.randn(11)],
     )
@@ -44,7 +44,7 @@ def test_head_loss_with_a_bias():
 def test_full_logits_never_exist():
     hidden, weight = torch.randn(4, 1024, 8, requires_grad=True), torch.randn(8192, 8, requires_grad=True)
     with largest_tensor() as largest:
-        head.head_loss(hidden, weight, torch.randint(8192, (4, 1024)), torch.float32).backward()
+        head.head_loss(hidden, weight, torch.randint(8192, (4, 1024)), head.HeadKernel()).total.backward()
     assert 8192 < largest.size <= 4096 * 8192 / 4
 
 
@@ -117,21 +117,25 @@ def test_orthogonalisation_of_low_rank_gradients(rank):
     )
 
 
-def test_passes_that_wait_together_share_one_gradient_of_the_head():
-    hidden, labels, pending = torch.randn(3, 5, 8), torch.randint(11, (3, 5)), []
+def test_micro_batches_that_wait_together_share_one_gradient_of_the_head():
+    hidden = torch.randn(3, 5, 8)
+    labels = torch.randint(11, (3, 5))
+    shared = head.SharedGradient()
+    kernel = head.HeadKernel(shared_gradient=shared)
 
     def waiting(hidden, weight):
-        total = sum(
-            head.head_loss(x, weight, y, torch.float32, pending=pending)
-            for x, y in zip(hidden, labels, strict=True)
-        )
-        assert len(pending) == 1
-        return total
+        losses = []
+        gradients = []
+        for x, y in zip(hidden, labels, strict=True):
+            losses.append(head.head_loss(x, weight, y, kernel).total)
+            gradients.append(shared.total)
+        assert len({gradient.data_ptr() for gradient in gradients}) == 1
+        return sum(losses)
 
     assert_twins(
         waiting, lambda x, weight: head.plain_head_loss(x, weight, labels), [hidden, torch.randn(11, 8)]
     )
-    assert not pending
+    assert shared.total is None
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -144,7 +148,7 @@ def test_a_wide_head_goes_in_fewer_chunks_to_the_same_loss(monkeypatch, dtype):
         return head.chunk_loss(logits, *rest)
 
     assert_twins(
-        lambda hidden, weight: head.head_loss(hidden, weight, labels, dtype, loss_of),
+        lambda hidden, weight: head.head_loss(hidden, weight, labels, head.HeadKernel(dtype, loss_of)).total,
         lambda hidden, weight: head.plain_head_loss(hidden, weight, labels),
         [torch.randn(700, 330), torch.randn(101, 330) / 18],
         TOLERANCES[dtype],

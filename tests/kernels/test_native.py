@@ -82,9 +82,10 @@ def test_swiglu(twins, dtype, scale):
 @pytest.mark.parametrize("scale", [1, 60])
 def test_head_loss(twins, dtype, scale):
     labels = torch.randint(101, (3, 111)).where(torch.rand(3, 111) < 0.7, head.IGNORED)
+    kernel = head.HeadKernel(dtype, head.chunk_loss_in_place)
     twins(
         "cross_entropy",
-        lambda hidden, weight: head.head_loss(hidden, weight, labels, dtype, head.chunk_loss_in_place),
+        lambda hidden, weight: head.head_loss(hidden, weight, labels, kernel).total,
         lambda hidden, weight: head.plain_head_loss(hidden, weight, labels),
         [torch.randn(3, 111, 16), torch.randn(101, 16) * scale / 4],
         TOLERANCES[dtype] * scale**0.6,

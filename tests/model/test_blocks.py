@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from lehr.config.model import Model
 from lehr.config.run import Kernels
-from lehr.engine.scorer import Scorer
+from lehr.engine.stage import Stage
 from lehr.kernels import masks
 from lehr.kernels.dropout import dropout, subkeys
 from lehr.kernels.trials import fastest_attention
@@ -143,7 +143,7 @@ def test_an_attention_kernel_that_fails_its_trial_is_not_chosen(caplog):
 
 def test_a_failing_flex_attention_costs_one_notice_and_not_the_compiler(space, monkeypatch):
     monkeypatch.setattr(resolver, "choose_kernels", lambda *_: Kernels(masked_attention="flex"))
-    monkeypatch.setattr(Scorer, "compile", lambda scorer: None)
+    monkeypatch.setattr(Stage, "use_compiler", lambda stage, compiles: None)
     space.write(isolate_documents=True, precision="fp32")
     notices = space.train("compile=true").err  # on a CPU, it has no backward pass
     assert notices.count("Note:") == notices.count("FlexAttention does not work here") == 1

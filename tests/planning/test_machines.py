@@ -14,8 +14,9 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lehr import hardware
-from lehr.engine.scorer import Scorer
-from lehr.kernels.head_loss import chunk_loss
+from lehr.engine.schedules import InTurn
+from lehr.engine.stage import Stage
+from lehr.objectives.head import HeadKernels
 from lehr.report.progress import Curve
 from lehr.resolve import resolver
 from tests.support.inputs import write_jsonl
@@ -81,8 +82,14 @@ def test_two_lanes_follow_one_and_resume_exactly(space, bf16_cpu, monkeypatch, p
     space.write(tokens_per_step=224, micro_batch=2, isolate_documents=True, precision=precision)
     space.train("output=one")
     torch.set_num_threads(2)
-    losses, threads = Scorer.losses, set()
-    monkeypatch.setattr(Scorer, "losses", lambda *args: threads.add(torch.get_num_threads()) or losses(*args))
+    forward = Stage.forward
+    threads = set()
+
+    def noting(*arguments):
+        threads.add(torch.get_num_threads())
+        return forward(*arguments)
+
+    monkeypatch.setattr(Stage, "forward", noting)
     for arguments in (["output=unbroken"], ["--stop-after", 3], []):
         space.train(*arguments)
     space.assert_same_run("out", "unbroken")
@@ -226,16 +233,25 @@ def test_what_a_gpu_is_planned_to_hold_is_what_training_holds(space):
 
 
 def test_running_out_of_memory_shrinks_an_open_micro_batch_and_explains_a_set_one(space, monkeypatch):
-    def failing(scorer, batch):
-        yield from losses(scorer, batch)
-        if scorer.micro_batch_rows(32) > 1:
+    train = InTurn.train
+    score = InTurn.score
+
+    def failing_to_train(schedule, rows, micro_batch_rows, finish):
+        totals = train(schedule, rows, micro_batch_rows, finish)  # it leaves gradients that must not count
+        if micro_batch_rows > 1:
             raise torch.OutOfMemoryError
+        return totals
+
+    def failing_to_score(schedule, rows, finish):
+        if len(rows.ids) > 1:
+            raise torch.OutOfMemoryError
+        return score(schedule, rows, finish)
 
     space.train("output=small", "micro_batch=1")
-    losses = Scorer.losses
-    monkeypatch.setattr(Scorer, "losses", failing)
+    monkeypatch.setattr(InTurn, "train", failing_to_train)
+    monkeypatch.setattr(InTurn, "score", failing_to_score)
     assert "lower `micro_batch`" in space.train("micro_batch=2", expect=1).err
-    assert "a pass now takes 1 rows" in space.train("--stop-after", 3).err
+    assert "a micro-batch now has 1 rows" in space.train("--stop-after", 3).err
     assert "memory" not in space.train().err
     space.assert_same_run("out", "small")
 
@@ -286,7 +302,8 @@ def test_no_value_is_read_by_the_host_in_a_step(space, optimizer):
 
     calls = []
     trainer = space.trainer(f"optimizer={optimizer}", "isolate_documents=true")
-    trainer.engine.scorer.chunk_loss = chunk_loss
+    (stage,) = trainer.engine.placement.stages
+    stage.head_kernels = HeadKernels.of("cuda", torch.float32)
     batch = trainer.job.corpus.batches(trainer.run, trainer.plan).fetch(1)
     with Reads():
         trainer.engine.step(batch, 1e-3)

@@ -21,7 +21,7 @@ from tests.support.models import HYBRID, TINY, random_model
 from tests.support.tensors import largest_tensor
 
 
-def test_the_holders_boxes_cover_every_parameter_once():
+def test_the_holders_shards_cover_every_parameter_once():
     rng = random.Random(0)
     for _ in range(40):
         sizes = {"hidden_size": 24, "layers": 6, "heads": 12, "kv_heads": rng.choice([1, 3, 4, 12])}
@@ -32,7 +32,7 @@ def test_the_holders_boxes_cover_every_parameter_once():
         for name, parameter in spec.parameters().items():
             covered = torch.zeros(parameter.shape)
             for rank in sharding.holders(name):
-                covered[sharding.box(name, rank)] += 1
+                covered[sharding.shard(name, rank)] += 1
             assert covered.eq(1).all(), (mesh, name)
 
 
@@ -46,13 +46,13 @@ def test_groups_part_the_ranks_in_the_order_of_their_index():
                 assert [mesh.index(rank, *axes) for rank in group] == list(range(mesh.count(*axes)))
 
 
-def test_every_row_has_one_device_and_one_pass():
+def test_every_row_has_one_device_and_one_micro_batch():
     for rows, devices, most in itertools.product(range(1, 12), range(1, 6), range(1, 5)):
         dealt = [DataRank(index, devices).rows(rows) for index in range(devices)]
         assert sorted(row for own in dealt for row in own) == list(range(rows))
         for pipeline, schedule in [(1, "1f1b"), (3, "1f1b"), (2, "interleaved")]:
             mesh = Mesh(pipeline, shard=devices, schedule=schedule)
-            count, size = mesh.passes(mesh.own_rows(rows), most)
+            count, size = mesh.micro_batches(mesh.own_rows(rows), most)
             assert (
                 count * size >= DataRank(0, devices).padded_size(rows) == mesh.own_rows(rows)
                 and size <= most

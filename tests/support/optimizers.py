@@ -3,7 +3,7 @@
 import torch
 
 from lehr.config import run
-from lehr.config.parameter_groups import treatments
+from lehr.config.parameter_groups import assign_groups
 from lehr.optim import Optimizer
 
 LOSS = torch.tensor(1.0)
@@ -19,7 +19,8 @@ def build(model, dtype=torch.float32, **changes):
     if changes.get("name") != "adamw":
         usual |= {"momentum": 0.95, "momentum_warmup": 0, "muon_scaling": "aspect"}
     settings = run.Optimizer(**usual | changes)
-    return Optimizer(dict(model.named_parameters()), treatments(settings, model.spec), settings, dtype=dtype)
+    groups = assign_groups(settings, model.spec.parameters())
+    return Optimizer(dict(model.named_parameters()), groups, settings, dtype=dtype)
 
 
 def give_gradients(*models):

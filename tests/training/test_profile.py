@@ -94,5 +94,5 @@ def test_each_kind_of_block_is_one_graph_that_is_never_compiled_again(space, mon
     space.write(model=model, compile=True, isolate_documents=True, eval={"every": 2, "tokens": 256})
     trainer = space.trainer()
     trainer.train()
-    assert trainer.engine.compiles
+    assert trainer.engine.execution.compile
     assert len(graphs) == len(set(trainer.job.spec.layer_kinds))

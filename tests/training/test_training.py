@@ -67,7 +67,8 @@ def test_the_split_into_micro_batches_changes_nothing(space, optimizer):
     results = []
     for rows in (7, 1, 2, 3):  # with 1 and 2, some micro-batches have no target at all
         trainer = space.trainer(f"micro_batch={rows}", f"optimizer={optimizer}", "optimizer.eps=1e-4")
-        figures = [trainer.engine.step(Batch(ids, labels, None), 1e-3).read()[1:] for _ in range(3)]
+        steps = [trainer.engine.step(Batch(ids, labels, None), 1e-3).read() for _ in range(3)]
+        figures = [(x.loss, x.grad_norm, x.accepted, x.spike, x.rejected_in_a_row) for x in steps]
         results.append((torch.tensor(figures), trainer.model.state_dict()))
     assert results[0][0].isfinite().all()
     for result in results[1:]:
