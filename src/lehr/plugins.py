@@ -9,6 +9,7 @@ import inspect
 import re
 import sys
 import traceback
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -123,7 +124,7 @@ def _load(path: Path) -> list[tuple[str, Plugin]]:
         source = path.read_bytes()
     except OSError as error:
         raise Refusal(f"Cannot read the plugin {path}: {error.strerror}. Name a Python file.") from None
-    digest = _digest(source.replace(b"\r\n", b"\n"))
+    digest = _digest(source.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n"))
     spec = importlib.util.spec_from_file_location(f"lehr_plugin_{digest}", path)
     if spec is None:
         raise Refusal(f"The plugin {path} is no Python file. Name one that ends in .py.")

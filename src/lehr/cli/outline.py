@@ -27,7 +27,7 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
     spec = SavedModel.open(model.pretrained, run.plugins).spec if model.pretrained else model.spec()
     spec = described(spec, run.plugins)
     hardware = named_gpus(name, count) if name else detect_several(run.device, count, count)
-    layouts.check(run.parallel, spec, count)
+    layouts.check(run, spec, count)
     seq_len = phase.seq_len or sizing.usual_seq_len(spec)
     tokens = phase.tokens or sizing.TOKENS_PER_PARAMETER * spec.parameter_count
     batch = (

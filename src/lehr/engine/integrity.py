@@ -43,6 +43,8 @@ class ModelOutline:
                     name,
                     True if is_sharded else (id(weight), weight.shape, weight.dtype, weight.requires_grad),
                 )
+            for name, _ in module.named_buffers(path, recurse=False):
+                yield name, True
             if _has_fixed_settings(module):
                 for name, value in vars(module).items():
                     if isinstance(value, str | int | float) and name != "training" and name[0] != "_":

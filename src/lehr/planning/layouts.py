@@ -9,7 +9,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from lehr.config import ModelSpec, Plan, Run
-from lehr.config.mesh import AXES, Mesh, Parallel, meshes
+from lehr.config.mesh import AXES, Mesh, meshes
 from lehr.config.run import Recompute
 from lehr.config.sharding import misfit
 from lehr.engine.user_code import closed_axes
@@ -52,10 +52,17 @@ class Option:
         return not self.fits, self.seconds * margin if self.fits else self.memory
 
 
-def check(parallel: Parallel | None, spec: ModelSpec, devices: int) -> None:
-    """Refuses a layout that does not divide the devices or the model."""
+def check(run: Run, spec: ModelSpec, devices: int) -> None:
+    """Refuses a layout that does not divide the devices or the model, or that a user's code rules out."""
+    parallel = run.parallel
     if parallel is None or parallel.is_left_open:
         return
+    closed = closed_axes(run)
+    for axis, code in closed.items():
+        if (parallel.over(devices) or run.mesh).count(axis) > 1:
+            allowed = " or ".join(f"`{axis}`" for axis in AXES if axis not in closed)
+            problem = f"does not work with the {code.kind} `{code.name}`, which is not lehr's own."
+            raise Refusal(f"{problem} Put all devices on {allowed}.", f"parallel.{axis}")
     if not (mesh := parallel.over(devices)):
         asked = Mesh.of(parallel)
         multiple = "" if parallel.shard and parallel.replicate else "a multiple of "
@@ -70,11 +77,6 @@ def check(parallel: Parallel | None, spec: ModelSpec, devices: int) -> None:
 
 def fill(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Run:
     best = options(run, spec, plan, hardware)[0]
-    for axis, code in closed_axes(run).items():
-        if best.mesh.count(axis) > 1:
-            allowed = " or ".join(f"`{axis}`" for axis in AXES if axis not in closed_axes(run))
-            problem = f"does not work with the {code.kind} `{code.name}`, which is not lehr's own."
-            raise Refusal(f"{problem} Put all devices on {allowed}.", f"parallel.{axis}")
     lengths = {phase.seq_len for phase in plan.phases}
     micro_batch = best.rows if len(lengths) == 1 else TokenCount(best.rows * max(lengths))
     parallel = best.mesh.written_into(run.parallel) if hardware.count > 1 else run.parallel

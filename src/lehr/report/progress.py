@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rich.console import Group
 from rich.progress_bar import ProgressBar
@@ -73,7 +73,8 @@ class Progress:
         self._shown_at = -math.inf
         self._live = terminal.panel(self._console) if self._console.is_interactive else None
 
-    def show(self, metrics: Metrics) -> None:
+    def show(self, metrics: Metrics, figures: Sequence[str] = ()) -> None:
+        """`figures` names those of the objective."""
         if metrics["loss"] is not None:
             self._curve.add(metrics["loss"])
             self._speeds.append(metrics["tokens_per_second"])
@@ -88,12 +89,14 @@ class Progress:
             return
         self._shown_at = time.monotonic()
         if self._live is None:
-            self._print(self._line(metrics))
+            self._print(self._line(metrics, figures))
             return
         width = min(self._console.width, 78)
         curve = [] if self._console.options.ascii_only else self._curve.draw(width)
         bar = ProgressBar(self._plan.steps, metrics["step"], width)
-        self._live.update(Group(Text("\n".join(curve), "cyan"), bar, Text("\n" + self._line(metrics))))
+        self._live.update(
+            Group(Text("\n".join(curve), "cyan"), bar, Text("\n" + self._line(metrics, figures)))
+        )
         self._live.start()
         self._live.refresh()
 
@@ -101,10 +104,13 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    def _line(self, metrics: Metrics) -> str:
+    def _line(self, metrics: Metrics, figures: Sequence[str]) -> str:
         plan = self._plan
         parts = [f"step {metrics['step']:,}/{plan.steps:,}", f"loss {loss(metrics['loss'])}"]
-        parts += [f"lr {metrics['lr']:.2e}", *([metrics["phase"]] if len(plan.phases) > 1 else [])]
+        parts += [f"{name} {metrics[name]:.4g}" for name in figures if metrics[name] is not None]
+        parts.append(f"lr {metrics['lr']:.2e}")
+        if len(plan.phases) > 1:
+            parts.append(metrics["phase"])
         if self._speeds:
             speed = statistics.median(self._speeds)  # which a compilation does not move
             left = (plan.tokens(plan.steps) - metrics["tokens"]) / speed

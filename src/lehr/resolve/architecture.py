@@ -121,6 +121,8 @@ def continuing(model: Model, base: SavedModel, run: Run) -> Model:
     """The weights' architecture, with the keys that may differ from it."""
     with within("model"):
         spec = model.over(Model.of(base.spec)).spec()
+    spec = described(spec, run.plugins)
+    with within("model"):
         for key, (theirs, _) in differences(base.spec, spec).items():
             is_free = {
                 "vocab_size": spec.vocab_size > base.spec.vocab_size,

@@ -1,7 +1,7 @@
 """The layout that a launch asks for, beside the one that its run folder has."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lehr.checkpoint.record import Record
 from lehr.config import ModelSpec, Run
@@ -24,7 +24,7 @@ class Layout:
 def choose_layout(run: Run, spec: ModelSpec, devices: int, past: Past | None) -> Layout:
     parallel = _wanted(run, devices, past.record if past else None)
     try:
-        layouts.check(parallel, spec, devices)
+        layouts.check(replace(run, parallel=parallel), spec, devices)
     except Refusal as misfit:
         return Layout(None, misfit)
     return Layout(parallel)

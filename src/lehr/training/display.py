@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from lehr.engine.user_code import user_code
+from lehr.objectives.custom import is_reserved
 from lehr.report import metrics, tables
 from lehr.report.progress import Progress
 from lehr.report.rows import print_rows
@@ -27,7 +29,7 @@ class Display(Callback):
     def on_step(self, trainer: "Trainer", metrics: metrics.Metrics) -> None:
         with suppress(OSError):  # a closed pipe or terminal must not end a run before it has saved
             if trainer.team.is_first:
-                self._progress.show(metrics)
+                self._progress.show(metrics, [name for name in metrics if not is_reserved(name)])
 
     def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
         with suppress(OSError):
@@ -43,7 +45,10 @@ class Display(Callback):
             print()
             tables.print_results(metrics.read(folder.metrics), folder.status()["peak_memory"])
             option = "--chat" if trainer.run.has_samples else '--prompt "The"'
-            option += "" if trainer.job.corpus.tokenizer else " --tokenizer FILE"
+            if not trainer.job.corpus.tokenizer:
+                option += " --tokenizer FILE"
+            if any(named.kind in ("model", "layer") for named in user_code(trainer.run)):
+                option = f"--plugin FILE.py {option}"
             message = (
                 f"Finished. The model is in {folder.final}\n"
                 f"Try it: lehr generate {shell_word(folder.path)} {option}\n"
