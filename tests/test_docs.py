@@ -1,5 +1,6 @@
 """What the manual and the recipes say works, and what is generated from the code is current."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import transformers
 import yaml
 from huggingface_hub import constants
 
 import lehr
 from lehr.config import dump_run
 from lehr.config.reference import json_schema
+from lehr.config.schema import is_key
 from lehr.formats import hf_hub
 from tests.support.files import REPOSITORY
 from tests.support.inputs import sentences, write_jsonl
@@ -20,11 +23,22 @@ from tests.support.nanotron_samples import CONFIG
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = {"laptop": 5e6, "hybrid": 54e6, "chat": 135e6, "gpt2": 124e6, "hanse-100m": 99e6, "cluster-8b": 8e9}
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+EXTENDING = REPOSITORY / "docs/extending.md"
+# They begin with a key of the run file, and are none.
+FILE_NAME = re.compile(r".*\.(json|safetensors)|optimizer\.pt")
 
 
 def blocks(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text(encoding="utf-8"))
+
+
+def names_a_key(dotted):
+    """An index and a name of the user's stand for any. A key that takes names may end in one."""
+    dotted = re.sub(r"\.\d+(?=\.|$)", ".0", dotted)
+    dotted = re.sub(r"^(sources|eval\.sources|eval\.choices)\.\w+\.", r"\1.NAME.", dotted)
+    parent = dotted.rpartition(".")[0]
+    return is_key(dotted) or (is_key(parent) and parent.endswith((".mix", ".multiples", ".terms")))
 
 
 def fetch_published():
@@ -35,7 +49,7 @@ def fetch_published():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "chat")) for name in RECIPES]
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name == "chat" else name for name in RECIPES]
 )
 def test_each_recipe_is_planned_and_fits_its_devices(space, monkeypatch, name):
     assert RECIPES.keys() == {path.stem for path in REPOSITORY.glob("recipes/*.yaml")}
@@ -86,6 +100,55 @@ def test_every_link_of_the_manual_leads_somewhere():
         ):
             path = page.parent / target if target else page
             assert path.exists() and (not anchor or anchor in anchors(path)), (page.name, target, anchor)
+
+
+def test_every_dotted_key_that_the_manual_names_exists():
+    named = {
+        (page.name, dotted)
+        for page in PAGES
+        for dotted in re.findall(r"`(\w+(?:\.\w+)+)(?:[:=][^`\n]*)?`", page.read_text(encoding="utf-8"))
+        if is_key(dotted.partition(".")[0]) and not FILE_NAME.fullmatch(dotted)
+    }
+    assert len(named) > 50
+    assert sorted(entry for entry in named if not names_a_key(entry[1])) == []
+    assert not names_a_key("model.pretrained")
+
+
+def test_the_table_of_training_arguments_has_only_real_arguments_and_keys():
+    page = (REPOSITORY / "docs/migrating.md").read_text(encoding="utf-8")
+    section = page.partition("## TrainingArguments")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\| (`.*?) \| (.*?) \|", section)
+    assert len(rows) > 20
+    known = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
+    for arguments, keys in rows:
+        assert set(re.findall(r"`(.*?)`", arguments)) <= known
+        assert all(map(names_a_key, re.findall(r"`(.*?)`", keys))), keys
+
+
+def test_every_file_that_the_guide_for_contributors_names_exists():
+    text = (REPOSITORY / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert len(paths) > 20
+    for path in paths:
+        assert (REPOSITORY / path).exists() or (REPOSITORY / "src/lehr" / path).exists(), path
+
+
+@pytest.mark.parametrize("settings", blocks(EXTENDING, "yaml"), ids=range(len(blocks(EXTENDING, "yaml"))))
+def test_the_plugin_of_the_manual_trains(space, settings):
+    Path("plugin.py").write_text("\n".join(blocks(EXTENDING, "python")), encoding="utf-8")
+    space.write(**yaml.safe_load(settings), phases=[{"steps": 2, "seq_len": 32}])
+    space.train("--plugin", "plugin.py")
+    assert space.status()["state"] == "finished"
+    assert json.loads(Path("out/record.json").read_text(encoding="utf-8"))["plugins"]
+
+
+def test_the_python_of_the_manual_runs(space):
+    names = {}
+    for code in blocks(REPOSITORY / "docs/python.md", "python"):
+        exec(code, names)
+    assert names["outcome"].step == 20
+    assert space.status("runs/sums")["state"] == "finished"
+    assert space.status("runs/watched")["state"] == "finished"
 
 
 @pytest.mark.slow

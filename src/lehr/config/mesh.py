@@ -38,7 +38,8 @@ class Parallel:
         if Mesh.of(self).size > MAX_DEVICES:
             raise Refusal(f"its axes make more devices than the limit of {MAX_DEVICES:,}. Lower them.")
         for key in ("timeout", "heartbeat"):
-            if (limit := getattr(self, key)) and not 2 <= limit.seconds <= 7 * 86400:
+            limit = getattr(self, key)
+            if limit and not 2 <= limit.seconds <= 7 * 86400:
                 raise Refusal("expected a time from 2s to 7d.", key)
 
     @property

@@ -142,7 +142,8 @@ class Model(Block, _Outline):
             NormSpec(self.final_norm or first.kind, self.final_norm_eps or first.eps),
             **{key: values[key] for key in ("vocab_size", "hidden_size", *MODEL_WIDE) if key in values},
         )
-        if spec.is_described and (count := spec.parameter_count) > MAX_PARAMETERS:
+        if spec.is_described and spec.parameter_count > MAX_PARAMETERS:
+            count = spec.parameter_count
             raise Refusal(f"{count:,} parameters are past the limit of {MAX_PARAMETERS:,}. Check the sizes.")
         return spec
 

@@ -20,7 +20,7 @@ class Term:
 class Objective:
     shorthand: ClassVar[str] = "name"
 
-    # `next_token` is the cross-entropy of each target.
+    # The objective; `next_token` is the cross-entropy of each target.
     name: Annotated[str, code_name(NEXT_TOKEN)] = NEXT_TOKEN
     options: dict[str, Option] | None = None  # arguments for a plugin's objective
     terms: dict[str, Term] | None = None  # extra loss terms, each under the name of its plugin

@@ -20,7 +20,7 @@ class Rule:
 
     match: str  # globs of the names of the parameters in this group, with | between them
     name: OptimizerName | None = None  # the optimizer of the matched parameters
-    multiple: NonNegative | None = None  # their learning rate, as a multiple of the base learning rate
+    multiple: NonNegative | None = None  # the group's learning rate, as a multiple of the base learning rate
     weight_decay: NonNegative | None = None  # the weight decay of the matched parameters
     join: bool | None = None  # whether Muon takes the matched matrices of each layer as one matrix
     transpose: bool | None = None  # whether Muon's scaling takes a matrix's outputs for its inputs

@@ -42,24 +42,26 @@ HOLDOUT_BUCKETS = 10_000
 class Export:
     shorthand: ClassVar[str] = "dtype"
 
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # of the weights
-    shard_bytes: Count = 5_000_000_000  # the most in one file
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # the type of the exported weights
+    shard_bytes: Count = 5_000_000_000  # the most bytes in one file of exported weights
 
 
 @dataclass(frozen=True)
 class Phase:
-    name: Name | None = None  # also that of its model in phases/
-    tokens: Count | None = None  # the budget is the smallest of tokens, steps and epochs
-    steps: Count | None = None  # a budget in steps
-    epochs: Positive | None = None  # a budget in passes over the source that ends first
-    seq_len: SeqLen | None = None  # tokens in a row
-    tokens_per_step: Count | None = None  # if not the run's
-    mix: dict[str, NonNegative] | None = None  # shares of tokens; by default the sources' sizes
-    lr: Schedule | None = None  # a schedule over this phase
-    reset_optimizer: bool = False  # it starts with fresh optimizer state
-    samples_per_step: Count | None = None  # in place of tokens_per_step
-    sources: tuple[str, ...] | None = None  # in place of `mix`: these alone, by their sizes
-    round_epochs: Literal["up", "down"] = "up"  # whether the short step that ends a pass over samples counts
+    name: Name | None = None  # the phase's name, and that of its model in phases/
+    tokens: Count | None = None  # a budget in tokens; the smallest of `tokens`, `steps` and `epochs` counts
+    steps: Count | None = None  # a budget in optimizer steps
+    epochs: Positive | None = None  # a budget in epochs of the source that ends first
+    seq_len: SeqLen | None = None  # the sequence length: tokens in a row
+    tokens_per_step: Count | None = None  # this phase's batch size in tokens, in place of the run's
+    # Each source's share of the tokens; by default by the sources' sizes.
+    mix: dict[str, NonNegative] | None = None
+    lr: Schedule | None = None  # a learning rate schedule over this phase
+    reset_optimizer: bool = False  # whether the phase starts with fresh optimizer state
+    samples_per_step: Count | None = None  # this phase's batch size in samples, in place of `tokens_per_step`
+    # The only sources of this phase, mixed by their sizes; in place of `mix`.
+    sources: tuple[str, ...] | None = None
+    round_epochs: Literal["up", "down"] = "up"  # whether the short step that ends an epoch of samples counts
     objective: Objective | None = None  # the loss of this phase, in place of the run's
 
     def __post_init__(self) -> None:
@@ -83,12 +85,13 @@ class Phase:
 class Evaluation:
     shorthand: ClassVar[str] = "enabled"
 
-    enabled: bool = True  # `eval: off` also holds nothing out
+    enabled: bool = True  # whether the run is evaluated; `eval: off` also holds nothing out
     every: Count | None = None  # steps between evaluations
-    tokens: Count | None = None  # scored in each
+    tokens: Count | None = None  # tokens that are scored in each evaluation
     holdout: BelowOne | None = None  # the share of each source that is never trained on
-    sources: dict[str, Source] = field(default_factory=dict)  # to evaluate on, in place of a holdout
-    mix: dict[str, NonNegative] | None = None  # weights in the overall loss; by default the first phase's
+    sources: dict[str, Source] = field(default_factory=dict)  # validation sets, in place of a holdout
+    # Each source's weight in the overall held-out loss; by default the first phase's mix.
+    mix: dict[str, NonNegative] | None = None
     choices: dict[str, Source] = field(default_factory=dict)  # files of multiple-choice questions
 
     def __post_init__(self) -> None:
@@ -112,34 +115,37 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Checkpointing:
-    # Between saves.
+    # The steps or the time between checkpoints.
     every: Interval = Duration(600)  # noqa: RUF009, frozen
-    keep: Count = 3  # the newest so many
-    background: bool = True  # training goes on while a copy of the state is written
+    keep: Count = 3  # how many of the newest checkpoints are kept
+    background: bool = True  # whether training goes on while a checkpoint is written
 
 
 @dataclass(frozen=True)
 class Guard:
-    skip_spikes: bool = False  # non-finite steps are always skipped
+    skip_spikes: bool = False  # whether a loss spike's update is skipped, as a non-finite one always is
     patience: Count = 10  # skipped steps in a row that end the run
 
 
 @dataclass(frozen=True)
 class Reporting:
-    tensorboard: bool = True  # writes event files
-    wandb: str | None = None  # a Weights & Biases project
-    prompts: tuple[str, ...] = ()  # the model continues them at each evaluation, for the report
-    sample_tokens: Natural = 32  # in each such sample; 0 for none
+    tensorboard: bool = True  # whether TensorBoard's event files are written
+    wandb: str | None = None  # a Weights & Biases project to log to
+    prompts: tuple[str, ...] = ()  # texts that the model continues at each evaluation, for the report
+    sample_tokens: Natural = 32  # tokens that are generated for each of the report's prompts; 0 for none
 
 
 @dataclass(frozen=True)
 class Kernels:
     """Which implementation computes what. `portable` runs everywhere."""
 
-    scan: Literal["portable", "triton"] | None = None  # Mamba's
-    attention: Literal["portable", "flash", "cudnn"] | None = None  # plain causal attention in bf16
-    masked_attention: Literal["portable", "flex"] | None = None  # with isolated documents or a window
-    cpu: Literal["portable", "native"] | None = None  # a CPU's training step; `native` needs Linux and g++
+    scan: Literal["portable", "triton"] | None = None  # the kernel of Mamba's scan
+    # The kernel of plain causal attention in bf16.
+    attention: Literal["portable", "flash", "cudnn"] | None = None
+    # The kernel of attention with isolated documents or a sliding window.
+    masked_attention: Literal["portable", "flex"] | None = None
+    # The kernels of a CPU's training step; `native` needs Linux and g++.
+    cpu: Literal["portable", "native"] | None = None
 
 
 def _device(text: str) -> str:
@@ -151,42 +157,49 @@ def _device(text: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Run:
     output: FilePath | None = None  # the run folder
-    seed: Natural = 42  # of the initial weights and the order of the data
-    tokenizer: Tokenizer | None = None  # by default one is trained, or the model's is taken
-    model: Model | None = None  # a preset, a file, trained weights, or sizes
-    init: Init = field(default_factory=Init)  # the initial weights
+    seed: Natural = 42  # the seed of the initial weights, the order of the data and dropout
+    tokenizer: Tokenizer | None = None  # the tokenizer; by default one is trained, or the model's is taken
+    model: Model | None = None  # the model: a preset, a file, trained weights, sizes, or a plugin's module
+    init: Init = field(default_factory=Init)  # how the initial weights are drawn
     take_over: TakeOver | None = None  # a checkpoint of transformers' Trainer to carry on from
-    sources: dict[str, Source]  # the data, by name
-    separators: Literal["eos", "bos_eos", "own"] = "eos"  # the tokens around each document
-    isolate_documents: bool = False  # documents in one row do not see each other
-    chat: Chat | None = None  # how samples become rows
-    chunk_length: SeqLen | None = None  # tokens that stay together in the shuffle; the longest row
-    tokens_per_step: Count | None = None  # the batch, a multiple of seq_len
-    samples_per_step: Count | None = None  # the batch as a number of samples instead
-    optimizer: Optimizer = field(default_factory=Optimizer)  # how weights are updated
+    sources: dict[str, Source]  # the training data, by name
+    separators: Literal["eos", "bos_eos", "own"] = "eos"  # the special tokens around each document
+    isolate_documents: bool = False  # whether documents in one row are kept from seeing each other
+    chat: Chat | None = None  # how chats and instructions become rows, for supervised fine-tuning (SFT)
+    # Tokens that stay together in the shuffle; by default the longest `seq_len`.
+    chunk_length: SeqLen | None = None
+    tokens_per_step: Count | None = None  # the global batch size in tokens, a multiple of `seq_len`
+    samples_per_step: Count | None = None  # the global batch size in samples, in place of `tokens_per_step`
+    # The optimizer, with weight decay and gradient clipping.
+    optimizer: Optimizer = field(default_factory=Optimizer)
     objective: Objective | None = None  # the loss that is minimised; by default next-token prediction
-    z_loss: ZLoss | None = None  # keeps the logits small
+    z_loss: ZLoss | None = None  # an extra loss that keeps the logits small
     freeze: tuple[str, ...] = ()  # patterns of parameters that are not trained
-    freeze_hf: tuple[str, ...] = ()  # parts of their names in transformers, likewise
-    padding_id: Natural | None = None  # its row of the embedding learns nothing from being looked up
-    lora: Lora | None = None  # adapters, trained in place of the weights
-    lr: Schedule | None = None  # spans the whole run, for phases without their own
-    phases: tuple[Phase, ...] = (Phase(),)  # trained one after another
-    skip_steps: tuple[Steps, ...] = ()  # whose data is passed over
-    guard: Guard = field(default_factory=Guard)  # against bad steps
-    eval: Evaluation = field(default_factory=Evaluation)  # held-out loss
-    checkpoint: Checkpointing = field(default_factory=Checkpointing)  # when to save
-    export: Export = field(default_factory=Export)  # the models in final/ and phases/
-    report: Reporting = field(default_factory=Reporting)  # copies of the metrics, and samples
-    time_limit: Duration | None = None  # it saves and exits before this has passed
-    device: Annotated[str, _device] | None = None  # by default the fastest
-    parallel: Parallel | None = None  # the layout over devices
-    precision: Literal["bf16", "fp32"] | None = None  # of products; weights stay in fp32
-    compile: bool | None = None  # by default where it pays
-    micro_batch: MicroBatch | None = None  # what one forward pass takes
-    recompute: Recompute | None = None  # of activations, in the backward pass
-    kernels: Kernels = field(default_factory=Kernels)  # which implementation computes what
-    deterministic: bool = False  # bit-for-bit results on a GPU
+    # Parameters that are not trained, by parts of their names in transformers.
+    freeze_hf: tuple[str, ...] = ()
+    # A token whose row of the embedding learns nothing from being looked up.
+    padding_id: Natural | None = None
+    lora: Lora | None = None  # low-rank adapters (LoRA), trained in place of the weights
+    lr: Schedule | None = None  # the learning rate schedule over the whole run, for phases without their own
+    phases: tuple[Phase, ...] = (Phase(),)  # the parts of the run, which are trained one after another
+    skip_steps: tuple[Steps, ...] = ()  # steps that are not trained, and whose data is passed over
+    guard: Guard = field(default_factory=Guard)  # what is done about loss spikes and non-finite steps
+    eval: Evaluation = field(default_factory=Evaluation)  # evaluation of the held-out (validation) loss
+    # When checkpoints are saved, and how many stay.
+    checkpoint: Checkpointing = field(default_factory=Checkpointing)
+    export: Export = field(default_factory=Export)  # how the models in final/ and phases/ are written
+    # Where the metrics are logged, and the report's samples.
+    report: Reporting = field(default_factory=Reporting)
+    time_limit: Duration | None = None  # the run saves and exits before this time has passed
+    device: Annotated[str, _device] | None = None  # the device to train on; by default the fastest
+    parallel: Parallel | None = None  # the layout over devices: DDP, FSDP, tensor, pipeline and context
+    precision: Literal["bf16", "fp32"] | None = None  # `bf16` is mixed precision: the weights stay in fp32
+    compile: bool | None = None  # whether blocks go through `torch.compile`; by default where it pays
+    # The size of a micro-batch on one device; gradient accumulation makes up the batch.
+    micro_batch: MicroBatch | None = None
+    recompute: Recompute | None = None  # activation (gradient) checkpointing, which saves memory
+    kernels: Kernels = field(default_factory=Kernels)  # which kernel computes each fast path
+    deterministic: bool = False  # whether a GPU gives bit-for-bit results, at some cost in speed
     cache: FilePath | None = None  # the folder of token stores
     document: Document = field(default_factory=Document, compare=False, repr=False)  # for lines in messages
     plugins: Plugins = field(default=NO_PLUGINS, compare=False, repr=False)

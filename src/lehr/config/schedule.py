@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step: a warm-up, a plateau, a decay and a floor."""
+"""The learning rate as a function of the step: a warmup, a plateau, a decay and a floor."""
 
 import math
 from collections.abc import Callable
@@ -20,19 +20,22 @@ _SHAPES: dict[str, Callable[[float], float]] = {
 class Schedule:
     shorthand: ClassVar[str] = "peak"
 
-    peak: Positive | None = None  # the base rate
-    warmup: Span | None = None  # rounded up
-    decay: Literal["none", "constant", "linear", "cosine", "1-sqrt"] | None = None  # its shape
-    decay_span: Span | None = None  # a share is one of the steps after the warm-up
+    peak: Positive | None = None  # the base learning rate, which the warmup rises to
+    warmup: Span | None = None  # the length of the linear warmup; a share of the steps is rounded up
+    # The shape of the learning rate's decay.
+    decay: Literal["none", "constant", "linear", "cosine", "1-sqrt"] | None = None
+    decay_span: Span | None = None  # the length of the decay; a share is one of the steps after the warmup
     decay_start: Natural | None = None  # steps before the decay; by default it ends with the schedule
-    final: Share | None = None  # the floor, as a share of the peak
-    start_at_zero: bool = False  # the first step has rate 0, as in transformers
+    final: Share | None = None  # the minimum learning rate, as a share of the peak
+    start_at_zero: bool = False  # whether the first step has the learning rate 0, as in transformers
     length: Count | None = None  # steps in the schedule, if not those of its phase or run
     offset: Natural = 0  # steps of the schedule that are over when its phase begins
-    overlap: bool = False  # a decay that is due during the warm-up keeps its start, and is joined later
-    floor: NonNegative | None = None  # as a rate, in place of `final`
-    hold: Count | None = None  # steps in which a decay that has begun does not show yet
-    warmup_ratio: Share | None = None  # in place of `warmup`; rounded up in floating point, as others do
+    # Whether a decay that is due during the warmup keeps its start, and is joined later.
+    overlap: bool = False
+    floor: NonNegative | None = None  # the minimum learning rate itself, in place of `final`
+    hold: Count | None = None  # steps that stay at the peak though the decay has begun
+    # The warmup as a share that is rounded up in floating point, as other trainers do; not with `warmup`.
+    warmup_ratio: Share | None = None
 
     def __post_init__(self) -> None:
         for usual, other in (("final", "floor"), ("warmup", "warmup_ratio")):
@@ -54,7 +57,7 @@ class Schedule:
         return self.warmup.of(steps) if self.warmup else math.ceil(steps * (self.warmup_ratio or 0.0))
 
     def rate(self, done: int, steps: int) -> float:
-        """The rate of the step that follows `done` of `steps` steps."""
+        """The learning rate of the step that follows `done` of `steps` steps."""
         return Curve.of(self, steps).rate(done)
 
 

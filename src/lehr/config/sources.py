@@ -42,11 +42,11 @@ class Tokenizer:
     shorthand: ClassVar[str] = "path"
 
     path: Reference | None = None  # a tokenizer.json, a Hugging Face folder or hub id, or `bytes`
-    # The size of a BPE that is trained on the sources.
+    # The vocabulary size of a BPE that is trained on the sources.
     train: Annotated[int, whole_number(MIN_TRAINED_VOCABULARY, 2**22)] | None = None
     eos: str | None = None  # the token that ends a document
-    bos: str | None = None  # the token that starts one
-    add: tuple[str, ...] = ()  # new tokens
+    bos: str | None = None  # the token that starts a document
+    add: tuple[str, ...] = ()  # tokens that are added to the vocabulary
 
     def __post_init__(self) -> None:
         if self.path and self.train:
@@ -57,30 +57,36 @@ class Tokenizer:
 class Source:
     shorthand: ClassVar[str] = "path"
 
-    path: tuple[FilePath, ...] | None = None  # files, folders and globs
+    path: tuple[FilePath, ...] | None = None  # the source's files, folders and globs
     hub: str | None = None  # a data set on the Hugging Face hub, in place of `path`
-    config: str | None = None  # of a data set
-    split: str | None = None  # of a data set; by default train
-    revision: str | None = None  # of a data set on the hub
-    format: Literal[Format, TokenFormat] | None = None  # by default each file's suffix decides
-    field: str = "text"  # the one with the text
-    encoding: str = "utf-8"  # of text files; it is never guessed
-    strip: bool = False  # drop white space around each text; a record left with none is a bad record
-    bad_records: Literal["refuse", "skip"] = "refuse"  # skipped ones are counted
-    shuffle: bool = True  # each pass has a new order
-    repeat: bool = True  # whether the plan may take more than one pass
-    shuffle_window: Count | None = None  # chunks move only within groups of this many
-    tokens_per_pass: Count | None = None  # a pass ends here, and leaves out the rest of its order
-    kind: Kind | None = None  # by default the first records' fields decide
-    fields: dict[str, str] = dataclasses.field(default_factory=dict)  # a sample's field → its name here
+    config: str | None = None  # the data set's configuration (subset), with `hub` or `dataset`
+    split: str | None = None  # the data set's split, with `hub` or `dataset`; by default train
+    revision: str | None = None  # the branch, tag or commit of a data set on the hub
+    # The files' format; by default each file's suffix decides.
+    format: Literal[Format, TokenFormat] | None = None
+    field: str = "text"  # the field or column that has the text
+    encoding: str = "utf-8"  # the encoding of text files; it is never guessed
+    # Whether white space around each text is dropped; a record left with none is a bad record.
+    strip: bool = False
+    # Whether a bad record is refused, or skipped and counted.
+    bad_records: Literal["refuse", "skip"] = "refuse"
+    shuffle: bool = True  # whether each epoch has a new, shuffled order
+    repeat: bool = True  # whether the run may take more than one epoch of the source
+    shuffle_window: Count | None = None  # the shuffle moves chunks only within groups of this many
+    tokens_per_pass: Count | None = None  # an epoch ends after this many tokens, and leaves out the rest
+    kind: Kind | None = None  # what the source holds; by default the first records' fields decide
+    # The records' own names for a sample's fields, like `{prompt: question}`.
+    fields: dict[str, str] = dataclasses.field(default_factory=dict)
     dataset: FilePath | None = None  # a folder that is laid out like a data set on the hub
-    random: Annotated[int, whole_number(2, 10**15)] | None = None  # so many uniform ids, in place of `path`
-    python: bool = False  # a program passes it to the Trainer
-    seed: Natural | None = None  # of its order, if not the run's
-    first: Span | None = None  # only so many of its first records, or such a share
-    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None  # of bare ids
-    max_tokens: Count | None = None  # only the first of token files
-    eos_id: Natural | None = None  # ends a document, where the files do not record them
+    # A number of seeded, uniform token ids, in place of `path`.
+    random: Annotated[int, whole_number(2, 10**15)] | None = None
+    python: bool = False  # whether a program passes the data in `sources=`, in place of `path`
+    seed: Natural | None = None  # the seed of the source's order; by default the run's
+    first: Span | None = None  # only so many of the source's first records are used, or such a share
+    # The type of the ids in token files that do not record it.
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    max_tokens: Count | None = None  # only so many of the first tokens in token files are used
+    eos_id: Natural | None = None  # the id that ends a document, in token files that do not record documents
     ignore_id: Natural | None = None  # an id of token files that is never a target
     predict_starts: bool = True  # whether a document's first token is a target
 
@@ -161,11 +167,11 @@ class Chat:
 
     shorthand: ClassVar[str] = "template"
 
-    # By default the tokenizer's.
+    # The chat template; by default the tokenizer's.
     template: Literal["own", "roles", "chatml", "bare", "human", "apart"] | None = None
-    template_file: FilePath | None = None  # a template in Jinja
-    loss: Literal["answers", "all"] = "answers"  # which tokens count
-    # For a sample that is longer than a row.
+    template_file: FilePath | None = None  # a chat template in a Jinja file, in place of `template`
+    loss: Literal["answers", "all"] = "answers"  # which tokens of a sample count in the loss
+    # What is done with a sample that is longer than a row.
     overlong: Literal["truncate", "drop", "refuse", "end", "proportional"] = "truncate"
 
     def __post_init__(self) -> None:

@@ -11,9 +11,12 @@ from lehr.values import FilePath, Positive
 class Init:
     shorthand: ClassVar[str] = "std"
 
-    std: Positive | None = None  # of normal matrices and tables, in place of lehr's own scheme
-    output_std: Positive | None = None  # of the matrices that end a mixer or a feed-forward part
-    surplus_layers: Literal["refuse", "drop"] = "refuse"  # of trained weights, beyond `model.layers`
+    # The standard deviation of normal matrices and tables, in place of lehr's own scheme.
+    std: Positive | None = None
+    # The standard deviation of the matrices that end a mixer or a feed-forward layer.
+    output_std: Positive | None = None
+    # What is done with trained weights' layers beyond `model.layers`.
+    surplus_layers: Literal["refuse", "drop"] = "refuse"
 
     def __post_init__(self) -> None:
         if self.output_std and not self.std:
@@ -26,5 +29,5 @@ class TakeOver:
 
     shorthand: ClassVar[str] = "path"
 
-    path: FilePath  # a checkpoint-N folder
-    phase: str | None = None  # in which the Trainer began to count its steps
+    path: FilePath  # a checkpoint-N folder of transformers' Trainer
+    phase: str | None = None  # the phase in which the Trainer began to count its steps
