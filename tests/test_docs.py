@@ -34,11 +34,10 @@ def blocks(page, language):
 
 
 def names_a_key(dotted):
-    """An index and a name of the user's stand for any. A key that takes names may end in one."""
-    dotted = re.sub(r"\.\d+(?=\.|$)", ".0", dotted)
-    dotted = re.sub(r"^(sources|eval\.sources|eval\.choices)\.\w+\.", r"\1.NAME.", dotted)
-    parent = dotted.rpartition(".")[0]
-    return is_key(dotted) or (is_key(parent) and parent.endswith((".mix", ".multiples", ".terms")))
+    """Any index and any name of the user's will do. A key that takes a list or names may end in one."""
+    dotted = re.sub(r"\.\d+\b", ".0", dotted)
+    dotted = re.sub(r"^(sources|eval\.sources|eval\.choices|.*\.(?:mix|terms))\.\w+", r"\1.NAME", dotted)
+    return is_key(re.sub(r"\.(0|NAME)$", "", dotted))
 
 
 def fetch_published():
@@ -83,7 +82,8 @@ def test_the_schema_takes_what_lehr_takes_and_marks_mistakes(space):
         "sed: 1",
         "seed: many",
         "phases: [{stepz: 1}]",
-        "optimizer: adam",
+        "precision: fp16",
+        "optimizer: [adamw]",  # any name may be a plugin's
         "sources: {a: {shuffle: 3}}",
     ):
         assert not validator.is_valid(yaml.safe_load(text)), text
