@@ -20,8 +20,10 @@ class Conversation:
             raise Refusal(
                 f"{saved.reference} has no chat template. Leave out --chat, or fine-tune it on chats."
             )
-        self._encoder, self._sampling = ChatEncoder(with_template(tokenizer, "own")), sampling
-        self._model, self._context_length = saved.load(device), saved.context_length
+        self._encoder = ChatEncoder(with_template(tokenizer, "own"))
+        self._sampling = sampling
+        self._model = saved.load(device)
+        self._context_length = saved.context_length
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
     def answer(self, text: str) -> Iterator[str]:
@@ -32,9 +34,11 @@ class Conversation:
             log.warning(
                 f"The conversation is past the model's {self._context_length:,} tokens, so it gets worse."
             )
-        sampling, answer = replace(self._sampling, seed=self._sampling.seed + len(self.messages)), ""
+        sampling = replace(self._sampling, seed=self._sampling.seed + len(self.messages))
+        answer = ""
         for piece in continuation(self._model, self._encoder.tokenizer, prompt, sampling):
-            piece = piece if answer else piece.lstrip(" ")  # "Assistant:" leaves its space to the model
+            if not answer:
+                piece = piece.lstrip(" ")  # "Assistant:" leaves its space to the model
             answer += piece
             yield piece
         self.messages.append({"role": "assistant", "content": answer})

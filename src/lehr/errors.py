@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-REFUSED, FAILED, STOPPED = 2, 1, 75  # exit statuses
+# Exit statuses.
+REFUSED = 2
+FAILED = 1
+STOPPED = 75
 
 
 class Refusal(Exception):

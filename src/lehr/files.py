@@ -104,7 +104,10 @@ def writing_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for entry in partial.rglob("*"):
-            (sync_folder if entry.is_dir() else sync_file)(entry)
+            if entry.is_dir():
+                sync_folder(entry)
+            else:
+                sync_file(entry)
         sync_folder(partial)
         if path.exists():
             for file in sorted(partial.iterdir()):

@@ -9,27 +9,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from lehr.errors import Failure, Refusal, suggest
 
-# From the makers' data sheets: dense bf16 TFLOP/s, GiB, and GB/s to a neighbour. The first match counts.
+
+class DataSheet(NamedTuple):
+    teraflops: int  # dense, in bf16
+    memory_gib: int
+    link_gb_per_second: int  # to a neighbour
+
+
+# As the makers give them. The first match counts.
 GPUS = {
-    "B200": (2250, 179, 900),
-    "H100 PCIe": (756, 79, 64),
-    "H100": (989, 79, 450),
-    "H200": (989, 140, 450),
-    "A100": (312, 79, 300),
-    "L40S": (362, 45, 32),
-    "MI300X": (1307, 191, 448),
-    "RTX 5090": (209, 31, 64),
-    "RTX 4090": (165, 23, 32),
-    "RTX 3090": (71, 23, 32),
+    "B200": DataSheet(2250, 179, 900),
+    "H100 PCIe": DataSheet(756, 79, 64),
+    "H100": DataSheet(989, 79, 450),
+    "H200": DataSheet(989, 140, 450),
+    "A100": DataSheet(312, 79, 300),
+    "L40S": DataSheet(362, 45, 32),
+    "MI300X": DataSheet(1307, 191, 448),
+    "RTX 5090": DataSheet(209, 31, 64),
+    "RTX 4090": DataSheet(165, 23, 32),
+    "RTX 3090": DataSheet(71, 23, 32),
 }
 GPUS_PER_NODE = 8
-_USUAL_LINK, _CPU_LINK = 16e9, 1.5e9
+_USUAL_LINK = 16e9
+_CPU_LINK = 1.5e9
 _USUAL_GPU_PEAK = 60
 _GPU_UTILISATION = 0.3
 _GFLOPS_PER_CORE = 45  # in a whole fp32 training step with AVX2
@@ -63,8 +72,12 @@ class Hardware:
 
 def detect(device: str | None = None) -> Hardware:
     """The named device, or else the fastest one."""
-    gpus, has_mps = gpu_count(), torch.backends.mps.is_available()
-    device = device or ("cuda" if gpus else "mps" if has_mps else "cpu")
+    gpus = gpu_count()
+    has_mps = torch.backends.mps.is_available()
+    if not device and gpus:
+        device = "cuda"
+    elif not device:
+        device = "mps" if has_mps else "cpu"
     kind, _, index = device.partition(":")
     if (kind == "cuda" and int(index or 0) >= gpus) or (kind == "mps" and not has_mps):
         raise Refusal(
@@ -75,11 +88,14 @@ def detect(device: str | None = None) -> Hardware:
     if kind == "cuda":
         return _gpu(device)
     if kind == "mps":
-        memory, has_bf16 = torch.mps.recommended_max_memory(), torch.backends.mps.is_macos_or_newer(14, 0)
+        memory = torch.mps.recommended_max_memory()
+        has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
         return Hardware(device, "Apple GPU", memory, has_bf16, False, _MPS_FLOPS, _MPS_FLOPS)
-    threads, bf16 = torch.get_num_threads(), cpu_has_bf16()
+    threads = torch.get_num_threads()
+    bf16 = cpu_has_bf16()
     flops = _GFLOPS_PER_CORE * 1e9 * threads**_CORE_SCALING
-    name = f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
+    noun = "threads" if threads > 1 else "thread"
+    name = f"CPU ({platform.machine()}, {threads} {noun})"
     return Hardware(device, name, psutil.virtual_memory().total, bf16, bf16, flops, 2 * flops, link=_CPU_LINK)
 
 
@@ -113,9 +129,10 @@ def detect_several(device: str | None, count: int, per_node: int) -> Hardware:
 def named_gpus(name: str, count: int) -> Hardware:
     """For a plan. They need not be here."""
     known = {re.sub(r"\W", "", key).lower(): key for key in GPUS}
-    if not (found := known.get(re.sub(r"[\W_]|nvidia|amd", "", name.lower()))):
+    found = known.get(re.sub(r"[\W_]|nvidia|amd", "", name.lower()))
+    if not found:
         raise Refusal(f"lehr has no figures for a device `{name}`. {suggest(name, known)}")
-    gpu = _described("cuda", found, GPUS[found][1] << 30, bf16=True)
+    gpu = _described("cuda", found, GPUS[found].memory_gib << 30, bf16=True)
     return replace(gpu, count=count, per_node=min(count, GPUS_PER_NODE))
 
 
@@ -134,7 +151,8 @@ def _gpu(device: str) -> Hardware:
 
 def _described(device: str, name: str, memory: int, bf16: bool) -> Hardware:
     sheet = next((sheet for key, sheet in GPUS.items() if re.search(rf"{key}\b", name)), None)
-    peak, link = (sheet[0] * 1e12, sheet[2] * 1e9) if sheet else (None, _USUAL_LINK)
+    peak = sheet.teraflops * 1e12 if sheet else None
+    link = sheet.link_gb_per_second * 1e9 if sheet else _USUAL_LINK
     flops = _GPU_UTILISATION * (peak or _USUAL_GPU_PEAK * 1e12)
     return Hardware(device, name, memory, bf16, bf16, flops / 5, flops, peak, link=link)
 
@@ -142,7 +160,9 @@ def _described(device: str, name: str, memory: int, bf16: bool) -> Hardware:
 def keep_freed_memory(largest_block: int = 2**25) -> None:
     """glibc hands large blocks back to the kernel, and every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, most_arenas = -1, -3, -8
+        trim_threshold = -1
+        mmap_threshold = -3
+        most_arenas = -8
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, largest_block)
         mallopt(trim_threshold, 2**30)

@@ -30,8 +30,11 @@ class Quiz:
     """Questions under a tokenizer."""
 
     def __init__(self, questions: Sequence[Question], tokenizer: Tokenizer, context_length: int) -> None:
-        self._questions, self._options, shortened = questions, [], 0
-        leading, first = tokenizer.leading_ids, tokenizer.id_of("bos")
+        self._questions = questions
+        self._options = []
+        shortened = 0
+        leading = tokenizer.leading_ids
+        first = tokenizer.id_of("bos")
         for question in questions:
             texts = [
                 question.context.rstrip(),
@@ -39,26 +42,29 @@ class Quiz:
             ]
             context, *wholes = (leading + encoding.ids for encoding in tokenizer.encode_all(texts))
             start = context or [tokenizer.eos_id if first is None else first]
-            for choice in (whole[len(context) :] for whole in wholes):
+            for whole in wholes:
+                choice = whole[len(context) :]
                 if not 0 < len(choice) <= context_length:
                     problem = (
                         f"a choice of {len(choice):,} tokens, and the model takes 1 to {context_length:,}"
                     )
                     raise Refusal(f"the question of line {question.line} has {problem}. Remove it.")
                 self._options.append(_Option((start + choice)[-context_length - 1 :], len(choice)))
-            shortened += max(map(len, wholes)) > context_length + 1
+            if max(map(len, wholes)) > context_length + 1:
+                shortened += 1
         if shortened:
             log.warning(
                 f"{shortened:,} questions are longer than {context_length:,} tokens, and lose their start."
             )
 
-    def score(self, scorer: Scorer, between_passes: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    def score(self, scorer: Scorer, before_micro_batch: Callable[[], None] = lambda: None) -> dict[str, Any]:
         likelihoods = np.zeros(len(self._options))
         for members, batch in self._batches(scorer):
-            between_passes()
+            before_micro_batch()
             likelihoods[members] = -scorer.row_losses(batch).to("cpu", torch.float64).numpy()
         ends = np.cumsum([len(question.choices) for question in self._questions])
-        plain, normalised = [], []
+        plain = []
+        normalised = []
         for question, own in zip(self._questions, np.split(likelihoods, ends[:-1]), strict=True):
             plain.append(float(own.argmax() == question.answer))
             normalised.append(float((own / list(map(len, question.choices))).argmax() == question.answer))
@@ -74,16 +80,13 @@ class Quiz:
         while waiting:
             length = len(self._options[waiting[-1]].ids) - 1
             members = [waiting.pop() for _ in range(min(len(waiting), scorer.micro_batch_rows(length)))]
-            inputs, labels = (
-                np.zeros((len(members), length), np.int64),
-                np.full((len(members), length), IGNORED),
-            )
-            for row, option in enumerate(self._options[index] for index in members):
+            inputs = np.zeros((len(members), length), np.int64)
+            labels = np.full((len(members), length), IGNORED)
+            for row, index in enumerate(members):
+                option = self._options[index]
                 end = len(option.ids) - 1
-                inputs[row, :end], labels[row, end - option.scored : end] = (
-                    option.ids[:-1],
-                    option.ids[-option.scored :],
-                )
+                inputs[row, :end] = option.ids[:-1]
+                labels[row, end - option.scored : end] = option.ids[-option.scored :]
             yield members, Batch(inputs, labels, None)
 
 

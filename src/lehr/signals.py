@@ -23,9 +23,9 @@ def stop_signals() -> list[int]:
 def handling_signals(
     handler: Callable[[int, FrameType | None], None], numbers: list[int] | None = None
 ) -> Iterator[None]:
-    earlier = {
-        number: signal.signal(number, handler) for number in (stop_signals() if numbers is None else numbers)
-    }
+    if numbers is None:
+        numbers = stop_signals()
+    earlier = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:

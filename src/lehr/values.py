@@ -135,7 +135,8 @@ class Duration:
     @classmethod
     def parse(cls, text: str) -> "Duration":
         expected = "a time with its unit (90s, 30min, 12h or 2d)"
-        if (seconds := _quantity(text, _SECONDS, expected)) <= 0:
+        seconds = _quantity(text, _SECONDS, expected)
+        if seconds <= 0:
             raise ValueError(expected)
         return cls(float(seconds))
 

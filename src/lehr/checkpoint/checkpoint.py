@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lehr.checkpoint.record import Record
 from lehr.checkpoint.shards import StoredTensors, origins
@@ -27,13 +27,13 @@ from lehr.files import aside, check_format, read_json, sync_file, writing_folder
 if TYPE_CHECKING:
     from torch import Tensor
 
-WHOLE_FORMAT, PARTS_FORMAT, FORMAT = 1, 2, 3
-WEIGHTS, OPTIMIZER, DESCRIPTION, CHECKSUMS = (
-    "model.safetensors",
-    "optimizer.safetensors",
-    "checkpoint.json",
-    "checksums.json",
-)
+WHOLE_FORMAT = 1
+PARTS_FORMAT = 2
+FORMAT = 3
+WEIGHTS = "model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+DESCRIPTION = "checkpoint.json"
+CHECKSUMS = "checksums.json"
 FILES = {WEIGHTS, OPTIMIZER, DESCRIPTION, CHECKSUMS, *Tokenizer.FILES}
 
 
@@ -115,30 +115,41 @@ class Checkpoint:
         shards: Mapping[str, Shard] | None = None,
     ) -> None:
         """With `shards`, every process writes a part. The first alone makes the folder, and commits it."""
-        team, folder, checksums = team or Team(), aside(self.path), {}
+        team = team or Team()
+        folder = aside(self.path)
+        checksums = {}
         with writing_folder(self.path) if team.is_first else nullcontext():
             team.all_gather("the folder is there")
             for name, tensors in {WEIGHTS: weights, OPTIMIZER: optimizer}.items():
                 if shards or team.is_first:
                     path = folder / (_part(name, team.rank) if shards else name)
-                    metadata = [{"format": "pt"} | origins(tensors, shards)] if shards else []
-                    save_tensors(tensors, path, *metadata)
+                    metadata = ({"format": "pt"} | origins(tensors, shards)) if shards else None
+                    save_tensors(tensors, path, metadata)
                     sync_file(path)
                     checksums[path.name] = _checksum(path)
             checksums = dict(ChainMap(*team.all_gather(checksums)))
             if team.is_first:
-                layout = {"format": PARTS_FORMAT, "parts": team.size} if shards else {"format": WHOLE_FORMAT}
-                layout |= {} if tokenizer else {"format": FORMAT, "tokenizer": False}
-                if tokenizer:
-                    tokenizer.save(folder)
-                description = layout | {"step": step, "record": record.to_json()}
-                (folder / DESCRIPTION).write_text(json.dumps(description, indent=2), encoding="utf-8")
-                small = [DESCRIPTION, *(Tokenizer.FILES if tokenizer else ())]
-                checksums |= {name: _checksum(folder / name) for name in small}
-                (folder / CHECKSUMS).write_text(
-                    json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8"
-                )
+                description: dict[str, Any] = {"format": WHOLE_FORMAT}
+                if shards:
+                    description |= {"format": PARTS_FORMAT, "parts": team.size}
+                if not tokenizer:
+                    description |= {"format": FORMAT, "tokenizer": False}
+                description |= {"step": step, "record": record.to_json()}
+                _write_small_files(folder, description, tokenizer, checksums)
         team.all_gather("it is whole")
+
+
+def _write_small_files(
+    folder: Path, description: dict[str, Any], tokenizer: Tokenizer | None, of_tensors: dict[str, str]
+) -> None:
+    """The last of them has the checksums: their own, and those `of_tensors`."""
+    names = [DESCRIPTION]
+    if tokenizer:
+        tokenizer.save(folder)
+        names.extend(Tokenizer.FILES)
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2), encoding="utf-8")
+    checksums = of_tensors | {name: _checksum(folder / name) for name in names}
+    (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8")
 
 
 def _part(name: str, number: int) -> str:

@@ -123,7 +123,8 @@ class RunFolder:
         """0 if there is none."""
         for step in self.checkpoint_steps():
             checkpoint = self.checkpoint(step)
-            if not (damage := checkpoint.damage()):
+            damage = checkpoint.damage()
+            if not damage:
                 return step
             log.warning(f"Passing over the damaged checkpoint {checkpoint.path}: {damage}.")
         return 0
@@ -132,9 +133,13 @@ class RunFolder:
         """Removes what a killed writer left, and moves the damaged checkpoints after `step` aside."""
         for pattern in (f".*{PARTIAL_SUFFIX}", f"*/.*{PARTIAL_SUFFIX}"):
             for partial in list(self.path.glob(pattern)):
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
-        for later in (known for known in self.checkpoint_steps() if known > step):
-            self.set_aside(later)
+                if partial.is_dir():
+                    shutil.rmtree(partial)
+                else:
+                    partial.unlink()
+        for known in self.checkpoint_steps():
+            if known > step:
+                self.set_aside(known)
 
     def set_aside(self, step: int) -> None:
         places = (self.path / "damaged" / f"step-{step}{f'.{n}' if n else ''}" for n in count())
@@ -158,9 +163,9 @@ def _is_edited(run_file: Path, run: Run) -> bool:
     """An earlier lehr wrote the same run with fewer keys. Only a person writes comments."""
     if run_file.read_bytes() == dump_run(run).encode():
         return False
+    if b"#" in run_file.read_bytes():
+        return True
     try:
-        return b"#" in run_file.read_bytes() or load_run(run_file) != replace(
-            run, output=str(run_file.parent)
-        )
+        return load_run(run_file) != replace(run, output=str(run_file.parent))
     except Refusal:
         return True

@@ -24,9 +24,12 @@ class Saver:
         shards: Mapping[str, Shard] | None = None,
     ) -> None:
         """With `shards`, each process of the team saves a part."""
-        self._callers, self._shards = team or Team(), shards
+        self._callers = team or Team()
+        self._shards = shards
         self._team = self._callers.for_thread()
-        self._folder, self._tokenizer, self._keep = folder, tokenizer, keep
+        self._folder = folder
+        self._tokenizer = tokenizer
+        self._keep = keep
         self._pool = ThreadPoolExecutor(1, "lehr-saver")
         self._writing: Future[Checkpoint] | None = None
 
@@ -40,16 +43,18 @@ class Saver:
     ) -> None:
         """Without `copy`, the caller waits for `finished` before it changes a tensor."""
         assert self._writing is None, "one save at a time"
-        state = [
-            {k: v.detach().to("cpu", copy=copy) for k, v in part.items()} for part in (weights, optimizer)
-        ]
-        self._writing = self._pool.submit(self._write, step, record, *state)
+
+        def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in tensors.items()}
+
+        self._writing = self._pool.submit(self._write, step, record, on_cpu(weights), on_cpu(optimizer))
 
     def finished(self, wait: bool) -> Checkpoint | None:
         """The checkpoint that has become whole since the last call, if any. Raises what its save raised."""
         if self._writing is None or (not wait and self._callers.all_reduce_max(not self._writing.done())):
             return None
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         return writing.result()
 
     def _write(

@@ -43,18 +43,19 @@ def markdown() -> str:
     parts = [_HEADING]
     for section, places in _sections().items():
         title = ", ".join(f"`{place}`" for place in places if place) or "Top level"
-        short = f"A bare value stands for `{section.shorthand}`.\n\n" if hasattr(section, "shorthand") else ""
-        short += "It also takes the keys of a block, for every layer.\n\n" * (section is Model)
-        parts.append(f"## {title}\n\n{short}| Key | Takes | Default | Meaning |\n|---|---|---|---|")
+        parts.append(f"## {title}\n")
+        if hasattr(section, "shorthand"):
+            parts.append(f"A bare value stands for `{section.shorthand}`.\n")
+        if section is Model:
+            parts.append("It also takes the keys of a block, for every layer.\n")
+        parts.append("| Key | Takes | Default | Meaning |\n|---|---|---|---|")
         for name, hint in hints_of(section).items():
             if any(name in hints_of(other) for other in _sections() if other in section.__bases__):
                 continue  # its own table has it
             default = _default(section, name)
-            shown = (
-                ""
-                if default is None
-                else f"`{str(default).lower() if isinstance(default, bool) else default}`"
-            )
+            if isinstance(default, bool):
+                default = str(default).lower()
+            shown = "" if default is None else f"`{default}`"
             cells = f"`{name}`", _takes(hint), shown, _comments(section).get(name, "")
             parts.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
         parts.append("")
@@ -76,14 +77,17 @@ def _section_schema(section: Any) -> dict[str, Any]:
         properties[name] = _schema(hint) | {
             "description": f"{_comments(section).get(name, '')} Takes {_takes(hint)}."
         }
-        properties[name] |= {} if (default := _default(section, name)) is None else {"default": default}
+        default = _default(section, name)
+        if default is not None:
+            properties[name]["default"] = default
     # `sources` may come from --data.
     needed = [f.name for f in fields(section) if default_of(f) is MISSING and section is not Run]
     return {"type": "object", "properties": properties, "additionalProperties": False, "required": needed}
 
 
 def _schema(hint: Any) -> dict[str, Any]:
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if required(hint) is not hint:
         return {"anyOf": [_schema(required(hint)), _AUTO]}
     if is_section(hint):
@@ -106,15 +110,14 @@ def _schema(hint: Any) -> dict[str, Any]:
 
 def _takes(hint: Any) -> str:
     hint = required(hint)
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if is_section(hint):
         return "a mapping"
-    if origin in (dict, tuple):
-        return (
-            f"names, each with {_takes(arguments[1])}"
-            if origin is dict
-            else f"a list, each {_takes(arguments[0])}"
-        )
+    if origin is dict:
+        return f"names, each with {_takes(arguments[1])}"
+    if origin is tuple:
+        return f"a list, each {_takes(arguments[0])}"
     if origin is Annotated and isinstance(arguments[1], str):
         return f"a {arguments[1]}"
     try:

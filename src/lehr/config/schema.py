@@ -32,7 +32,8 @@ _OTHER_NAMES = {
 
 
 def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if origin in (Union, UnionType):
         left_open = value is None or (isinstance(value, str) and value.lower() == "auto")
         return None if left_open else build(required(hint), value, key, document)
@@ -60,7 +61,8 @@ def build(hint: Any, value: Any, key: Key, document: Document) -> Any:
 
 def to_plain(value: Any, brief: bool = False) -> Any:
     """The inverse of `build`: dicts, lists and scalars. Open keys are left out and, if `brief`, defaults."""
-    if is_section(section := value.__class__):
+    section = value.__class__
+    if is_section(section):
         usual = {field.name: default_of(field) for field in fields(section)} if brief else {}
         given = {name: item for name in hints_of(section) if (item := getattr(value, name)) is not None}
         return {
@@ -104,7 +106,9 @@ def locate(refusal: Refusal, document: Document, parent: Key = ()) -> Refusal:
 
 def _build_section(section: Any, value: Any, key: Key, document: Document) -> Any:
     hints = hints_of(section)
-    given = dict(value) if isinstance(value, dict) else {} if value is None else {SHORTHAND: value}
+    if value is None:
+        value = {}
+    given = value if isinstance(value, dict) else {SHORTHAND: value}
     if SHORTHAND in given and not hasattr(section, "shorthand"):
         raise _wrong(f"a mapping with keys such as `{next(iter(hints))}`", given[SHORTHAND], key, document)
     values = {}
@@ -158,7 +162,9 @@ def parser_of(hint: Any, folder: Path) -> Callable[[str], Any]:
     if get_origin(hint) is Annotated:
         kind = get_args(hint)[1]
         return (lambda text: _place(_text(text), kind, folder)) if kind in (PATH, PATH_OR_NAME) else kind
-    return boolean if hint is bool else _text if hint is str else hint.parse
+    if hint is bool:
+        return boolean
+    return _text if hint is str else hint.parse
 
 
 def _choice(text: str, choices: tuple[str, ...]) -> str:

@@ -49,7 +49,8 @@ class Axis:
         """Deals out the dimension `split`, and gets all of the dimension `join` for it."""
         if self.size == 1:
             return x
-        parts, one_each = x.unflatten(split, (self.size, -1)).movedim(split, 0).contiguous(), [1] * self.size
+        parts = x.unflatten(split, (self.size, -1)).movedim(split, 0).contiguous()
+        one_each = [1] * self.size
         received = collectives.all_to_all_single(parts, one_each, one_each, self.group)
         return collectives.wait_tensor(received).movedim(0, join).flatten(join, join + 1)
 
@@ -58,7 +59,10 @@ class Groups:
     """Every process must ask for the same groups in the same order, the first time."""
 
     def __init__(self, mesh: Mesh, device: torch.device, timeout: timedelta) -> None:
-        self.mesh, self.rank, self._device, self._timeout = mesh, dist.get_rank(), device, timeout
+        self.mesh = mesh
+        self.rank = dist.get_rank()
+        self._device = device
+        self._timeout = timeout
         self._made: dict[tuple[str, ...], dist.ProcessGroup] = {}
 
     def __call__(self, *axes: str) -> dist.ProcessGroup:
@@ -78,7 +82,8 @@ class Groups:
         if self.mesh.replicate == 1:
             return DeviceMesh.from_group(self(*SHARDING), self._device.type, mesh_dim_names=("shard",))
         ranks = next(group for group in self.mesh.groups("replicate", *SHARDING) if self.rank in group)
-        grid, groups = torch.tensor(ranks).view(self.mesh.replicate, -1), [self("replicate"), self(*SHARDING)]
+        grid = torch.tensor(ranks).view(self.mesh.replicate, -1)
+        groups = [self("replicate"), self(*SHARDING)]
         return DeviceMesh.from_group(groups, self._device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 

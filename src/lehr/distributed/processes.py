@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 import torch
@@ -34,7 +34,8 @@ VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 @cache
 def joined() -> "ProcessTeam":
     """In the process group that the caller's program has made, or else in a new one."""
-    if missing := [name for name in VARIABLES if name not in os.environ and not dist.is_initialized()]:
+    missing = [name for name in VARIABLES if name not in os.environ]
+    if missing and not dist.is_initialized():
         raise Refusal(f"WORLD_SIZE is set, but {missing[0]} is not. Start lehr with torchrun or `--nproc`.")
     if sys.platform == "linux" and not gpu_count() and os.sched_getscheduler(0) == os.SCHED_OTHER:
         # Else gloo's threads, on waking, push the one aside whose lock they then spin on: 2 ms a message.
@@ -46,7 +47,7 @@ def joined() -> "ProcessTeam":
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             store = _of_this_launch(store, rank, size)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(_leave_group)
         return ProcessTeam(dist.distributed_c10d._get_default_store())
     except (RuntimeError, ValueError) as error:
         raise Failure(
@@ -55,17 +56,26 @@ def joined() -> "ProcessTeam":
         ) from None
 
 
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def _of_this_launch(store: dist.Store, rank: int, size: int) -> dist.Store:
     """torchrun keeps its store over restarts, with the dead processes' addresses and their error in it."""
     if rank:
         launch = store.get(f"lehr/answer/{store.add('lehr/question', 1)}").decode()
         store.add(f"{launch}/arrived", 1)
         return dist.PrefixStore(launch, store)
-    launch, answered, deadline = f"lehr/{uuid.uuid4().hex}", 0, time.monotonic() + TIMEOUT.seconds
+    launch = f"lehr/{uuid.uuid4().hex}"
+    answered = 0
+    deadline = time.monotonic() + TIMEOUT.seconds
     while (arrived := store.add(f"{launch}/arrived", 0)) < size - 1:
         if time.monotonic() > deadline:
             raise RuntimeError(f"only {arrived + 1} of {size} came within {TIMEOUT}")
-        for answered in range(answered + 1, store.add("lehr/question", 0) + 1):  # noqa: B020
+        asked = store.add("lehr/question", 0)
+        while answered < asked:
+            answered += 1
             store.set(f"lehr/answer/{answered}", launch)
         time.sleep(0.01)
     return dist.PrefixStore(launch, store)
@@ -73,7 +83,8 @@ def _of_this_launch(store: dist.Store, rank: int, size: int) -> dist.Store:
 
 class ProcessTeam(Team):
     def __init__(self, store: dist.Store) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self._patient = self._prompt = dist.new_group(backend="gloo", timeout=ENDLESS)
         self._timeout: float | None = None
         hosts = self.all_gather(socket.gethostname())
@@ -128,13 +139,15 @@ class ProcessTeam(Team):
         return other
 
     def watch(self, limits: Parallel | None = None, on_abort: Callable[[bool], None] | None = None) -> None:
-        self._watchdog.watch(((limits and limits.heartbeat) or HEARTBEAT).seconds, on_abort)
-        if limits and self._timeout != (seconds := (limits.timeout or TIMEOUT).seconds):
+        heartbeat = limits.heartbeat if limits else None
+        self._watchdog.watch((heartbeat or HEARTBEAT).seconds, on_abort)
+        if limits is None:
+            return
+        seconds = (limits.timeout or TIMEOUT).seconds
+        if seconds != self._timeout:
             self._meet()
-            self._prompt, self._timeout = (
-                dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds)),
-                seconds,
-            )
+            self._prompt = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+            self._timeout = seconds
 
     def stop_watching(self) -> None:
         self._meet()
@@ -154,10 +167,11 @@ class ProcessTeam(Team):
 
     def _meet(self) -> None:
         """Waits in Python, where a signal is heard."""
-        meeting, pause = dist.barrier(self._patient, async_op=True), 1e-4
-        assert meeting
+        meeting = cast(dist.Work, dist.barrier(self._patient, async_op=True))
+        pause = 1e-4
         while not meeting.is_completed():
-            time.sleep(pause := min(0.02, 1.3 * pause))
+            pause = min(0.02, 1.3 * pause)
+            time.sleep(pause)
         meeting.wait()
 
     def _reduced(self, count: int, operation: Any) -> int:

@@ -73,7 +73,8 @@ class Team:
 
 def launched_processes() -> int:
     """As torchrun or another launcher tells it."""
-    if not (size := os.environ.get("WORLD_SIZE", "1")).isdecimal():
+    size = os.environ.get("WORLD_SIZE", "1")
+    if not size.isdecimal():
         raise Refusal(f"WORLD_SIZE is `{size}`, which is no number of processes. Unset it.")
     return int(size)
 

@@ -57,7 +57,10 @@ def lost_contact(cause: BaseException | str) -> LostContact:
 
 class Watchdog:
     def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int) -> None:
-        self._store, self._rank, self._next, self._node = store, rank, (rank + 1) % size, rank - local_rank
+        self._store = store
+        self._rank = rank
+        self._next = (rank + 1) % size
+        self._node = rank - local_rank
         self._size = size
         self._store_is_the_firsts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._first: dict[str, Any] | None = None  # the launch's first error, once it has been read
@@ -73,7 +76,9 @@ class Watchdog:
         atexit.register(self._close)
 
     def watch(self, limit: float, on_abort: Callable[[bool], None] | None) -> None:
-        self._silence, self._limit, self._on_abort = 0.0, limit, on_abort
+        self._silence = 0.0
+        self._limit = limit
+        self._on_abort = on_abort
 
     def rest(self) -> None:
         self._limit = None
@@ -91,7 +96,8 @@ class Watchdog:
                     self._end(verdict, is_own)
                 self._linger()
                 with self._ending:
-                    self._silence, self._own = 0.0, verdict
+                    self._silence = 0.0
+                    self._own = verdict
 
     def _close(self) -> None:
         """A thread that is inside torch when Python shuts down would abort the process."""
@@ -99,7 +105,8 @@ class Watchdog:
         self._listener.join(GRACE_SECONDS)
 
     def _take_note(self, posted: bytes) -> dict[str, Any]:
-        self._first = first = json.loads(posted)
+        first = json.loads(posted)
+        self._first = first
         self._store.set(f"lehr/told/{self._rank}", "")
         return first
 
@@ -119,7 +126,10 @@ class Watchdog:
     def _verdict_without_store(self, error: BaseException) -> dict[str, Any]:
         """Lost contact is for the node's first process to tell, unless that one went with the store."""
         speaker = 1 if self._node == 0 and self._store_is_the_firsts else self._node
-        return self._verdict(error) | ({"rank": speaker} if isinstance(error, LostContact) else {})
+        verdict = self._verdict(error)
+        if isinstance(error, LostContact):
+            verdict["rank"] = speaker
+        return verdict
 
     def _post(self, error: BaseException) -> dict[str, Any]:
         """Returns the first that was posted."""
@@ -133,7 +143,9 @@ class Watchdog:
         while self._own is None and not self._closed.is_set():
             try:
                 self._store.add(f"lehr/beat/{self._rank}", 1)
-                if heard != (heard := self._store.add(f"lehr/beat/{self._next}", 0)):
+                beats = self._store.add(f"lehr/beat/{self._next}", 0)
+                if beats != heard:
+                    heard = beats
                     self._silence = 0.0
                 if self._limit and self._store.check(["lehr/failure"]):
                     self._take_note(self._store.get("lehr/failure"))
@@ -155,13 +167,15 @@ class Watchdog:
                     self._end(self._own)
             elif self._limit and self._silence > self._limit:
                 error = lost_contact(f"nothing was heard of process {self._next} for {self._limit:g} s")
-                posted: list[dict[str, Any]] = []
-                posting = threading.Thread(
-                    target=lambda e=error, p=posted: p.append(self._post(e)), daemon=True
-                )
-                posting.start()
-                posting.join(2)
-                self._end_unless_showing(posted[0] if posted else self._verdict_without_store(error))
+                self._end_unless_showing(self._post_without_waiting(error))
+
+    def _post_without_waiting(self, error: BaseException) -> dict[str, Any]:
+        """The store may be what has fallen silent."""
+        posted: list[dict[str, Any]] = []
+        posting = threading.Thread(target=lambda: posted.append(self._post(error)), daemon=True)
+        posting.start()
+        posting.join(2)
+        return posted[0] if posted else self._verdict_without_store(error)
 
     def _end_unless_showing(self, verdict: dict[str, Any]) -> None:
         """The main thread may have met the same trouble a moment before."""

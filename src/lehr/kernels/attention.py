@@ -39,7 +39,8 @@ def attention(
 ) -> Tensor:
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
-    queries, keys = q.shape[2], k.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
     on_cpu = q.device.type == "cpu"
     if mask is None and queries == keys and takes(q, k, v) and q.shape[3] % native.HEAD_MULTIPLE == 0:
         return native.Attention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)

@@ -58,22 +58,31 @@ def _by_position(x: Tensor) -> Tensor:
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
     """The result, and any weights that are kept."""
-    mixed, kept, k, v = _by_position(q), [], k.contiguous() * q.shape[-1] ** -0.5, v.contiguous()
+    mixed = _by_position(q)
+    kept = []
+    k = k.contiguous() * q.shape[-1] ** -0.5
+    v = v.contiguous()
     for own, seen in _blocks(q.shape[2], k.shape[2], mask):
         weights = _weights(_grouped(q[:, :, own], k.shape[1]), k, mask, own, seen)
         mixed[:, :, own] = (weights @ v[:, :, seen]).view_as(q[:, :, own])
-        kept += [weights] * _keeps_weights(k, mask)
+        if _keeps_weights(k, mask):
+            kept.append(weights)
     return [mixed, *kept]
 
 
 def _backward(
     gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kept: list[Tensor]
 ) -> list[Tensor]:
-    scale, dq, dk, dv = q.shape[-1] ** -0.5, _by_position(q), _by_position(k), _by_position(v)
-    k, v = k.contiguous() * scale, v.contiguous()
+    scale = q.shape[-1] ** -0.5
+    dq = _by_position(q)
+    dk = _by_position(k)
+    dv = _by_position(v)
+    k = k.contiguous() * scale
+    v = v.contiguous()
     sums = k.new_zeros(2, *k.shape, dtype=k.dtype if kept else torch.float32)  # bf16 will do for a few terms
     for index, (own, seen) in enumerate(_blocks(q.shape[2], k.shape[2], mask)):
-        queries, outer = _grouped(q[:, :, own], k.shape[1]), _grouped(gradient[:, :, own], k.shape[1])
+        queries = _grouped(q[:, :, own], k.shape[1])
+        outer = _grouped(gradient[:, :, own], k.shape[1])
         weights = kept[index] if kept else _weights(queries, k, mask, own, seen)
         by_score = torch._softmax_backward_data(outer @ v[:, :, seen].mT, weights, -1, weights.dtype)
         dq[:, :, own] = (by_score @ k[:, :, seen]).view_as(q[:, :, own])
@@ -84,7 +93,8 @@ def _backward(
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
     blocks = _blocks(q.shape[2], k.shape[2], None) if _keeps_weights(k, mask) else ()
-    rows, kv_heads, group = *k.shape[:2], q.shape[1] // k.shape[1]
+    rows, kv_heads = k.shape[:2]
+    group = q.shape[1] // kv_heads
     kept = [q.new_empty(rows, kv_heads, group * (own.stop - own.start), seen.stop) for own, seen in blocks]
     return [_by_position(q), *kept]
 

@@ -28,7 +28,8 @@ def plain_delta_rule(
     state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q, k))
-    S, ys = v.new_zeros(len(v), *k.shape[2:4], v.shape[3]) if state is None else state, []
+    S = v.new_zeros(len(v), *k.shape[2:4], v.shape[3]) if state is None else state
+    ys = []
     for t in range(v.shape[1]):
         S = S * g[:, t, :, None, None].exp()
         if starts is not None:
@@ -49,30 +50,36 @@ def delta_rule(
     state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """A chunk's corrections solve one triangular system, so only S goes from chunk to chunk in turn."""
-    (rows, length, heads, _), key_heads, key_size = v.shape, *k.shape[2:]
+    rows, length, heads, _ = v.shape
+    key_heads, key_size = k.shape[2:]
     size = min(CHUNK, length)
 
     def chunked(x: Tensor) -> Tensor:
         """[chunks, rows, key heads, heads of each or 1, size, width]. Padding changes no state."""
-        x = F.pad(x, (0, 0, 0, 0, 0, -length % size)) if length % size else x
+        if length % size:
+            x = F.pad(x, (0, 0, 0, 0, 0, -length % size))
         x = x.unflatten(2, (key_heads, -1)).unflatten(1, (-1, size)).permute(1, 0, 3, 4, 2, 5)
         return x.float().contiguous()
 
     with torch.autocast(v.device.type, enabled=False):
-        dtype, (q, k, v, g, beta) = v.dtype, map(chunked, (q, k, v, g[..., None], beta[..., None]))
+        dtype = v.dtype
+        q, k, v, g, beta = map(chunked, (q, k, v, g[..., None], beta[..., None]))
         between, since_state = _decays(g, starts)
         identity = torch.eye(size, device=v.device)
         system = (k @ k.mT) * between * beta
         solution = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
-        own, read = (solution * beta.mT) @ v, (solution * (beta * since_state).mT) @ k
-        written, kept = k * between[..., -1, :, None], since_state[..., -1:, :]
+        own = (solution * beta.mT) @ v
+        read = (solution * (beta * since_state).mT) @ k
+        written = k * between[..., -1, :, None]
+        kept = since_state[..., -1:, :]
 
         first = v.new_zeros(rows, heads, key_size, v.shape[-1]) if state is None else state
         inputs = (x.flatten(1, 3) for x in (own, read, written, kept))
         corrections, states, last = torch.ops.lehr.delta_carry(*inputs, first.flatten(0, 1))
         y = ((q @ k.mT) * between) @ corrections.view(v.shape)
         y = torch.addcmul(y, q @ states.view(*v.shape[:4], key_size, -1), since_state)
-    return y.permute(1, 0, 4, 2, 3, 5).flatten(3, 4).flatten(1, 2)[:, :length].to(dtype), last.view_as(first)
+    y = y.permute(1, 0, 4, 2, 3, 5).flatten(3, 4).flatten(1, 2)
+    return y[:, :length].to(dtype), last.view_as(first)
 
 
 def _decays(g: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -80,12 +87,15 @@ def _decays(g: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
     size = g.shape[-2]
     sees = torch.ones(size, size, dtype=torch.bool, device=g.device).tril()
     # Each stretch is summed by itself: a difference of running sums would round by what came before it.
-    between, total = (g * sees.tril(-1)).cumsum(-2), g.cumsum(-2)
-    sees, sees_state = sees & (between > FORGOTTEN), total > FORGOTTEN
+    between = (g * sees.tril(-1)).cumsum(-2)
+    total = g.cumsum(-2)
+    sees = sees & (between > FORGOTTEN)
+    sees_state = total > FORGOTTEN
     if starts is not None:
         padded = F.pad(starts, (0, -starts.shape[1] % size)).unflatten(1, (-1, size))
         documents = padded.cumsum(2).transpose(0, 1)[:, :, None, None, :, None]
-        sees, sees_state = sees & (documents == documents.mT), sees_state & (documents == 0)
+        sees = sees & (documents == documents.mT)
+        sees_state = sees_state & (documents == 0)
     return between.clamp(min=FORGOTTEN).exp() * sees, total.clamp(min=FORGOTTEN).exp() * sees_state
 
 
@@ -129,7 +139,8 @@ def _gradients(ctx: Any, *by_outputs: Tensor) -> tuple[Tensor, ...]:
 
 
 # As operators, so that a compiler does not unroll their loops.
-_SHARED, _RESULTS = "Tensor read, Tensor written, Tensor kept", "(Tensor, Tensor, Tensor)"
+_SHARED = "Tensor read, Tensor written, Tensor kept"
+_RESULTS = "(Tensor, Tensor, Tensor)"
 torch.library.define("lehr::delta_carry", f"(Tensor own, {_SHARED}, Tensor first) -> {_RESULTS}")
 torch.library.impl("lehr::delta_carry", "default", _carry)
 torch.library.register_fake("lehr::delta_carry", _carry_shapes)

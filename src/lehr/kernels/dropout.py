@@ -1,6 +1,6 @@
 """Dropout whose mask is a hash of each row's key and each element's place.
 
-So the mask is the same on every device, compiled or not, and however rows are split into passes.
+So the mask is the same on every device, compiled or not, and however rows are split into micro-batches.
 """
 
 import torch
@@ -23,7 +23,7 @@ def subkeys(keys: Tensor, place: Tensor | int) -> Tensor:
 def dropout(x: Tensor, rate: float, keys: Tensor | None, origin: tuple[int, ...] = ()) -> Tensor:
     """`keys` has one for each row of x. Without keys, as outside training, nothing is dropped.
 
-    If x is a box of a larger tensor, `origin` is where it starts in each dimension after the rows.
+    If x is a shard of a larger tensor, `origin` is where it starts in each dimension after the rows.
     """
     if keys is None or not rate:
         return x

@@ -31,7 +31,8 @@ def dense_mask(
     causal: bool = True,
 ) -> Tensor:
     """[rows or 1, 1, queries, keys]."""
-    visible, own = torch.ones(queries, keys, dtype=torch.bool, device=device), keys - queries
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    own = keys - queries
     if causal or window:
         visible = visible.tril(own if causal else own + (window or 0) - 1)
     if window:
@@ -43,10 +44,12 @@ def dense_mask(
 
 def block_mask(earliest: Tensor) -> BlockMask:
     """A causal mask from each query's earliest key, [rows, length], which never falls along a row."""
-    length, blocks = earliest.shape[1], -(-earliest.shape[1] // BLOCK)
+    length = earliest.shape[1]
+    blocks = -(-earliest.shape[1] // BLOCK)
     earliest = F.pad(earliest.int(), (0, blocks * BLOCK - length), value=length)
     index = torch.arange(blocks, device=earliest.device)
-    first, last = earliest[:, None, ::BLOCK, None], earliest[:, None, BLOCK - 1 :: BLOCK, None]
+    first = earliest[:, None, ::BLOCK, None]
+    last = earliest[:, None, BLOCK - 1 :: BLOCK, None]
     whole = (index * BLOCK >= last) & (index < index[:, None])
     partly = ((index + 1) * BLOCK > first) & (index <= index[:, None]) & ~whole
 

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from lehr.kernels.products import add_product, product
 
-A, B, C = 3.4445, -4.775, 2.0315
+A = 3.4445
+B = -4.775
+C = 2.0315
 STEPS = 5
 EPS = 1e-7
 
@@ -38,12 +40,16 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _iterate_on_gram(x: Tensor, steps: int) -> Tensor:
     """Each step multiplies x by a polynomial in its Gram matrix, so the small factors are joined first."""
-    gram, joined = product(x, x.mT), None
-    for step in range(steps):
-        factor = add_product(gram, gram, gram, B, C)
-        factor.diagonal(dim1=1, dim2=2).add_(A)
-        joined = factor if joined is None else product(factor, joined)
-        if step < steps - 1:
-            gram = product(product(factor, gram), factor)
-    assert joined is not None
+    gram = product(x, x.mT)
+    factor = joined = _polynomial(gram)
+    for _ in range(steps - 1):
+        gram = product(product(factor, gram), factor)
+        factor = _polynomial(gram)
+        joined = product(factor, joined)
     return product(joined, x)
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    factor = add_product(gram, gram, gram, B, C)
+    factor.diagonal(dim1=1, dim2=2).add_(A)
+    return factor

@@ -1,6 +1,6 @@
 """RMSNorm, SwiGLU and rotary positions with their own backward passes, for CPUs that run uncompiled.
 
-Autograd's version of each makes about twice the passes over memory. A compiler fuses the plain form itself.
+Autograd's version of each makes about twice the trips to memory. A compiler fuses the plain form itself.
 """
 
 from typing import Any
@@ -31,7 +31,8 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype | None = No
     """With a result of type `dtype`."""
     if takes(x) and x.dtype == gain.dtype == torch.float32:
         return native.RMSNorm.apply(x, gain, eps, dtype or x.dtype)
-    return (_RMSNorm.apply if _is_eager_cpu(x) else plain_rms_norm)(x, gain, eps).to(dtype or x.dtype)
+    normed = _RMSNorm.apply(x, gain, eps) if _is_eager_cpu(x) else plain_rms_norm(x, gain, eps)
+    return normed.to(dtype or x.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 CHUNK_ELEMENTS = 2**19
-SHORTEST_CHUNK, LONGEST_CHUNK = 16, 64
+SHORTEST_CHUNK = 16
+LONGEST_CHUNK = 64
 
 
 def chunk_length(rows: int, state_elements: int) -> int:
@@ -27,12 +28,14 @@ class _Chunks:
         rows, self.length, channels = u.shape
         self.size = min(self.length, chunk_length(rows, A.numel()))
         self.u, self.delta, self.B, self.C = (_time_first(x) for x in (u, delta, B, C))
-        self.drive, self.A = self.delta * self.u, A.T.contiguous()
+        self.drive = self.delta * self.u
+        self.A = A.T.contiguous()
         self.log2_A = self.A / math.log(2)  # exp2 takes half the time of exp
         self.keeps = None if starts is None else _time_first(~starts[..., None])
         self.decay = A.new_empty(self.size, rows, A.shape[1], channels)
         self.h = A.new_empty(self.size + 1, rows, A.shape[1], channels)  # from the state before the chunk
-        self.decay_steps, self.h_steps = self.decay.unbind(), self.h.unbind()
+        self.decay_steps = self.decay.unbind()
+        self.h_steps = self.h.unbind()
 
     def __iter__(self) -> Iterator[slice]:
         return (
@@ -72,7 +75,8 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """y, and the state before each chunk. A given `state` is started from, and left at the last step's."""
     chunks = _Chunks(u, delta, A, B, C, starts)
-    parts, y = list(chunks), torch.empty_like(chunks.u)
+    parts = list(chunks)
+    y = torch.empty_like(chunks.u)
     states = A.new_empty(len(u), len(parts), *chunks.A.shape)
     last = torch.zeros_like(chunks.h[0]) if state is None else state
     for index, steps in enumerate(parts):
@@ -95,10 +99,13 @@ def backward(
     C: Tensor,
     starts: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    chunks, dy = _Chunks(u, delta, A, B, C, starts), _time_first(dy)
+    chunks = _Chunks(u, delta, A, B, C, starts)
+    dy = _time_first(dy)
     d_drive, d_delta, dB, dC = (torch.empty_like(x) for x in (dy, dy, chunks.B, chunks.C))
-    buffer, dA = torch.empty_like(chunks.decay), torch.zeros_like(chunks.A)
-    g_steps, carried = buffer.unbind(), torch.zeros_like(buffer[0])
+    buffer = torch.empty_like(chunks.decay)
+    dA = torch.zeros_like(chunks.A)
+    g_steps = buffer.unbind()
+    carried = torch.zeros_like(buffer[0])
     ones = A.new_ones(1, A.shape[1])
     for index, steps in reversed(list(enumerate(chunks))):
         decay, h = chunks.fill(steps, states[:, index])

@@ -19,7 +19,8 @@ from lehr.kernels.native.library import takes
 def plain_scan(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None = None
 ) -> Tensor:
-    h, ys = A.new_zeros(len(u), *A.shape), []
+    h = A.new_zeros(len(u), *A.shape)
+    ys = []
     for t in range(u.shape[1]):
         if starts is not None:
             h = h * ~starts[:, t, None, None]
@@ -44,11 +45,11 @@ def selective_scan(
 
 
 def _path(name: str) -> ModuleType:
-    if name != "triton":
-        return native_scan if name == "native" else portable_scan
-    from lehr.kernels import triton_scan
+    if name == "triton":
+        from lehr.kernels import triton_scan
 
-    return triton_scan
+        return triton_scan
+    return native_scan if name == "native" else portable_scan
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:

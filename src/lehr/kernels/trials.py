@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}  # of each result's largest value
 SCAN_STEPS = 144  # two whole chunks and a short one
-TIMED_TOKENS, TIMED_ROUNDS = 16_384, 5
+TIMED_TOKENS = 16_384
+TIMED_ROUNDS = 5
 
 
 def first_line(error: Exception) -> str:
@@ -39,12 +40,11 @@ def compiler_fault(device: torch.device) -> str | None:
 
 def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: torch.dtype) -> bool:
     """Whether Triton's does, at this mixer's sizes."""
-    random, channels = _Random(device), mixer.expand * width
-    u, B, C = (random(dtype, 2, SCAN_STEPS, size) for size in (channels, *[mixer.state_size] * 2))
-    delta, A = (
-        random(torch.float32, *u.shape).abs() / 8,
-        -4 * random(torch.float32, channels, mixer.state_size).abs(),
-    )
+    random = _Random(device)
+    channels = mixer.expand * width
+    u, B, C = (random(dtype, 2, SCAN_STEPS, size) for size in (channels, mixer.state_size, mixer.state_size))
+    delta = random(torch.float32, *u.shape).abs() / 8
+    A = -4 * random(torch.float32, channels, mixer.state_size).abs()
     starts = random(torch.float32, 2, SCAN_STEPS) > 2 if isolate else None
     fast, portable = (partial(selective_scan, starts=starts, path=path) for path in ("triton", "portable"))
     if fault := _fault(fast, portable, [u, delta, A, B, C], dtype):
@@ -61,18 +61,18 @@ def native_works(dtype: torch.dtype) -> bool:
 
     random = _Random("cpu")
     inputs = [random(dtype, 1, heads, 80, 32) for heads in (2, 1, 1)]
-    if fault := _fault(fast, attention, inputs, dtype) if library.IS_SUPPORTED else "they need Linux":
+    fault = _fault(fast, attention, inputs, dtype) if library.IS_SUPPORTED else "they need Linux"
+    if fault:
         log.warning(f"The native CPU kernels need g++ and do not work here, so training is slower ({fault})")
     return not fault
 
 
 def flex_works(mixer: AttentionSpec, device: str, dtype: torch.dtype) -> bool:
     """Whether it compiles and agrees, with a window, at this mixer's head size."""
-    random, length, window = _Random(device), 2 * BLOCK + 16, BLOCK
-    inputs = [
-        random(dtype, 1, length, n, mixer.head_dim).transpose(1, 2)
-        for n in (mixer.heads, mixer.kv_heads, mixer.kv_heads)
-    ]
+    random = _Random(device)
+    length = 2 * BLOCK + 16
+    window = BLOCK
+    inputs = _attention_inputs(random, mixer, dtype, 1, length)
     earliest = (torch.arange(length, device=device) - window + 1).clamp(min=0)[None]
     compiled = torch.compile(attention, dynamic=False, fullgraph=True)
     portable = partial(attention, mask=dense_mask(length, length, earliest.device, window=window))
@@ -85,18 +85,16 @@ def fastest_attention(
     candidates: Sequence[str], mixers: Sequence[AttentionSpec], seq_len: int, device: str
 ) -> str:
     """Of those that work for every mixer: in bf16, forward and backward."""
-    random, rows, seconds, fault = _Random(device), max(1, TIMED_TOKENS // seq_len), {}, None
-    cases = [
-        [
-            random(torch.bfloat16, rows, seq_len, n, m.head_dim).transpose(1, 2)
-            for n in (m.heads, m.kv_heads, m.kv_heads)
-        ]
-        for m in mixers
-    ]
+    random = _Random(device)
+    rows = max(1, TIMED_TOKENS // seq_len)
+    seconds = {}
+    fault = None
+    cases = [_attention_inputs(random, mixer, torch.bfloat16, rows, seq_len) for mixer in mixers]
     for name in candidates:
         kernel = partial(attention, kernel=name)
         faults = (_fault(kernel, attention, inputs, torch.bfloat16) for inputs in cases)
-        if not (fault := next(filter(None, faults), None)):
+        fault = next(filter(None, faults), None)
+        if not fault:
             seconds[name] = sum(_seconds(kernel, inputs) for inputs in cases)
     if not seconds:
         log.warning(f"{' and '.join(candidates)} attention does not work here ({fault})")
@@ -107,10 +105,19 @@ class _Random:
     """Leaves torch's own generator alone."""
 
     def __init__(self, device: str) -> None:
-        self.device, self.generator = device, torch.Generator().manual_seed(0)
+        self.device = device
+        self.generator = torch.Generator().manual_seed(0)
 
     def __call__(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype)
+
+
+def _attention_inputs(
+    random: _Random, mixer: AttentionSpec, dtype: torch.dtype, rows: int, length: int
+) -> list[Tensor]:
+    """q, k and v, laid out as the projections give them."""
+    head_counts = (mixer.heads, mixer.kv_heads, mixer.kv_heads)
+    return [random(dtype, rows, length, heads, mixer.head_dim).transpose(1, 2) for heads in head_counts]
 
 
 def _results(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The selective scan in Triton. A program holds the state of a few channels in registers, for one chunk.
 
-All chunks run at once, in three kernels: what each chunk adds to the state, a short pass that carries this
+All chunks run at once, in three kernels: what each chunk adds to the state, a short one that carries this
 across the chunks, and the outputs from each chunk's true start. The gradient g by the state is the same
 recurrence backward in time. No sum is atomic, so results repeat exactly.
 
@@ -36,7 +36,8 @@ def _tile(E: tl.constexpr, N: tl.constexpr, TILE_E: tl.constexpr, TILE_N: tl.con
 @triton.jit
 def _chunk(length, CHUNK: tl.constexpr):
     """Its number over all rows, its first step likewise, and how many steps it has."""
-    number, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(length, CHUNK)
+    number = tl.program_id(0).to(tl.int64)
+    chunks = tl.cdiv(length, CHUNK)
     start = tl.program_id(0) % chunks * CHUNK
     return number, number // chunks * length + start, tl.minimum(CHUNK, length - start)
 
@@ -69,11 +70,16 @@ def _summarise(
     e, n, tile, exists = _tile(E, N, TILE_E, TILE_N)
     number, first, steps = _chunk(length, CHUNK)
     log2_A = tl.load(As + tile, exists, 0.0) * LOG2_E
-    h, elapsed, keeps = tl.zeros_like(log2_A), tl.zeros((1, TILE_E), tl.float32), 1.0
+    h = tl.zeros_like(log2_A)
+    elapsed = tl.zeros((1, TILE_E), tl.float32)
+    keeps = 1.0
     for i in range(CHUNK):
         step = CHUNK - 1 - i if BACKWARD else i
-        t, valid = first + step, step < steps
-        delta, x, m = _load(deltas, t, e, E, valid), _load(xs, t, e, E, valid), _load(Ms, t, n, N, valid)
+        t = first + step
+        valid = step < steps
+        delta = _load(deltas, t, e, E, valid)
+        x = _load(xs, t, e, E, valid)
+        m = _load(Ms, t, n, N, valid)
         decay = _decay(delta, log2_A, starts, t, valid)
         h = decay * (h + x * m) if BACKWARD else decay * h + (delta * x) * m
         elapsed += delta
@@ -87,13 +93,17 @@ def _summarise(
 def _carry(sums, decays, chunks, SIZE: tl.constexpr, TILE: tl.constexpr, BACKWARD: tl.constexpr):
     """Replaces what each chunk hands on by what it is handed."""
     index = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    h, done = tl.zeros((TILE,), tl.float32), 0
+    h = tl.zeros((TILE,), tl.float32)
+    done = 0
     while done < chunks:
         number = tl.program_id(0).to(tl.int64) * chunks + (chunks - 1 - done if BACKWARD else done)
-        place, exists = number * SIZE + index, index < SIZE
-        added, decay = tl.load(sums + place, exists, 0.0), tl.load(decays + place, exists, 0.0)
+        place = number * SIZE + index
+        exists = index < SIZE
+        added = tl.load(sums + place, exists, 0.0)
+        decay = tl.load(decays + place, exists, 0.0)
         tl.store(sums + place, h, exists)
-        h, done = decay * h + added, done + 1
+        h = decay * h + added
+        done = done + 1
 
 
 @triton.jit
@@ -106,9 +116,12 @@ def _outputs(
     log2_A = tl.load(As + tile, exists, 0.0) * LOG2_E
     h = tl.load(states + number * N * E + tile, exists, 0.0)
     for step in range(CHUNK):
-        t, valid = first + step, step < steps
-        delta, u = _load(deltas, t, e, E, valid), _load(us, t, e, E, valid)
-        B, C = _load(Bs, t, n, N, valid), _load(Cs, t, n, N, valid)
+        t = first + step
+        valid = step < steps
+        delta = _load(deltas, t, e, E, valid)
+        u = _load(us, t, e, E, valid)
+        B = _load(Bs, t, n, N, valid)
+        C = _load(Cs, t, n, N, valid)
         h = _decay(delta, log2_A, starts, t, valid) * h + (delta * u) * B
         _store(ys, t, e, E, valid, tl.sum(h * C, 0, keep_dims=True))
 
@@ -124,11 +137,16 @@ def _gradients(
     tiles = tl.num_programs(1)
     log2_A = tl.load(As + tile, exists, 0.0) * LOG2_E
     h = tl.load(states + number * N * E + tile, exists, 0.0)
-    dA, elapsed = tl.zeros_like(h), tl.zeros((1, TILE_E), tl.float32)
+    dA = tl.zeros_like(h)
+    elapsed = tl.zeros((1, TILE_E), tl.float32)
     for step in range(CHUNK):
-        t, valid = first + step, step < steps
-        delta, u, dy = _load(deltas, t, e, E, valid), _load(us, t, e, E, valid), _load(dys, t, e, E, valid)
-        B, C = _load(Bs, t, n, N, valid), _load(Cs, t, n, N, valid)
+        t = first + step
+        valid = step < steps
+        delta = _load(deltas, t, e, E, valid)
+        u = _load(us, t, e, E, valid)
+        dy = _load(dys, t, e, E, valid)
+        B = _load(Bs, t, n, N, valid)
+        C = _load(Cs, t, n, N, valid)
         h = _decay(delta, log2_A, starts, t, valid) * h + (delta * u) * B
         elapsed += delta
         read = h * C
@@ -141,11 +159,16 @@ def _gradients(
     dA += elapsed * g * h
     by_delta = tl.sum(g * h * log2_A, 0, keep_dims=True)
     for i in range(CHUNK):
-        t, valid = first + CHUNK - 1 - i, CHUNK - 1 - i < steps
-        delta, u, dy = _load(deltas, t, e, E, valid), _load(us, t, e, E, valid), _load(dys, t, e, E, valid)
-        B, C = _load(Bs, t, n, N, valid), _load(Cs, t, n, N, valid)
+        t = first + CHUNK - 1 - i
+        valid = CHUNK - 1 - i < steps
+        delta = _load(deltas, t, e, E, valid)
+        u = _load(us, t, e, E, valid)
+        dy = _load(dys, t, e, E, valid)
+        B = _load(Bs, t, n, N, valid)
+        C = _load(Cs, t, n, N, valid)
         g += dy * C
-        drive, written = delta * u, g * B
+        drive = delta * u
+        written = g * B
         dA -= (elapsed * drive) * written
         by_delta += _load(d_deltas, t, e, E, valid) - drive * tl.sum(written * log2_A, 0, keep_dims=True)
         by_drive = tl.sum(written, 0, keep_dims=True)
@@ -161,10 +184,12 @@ class _Launch:
     """The sizes that all kernels of one scan share."""
 
     def __init__(self, u: Tensor, A: Tensor) -> None:
-        (self.rows, self.length, channels), state_size = u.shape, A.shape[1]
+        self.rows, self.length, channels = u.shape
+        state_size = A.shape[1]
         tile_n = triton.next_power_of_2(state_size)
         tile_e = max(1, TILE_ELEMENTS // tile_n)
-        self.chunks, self.tiles = triton.cdiv(self.length, CHUNK), triton.cdiv(channels, tile_e)
+        self.chunks = triton.cdiv(self.length, CHUNK)
+        self.tiles = triton.cdiv(channels, tile_e)
         self.grid = (self.rows * self.chunks, self.tiles)
         self.sizes = {"E": channels, "N": state_size, "TILE_E": tile_e, "TILE_N": tile_n, "CHUNK": CHUNK}
         self.sizes |= {"length": self.length, "num_warps": WARPS}
@@ -188,7 +213,8 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     launch = _Launch(u, A)
     u, delta, A, B, C, starts = _contiguous(u, delta, A.T, B.float(), C.float(), starts)
-    states, y = launch.handed(u, delta, A, B, starts, back=False), torch.empty_like(u)
+    states = launch.handed(u, delta, A, B, starts, back=False)
+    y = torch.empty_like(u)
     _outputs[launch.grid](u, delta, A, B, C, starts, states, y, **launch.sizes)
     return y, states
 

@@ -37,11 +37,11 @@ class History:
     @classmethod
     def read(cls, path: Path, points: int) -> "History":
         lines = metrics.count_lines(path)
-        history = cls()
-        history.stride = stride = max(1, -(-lines // points))
-        for _, stretch in groupby(
-            enumerate(metrics.read(path) if lines else ()), lambda pair: pair[0] // stride
-        ):
+        stride = max(1, -(-lines // points))
+        history = cls(stride=stride)
+        if not lines:
+            return history
+        for _, stretch in groupby(enumerate(metrics.read(path)), lambda pair: pair[0] // stride):
             history._add([line for _, line in stretch])
         return history
 
@@ -68,11 +68,11 @@ class History:
         self.latest["step"], self.latest["tokens"] = self.tokens[-1]
 
     def _extend(self, figure: str, name: str, pairs: Iterable[tuple[int, Any]]) -> None:
-        if not (
-            known := [pair for pair in pairs if type(pair[1]) in (int, float) and math.isfinite(pair[1])]
-        ):
+        known = [(step, y) for step, y in pairs if type(y) in (int, float) and math.isfinite(y)]
+        if not known:
             return
         steps, values = zip(*known, strict=True)
         point = Point(sum(steps) / len(steps), sum(values) / len(values), min(values), max(values))
         self.curves[figure].setdefault(name, []).append(point)
-        self.latest |= {} if name else {figure: values[-1]}
+        if not name:
+            self.latest[figure] = values[-1]

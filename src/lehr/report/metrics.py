@@ -26,7 +26,10 @@ def keep_until(path: Path, step: float) -> Metrics | None:
             while size and last is None:
                 start = text.rfind(b"\n", 0, size - 1) + 1
                 line = _parsed(text[start:size])
-                size, last = (size, line) if line and line["step"] <= step else (start, None)
+                if line and line["step"] <= step:
+                    last = line
+                else:
+                    size = start
     if size != path.stat().st_size:
         os.truncate(path, size)
     return last

@@ -57,10 +57,8 @@ def points_for(runs: int) -> int:
 
 
 def render(runs: Sequence[Shown]) -> str:
-    by_tokens = (
-        len({run.history.tokens[-1][1] // run.history.tokens[-1][0] for run in runs if run.history.tokens})
-        > 1
-    )
+    ends = [run.history.tokens[-1] for run in runs if run.history.tokens]
+    by_tokens = len({tokens // step for step, tokens in ends}) > 1
     sources = list(dict.fromkeys(name for run in runs for phase in run.phases for name in phase["mix"]))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_cut)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
@@ -88,20 +86,25 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
         x_of = _axis(run.history, by_tokens)
         own = f"{run.name}: " if len(runs) > 1 else ""
         memory = _spaced(run.events["memory"], points_for(len(runs)))
-        figures = {
-            "memory": {"": [Point(e["step"], *[e["bytes"] / 1e9] * 3) for e in memory]},
-            **run.history.curves,
-        }
+        gigabytes = [(event["step"], event["bytes"] / 1e9) for event in memory]
+        peaks = [Point(step, peak, peak, peak) for step, peak in gigabytes]
+        figures = {"memory": {"": peaks}, **run.history.curves}
         for figure, by_name in figures.items():
             for name, points in by_name.items():
-                is_by_source = bool(name) and len(runs) == 1 and name in sources
-                colour = sources.index(name) if is_by_source else len(curves[figure]) if name else number
-                if placed := [(x_of(step), mean, low, high) for step, mean, low, high in points]:
+                if not name:
+                    colour = number
+                elif len(runs) == 1 and name in sources:
+                    colour = sources.index(name)
+                else:
+                    colour = len(curves[figure])
+                placed = [(x_of(step), mean, low, high) for step, mean, low, high in points]
+                if placed:
                     curves[figure].append(Curve(own + name if name else run.name, colour % COLOURS, placed))
         marks += [
             mark._replace(x=x_of(mark.x), text=own + mark.text) for mark in _marks(run, MARKS // len(runs))
         ]
-    if not (xs := [point[0] for own in curves.values() for curve in own for point in curve.points]):
+    xs = [point[0] for own in curves.values() for curve in own for point in curve.points]
+    if not xs:
         return []
     span = (min(xs + [mark.x for mark in marks]), max(xs))
     drawn = []
@@ -112,7 +115,8 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
         if figure in ("losses", "eval_losses", "eval_choices") and len(own_curves) > 2 * COLOURS:
             title = f"{title} ({2 * COLOURS} of {len(own_curves)})"
             own_curves = own_curves[: 2 * COLOURS]
-        drawn += [charts.chart(title, own_curves, marks, span, from_zero)] if own_curves else []
+        if own_curves:
+            drawn.append(charts.chart(title, own_curves, marks, span, from_zero))
     return drawn
 
 

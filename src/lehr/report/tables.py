@@ -30,31 +30,37 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequ
 
 def print_plan(plan: dict[str, Any]) -> None:
     """`plan` is a job's summary."""
-    tokenizer = plan["tokenizer"]
+    chosen = plan["chosen"]
+    why_own_format = plan["not_in_transformers"]
     guess = plan["estimates"]
     memory = size(guess["memory_bytes"]) + (" of memory a device" if plan["devices"] > 1 else " of memory")
     facts = {
         "Model": model_line(plan["model"], plan["parameters"], plan["layers"]),
         "Weights": plan["base"],
         "Trained": _trained_line(plan),
-        "Chat": plan["chat"] and ", ".join(f"{key} {value}" for key, value in plan["chat"].items()),
-        "Tokenizer": f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}"
-        if tokenizer["size"]
-        else f"none; the model has {plan['model']['vocab_size']:,} ids",
+        "Chat": ", ".join(f"{key} {value}" for key, value in (plan["chat"] or {}).items()),
+        "Tokenizer": _tokenizer_line(plan),
         "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
         "Device": device_line(plan),
         "Layout": layout_line(plan),
         "Kernels": ", ".join(f"{name} {choice}" for name, choice in plan["kernels"].items()),
         "Estimates": f"{memory}, {size(guess['disk_bytes'])} of disk, {duration(guess['seconds'])}",
-        "Chosen": plan["chosen"] and f"by lehr, as they were left open: {', '.join(plan['chosen'])}",
+        "Chosen": f"by lehr, as they were left open: {', '.join(chosen)}" if chosen else "",
         "Output": plan["output"],
-        "Export": (reason := plan["not_in_transformers"]) and f"in lehr's own format: {reason}",
+        "Export": f"in lehr's own format: {why_own_format}" if why_own_format else "",
     }
     print_table(("", ""), ((name, text) for name, text in facts.items() if text), left=(0, 1))
     print_table(
         ("phase", "steps", "tokens", "batch", "rate", "mix"), map(_phase_row, plan["phases"]), left=(0, 4, 5)
     )
     print_sources(plan)
+
+
+def _tokenizer_line(plan: dict[str, Any]) -> str:
+    tokenizer = plan["tokenizer"]
+    if not tokenizer["size"]:
+        return f"none; the model has {plan['model']['vocab_size']:,} ids"
+    return f"{tokenizer['size']:,} tokens, {tokenizer.get('path', 'trained on the sources')}"
 
 
 def device_line(plan: dict[str, Any]) -> str:
@@ -81,7 +87,8 @@ def layout_line(plan: dict[str, Any]) -> str:
 
 def print_layouts(plan: dict[str, Any]) -> None:
     """What several devices would hold and send, in this layout and in the best."""
-    if not (guess := plan.get("layout_estimates")):
+    guess = plan.get("layout_estimates")
+    if not guess:
         return
     memory = guess["memory_bytes"]
     sent = guess["sent_bytes_per_step"]

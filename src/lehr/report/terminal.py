@@ -33,7 +33,10 @@ def count(value: float) -> str:
 
 
 def size(value: float) -> str:
-    return f"{value / 1e9:,.1f} GB" if value >= 1e9 else f"{value / 1e6:,.{0 if value >= 1e7 else 1}f} MB"
+    if value >= 1e9:
+        return f"{value / 1e9:,.1f} GB"
+    decimals = 0 if value >= 1e7 else 1
+    return f"{value / 1e6:,.{decimals}f} MB"
 
 
 def duration(seconds: float) -> str:
@@ -41,13 +44,11 @@ def duration(seconds: float) -> str:
     hours = seconds / 3600
     if seconds < 90:
         return f"{seconds:.0f} s"
-    return (
-        f"{minutes:.0f} min"
-        if minutes < 90
-        else f"{hours:.1f} h"
-        if hours < 48
-        else f"{hours / 24:,.1f} days"
-    )
+    if minutes < 90:
+        return f"{minutes:.0f} min"
+    if hours < 48:
+        return f"{hours:.1f} h"
+    return f"{hours / 24:,.1f} days"
 
 
 def loss(value: float | None) -> str:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WARM_STEPS, TRACED_STEPS = 2, 3  # the first ones compile and allocate
+WARM_STEPS = 2  # the first ones compile and allocate
+TRACED_STEPS = 3
 TRACE = "trace.json"
 
 
@@ -43,32 +44,36 @@ class Profile(Callback):
 
     def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
         if self._profiler and trainer.step >= (self._last or 0):
-            self._finish(trainer)
+            self._finish(trainer, self._profiler)
         elif not (self._profiler or self.result) and trainer.step + 1 >= self._first:
             self._start(trainer)
 
     def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
         if self._profiler:
-            self._finish(trainer)
+            self._finish(trainer, self._profiler)
 
     def _start(self, trainer: "Trainer") -> None:
         if not trainer.team.is_first:
             return
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its own remarks
-        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * trainer.engine.runs_ahead
+        activities = [ProfilerActivity.CPU]
+        if trainer.engine.runs_ahead:
+            activities.append(ProfilerActivity.CUDA)
         lanes_too = torch.profiler._ExperimentalConfig(profile_all_threads=True)
         self._profiler = profile(activities=activities, experimental_config=lanes_too, acc_events=True)
         self._profiler.start()
-        self._began, self._before = _now(trainer), trainer.step
+        self._began = _now(trainer)
+        self._before = trainer.step
 
-    def _finish(self, trainer: "Trainer") -> None:
-        assert self._profiler
-        seconds, steps = _now(trainer) - self._began, trainer.step - self._before
-        profiler, self._profiler = self._profiler, None
+    def _finish(self, trainer: "Trainer", profiler: profile) -> None:
+        seconds = _now(trainer) - self._began
+        steps = trainer.step - self._before
+        self._profiler = None
         profiler.stop()
         if not steps:
             return
-        with explaining_write(path := trainer.job.folder.path / TRACE):
+        path = trainer.job.folder.path / TRACE
+        with explaining_write(path):
             profiler.export_chrome_trace(str(path))
         parts = parts_of(profiler.events(), seconds, trainer.engine.runs_ahead)
         self.result = {
@@ -93,21 +98,23 @@ def parts_of(events: Sequence[Any], seconds: float, on_gpu: bool) -> dict[str, f
 
     def spent(name: str) -> float:
         marks = [event for event in on_host if event.name == f"lehr.{name}"]
-        if not on_gpu:  # lanes run side by side
-            return (
-                sum(mark.time_range.elapsed_us() for mark in marks)
-                / (len({m.thread for m in marks}) or 1)
-                / 1e6
-            )
+        if not on_gpu:
+            lanes = len({mark.thread for mark in marks}) or 1  # they run side by side
+            return sum(mark.time_range.elapsed_us() for mark in marks) / lanes / 1e6
         spans = [mark.time_range for mark in marks]
         inside = (event for event in on_host if any(s.start <= event.time_range.start < s.end for s in spans))
-        return (
-            sum(k.duration for event in inside for k in event.kernels if "nccl" not in k.name.lower()) / 1e6
-        )
+        kernels = (kernel for event in inside for kernel in event.kernels)
+        return sum(kernel.duration for kernel in kernels if "nccl" not in kernel.name.lower()) / 1e6
 
-    forward, head = spent("forward"), spent("head")  # the head makes its gradients with its loss
-    parts = {"data": spent("data"), "forward": forward, "head and loss": head}
-    parts |= {"backward": max(0.0, spent("passes") - forward - head), "optimizer": spent("optimizer")}
+    forward = spent("forward")
+    head = spent("head")  # it makes its gradients with its loss
+    parts = {
+        "data": spent("data"),
+        "forward": forward,
+        "head and loss": head,
+        "backward": max(0.0, spent("passes") - forward - head),
+        "optimizer": spent("optimizer"),
+    }
     parts["waiting and other" if on_gpu else "other"] = max(0.0, seconds - sum(parts.values()))
     exchanges = (event.time_range for event in events if event.name.lower().startswith(("gloo:", "nccl")))
     return parts | {"communication": _covered(exchanges) / 1e6}

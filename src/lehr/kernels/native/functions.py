@@ -8,14 +8,19 @@ from torch import Tensor
 from lehr.kernels.native.library import call
 
 GAIN_PARTS = 16
-TILE, HEAD_MULTIPLE = 64, 32  # as in attention.h
+# As in attention.h.
+TILE = 64
+HEAD_MULTIPLE = 32
 
 
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        x, gain, rows = x.contiguous(), gain.contiguous(), x.numel() // len(gain)
-        y, scales = torch.empty_like(x, dtype=dtype), x.new_empty(rows)
+        x = x.contiguous()
+        gain = gain.contiguous()
+        rows = x.numel() // len(gain)
+        y = torch.empty_like(x, dtype=dtype)
+        scales = x.new_empty(rows)
         call("rms_norm", dtype, rows, len(gain), float(eps), x, gain, y, scales)
         ctx.save_for_backward(x, gain, scales)
         return y
@@ -23,23 +28,28 @@ class RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, gain, scales = ctx.saved_tensors
-        dx, d_gains = torch.empty_like(x), x.new_zeros(GAIN_PARTS, len(gain))
-        sizes = len(scales), len(gain), GAIN_PARTS
-        call("rms_norm_backward", dy.dtype, *sizes, dy.contiguous(), x, gain, scales, dx, d_gains)
+        dx = torch.empty_like(x)
+        d_gains = x.new_zeros(GAIN_PARTS, len(gain))
+        dy = dy.contiguous()
+        rows = len(scales)
+        call("rms_norm_backward", dy.dtype, rows, len(gain), GAIN_PARTS, dy, x, gain, scales, dx, d_gains)
         return dx, d_gains.sum(0), None, None
 
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    (rows, length, heads, size), y = x.shape, x.new_empty(x.shape)
-    sizes = rows * length, cos.numel() // size, heads, size
-    call("rotate", x.dtype, *sizes, float(direction), x.contiguous(), cos.contiguous(), sin.contiguous(), y)
+    rows, length, heads, size = x.shape
+    y = x.new_empty(x.shape)
+    x, cos, sin = (tensor.contiguous() for tensor in (x, cos, sin))
+    call("rotate", x.dtype, rows * length, cos.numel() // size, heads, size, float(direction), x, cos, sin, y)
     return y
 
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        gate, up, y = gate.contiguous(), up.contiguous(), up.new_empty(up.shape)
+        gate = gate.contiguous()
+        up = up.contiguous()
+        y = up.new_empty(up.shape)
         call("swiglu", y.dtype, y.numel(), gate, up, y)
         ctx.save_for_backward(gate, up)
         return y
@@ -47,7 +57,8 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
+        d_gate = torch.empty_like(gate)
+        d_up = torch.empty_like(up)
         call("swiglu_backward", dy.dtype, dy.numel(), dy.contiguous(), gate, up, d_gate, d_up)
         return d_gate, d_up
 
@@ -66,20 +77,27 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        (rows, length, heads, size), (q, k, v) = q.shape, (x.contiguous() for x in (q, k, v))
-        y, totals = torch.empty_like(q), torch.empty(rows, heads, -(-length // TILE) * TILE)
+        rows, length, heads, size = q.shape
+        q, k, v = (x.contiguous() for x in (q, k, v))
+        y = torch.empty_like(q)
+        totals = torch.empty(rows, heads, -(-length // TILE) * TILE)
         call("attention", q.dtype, rows, length, heads, k.shape[2], size, q, k, v, y, totals)
         ctx.save_for_backward(q, k, v, y, totals)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, *_ = saved = ctx.saved_tensors
-        (rows, length, heads, size), kv_heads = q.shape, k.shape[2]
+        saved = ctx.saved_tensors
+        q, k, *_ = saved
+        rows, length, heads, size = q.shape
+        kv_heads = k.shape[2]
         groups = kv_heads if rows * kv_heads % torch.get_num_threads() == 0 else heads  # work for all threads
-        dq, (dk, dv) = torch.empty_like(q), q.new_empty(2, rows, length, groups, size)
-        sizes = rows, length, heads, kv_heads, groups, size
-        call("attention_backward", q.dtype, *sizes, dy.contiguous(), *saved, dq, dk, dv)
+        dq = torch.empty_like(q)
+        dk, dv = q.new_empty(2, rows, length, groups, size)
+        dy = dy.contiguous()
+        call(
+            "attention_backward", q.dtype, rows, length, heads, kv_heads, groups, size, dy, *saved, dq, dk, dv
+        )
         if groups > kv_heads:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in (dk, dv))
         return dq, dk, dv

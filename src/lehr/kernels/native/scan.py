@@ -21,8 +21,10 @@ def _inputs(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: T
 def forward(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, starts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (rows, length, channels), state = u.shape, A.shape[1]
-    y, states = torch.empty(u.shape), torch.empty(rows, -(-length // CHUNK), state, channels)
+    rows, length, channels = u.shape
+    state = A.shape[1]
+    y = torch.empty(u.shape)
+    states = torch.empty(rows, -(-length // CHUNK), state, channels)
     call("scan", u.dtype, *u.shape, state, CHUNK, *_inputs(u, delta, A, B, C, starts), y, states)
     return y.to(u.dtype), states
 
@@ -37,9 +39,12 @@ def backward(
     C: Tensor,
     starts: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    (rows, _, channels), state = u.shape, A.shape[1]
-    (du, d_delta), dA = torch.empty(2, *u.shape), torch.zeros(rows, state, channels)
+    rows, _, channels = u.shape
+    state = A.shape[1]
+    du, d_delta = torch.empty(2, *u.shape)
+    dA = torch.zeros(rows, state, channels)
     dB, dC = torch.empty(2, channels // CHANNELS, *B.shape)
-    inputs = dy.float().contiguous(), states, *_inputs(u, delta, A, B, C, starts)
-    call("scan_backward", u.dtype, *u.shape, state, CHUNK, *inputs, du, d_delta, dA, dB, dC)
+    dy = dy.float().contiguous()
+    inputs = _inputs(u, delta, A, B, C, starts)
+    call("scan_backward", u.dtype, *u.shape, state, CHUNK, dy, states, *inputs, du, d_delta, dA, dB, dC)
     return du, d_delta, dA.sum(0).T, dB.sum(0), dC.sum(0)
