@@ -84,6 +84,13 @@ def test_a_modules_export_loads_into_the_module_itself(space):
     assert json.loads(Path("out/final/config.json").read_text())["format"] == 2
 
 
+def test_a_buffer_of_whole_numbers_is_never_rounded(space):
+    space.write(model="gpt", export="bf16")
+    trainer().train()
+    assert space.weights()["scale"].dtype == torch.bfloat16
+    assert [load(path).module.prime.item() for path in ("out", "out/final")] == [2**61 - 1] * 2
+
+
 def test_the_fused_head_trains_what_the_modules_own_logits_train(space):
     space.write(model={"module": "gpt"}, z_loss=1e-3)
     trainer("output=plain").train()
@@ -197,10 +204,14 @@ def test_what_cannot_work_is_refused_before_training(space, model, mine, message
 
 def test_a_mixer_that_sees_its_target_and_a_weight_without_effect_bring_notices(space, caplog):
     class Spare(plugin.Mlp2):
+        def __init__(self, width):
+            super().__init__(width, 8)
+
         def forward(self, x):
             return self.down(self.up(x))
 
     space.write(model=TINY | {"pattern": ["peeking", "attention"], "ffn": "spare"})
     trainer(peeking=Peeking, spare=Spare).train(stop_after=2)
     assert "`peeking` is not causal" in caplog.text
+    assert "`model.ffn_size` has no effect" in caplog.text
     assert caplog.text.count("does not depend on blocks.0.ffn.module.gain") == 1

@@ -78,6 +78,7 @@ class Gpt(nn.Module):
         self.head = nn.Linear(width, vocab_size, bias=False)
         self.head.weight = self.tokens.weight
         self.register_buffer("scale", torch.rand(width))
+        self.register_buffer("prime", torch.tensor(2**61 - 1))
         self.register_buffer("offset", torch.linspace(0, 1, width), persistent=False)
 
     def _stack(self, ids):

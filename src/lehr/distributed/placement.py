@@ -26,6 +26,7 @@ from lehr.engine.stage import Stage
 from lehr.hardware import keep_freed_memory
 from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
+from lehr.model.network import type_of
 from lehr.model.transformer import Transformer
 from lehr.objectives.head import HeadKernels
 from lehr.optim import Optimizer
@@ -226,7 +227,7 @@ class MeshPlacement:
 
         def fetch(name: str) -> Tensor:
             team.broadcast(name)
-            whole = torch.empty(sharding.parameters[name].shape)
+            whole = torch.empty(sharding.parameters[name].shape, dtype=type_of(sharding.parameters[name]))
             for rank in sharding.holders(name):
                 shard = sharding.shard(name, rank)
                 if all(extent(shard)):

@@ -5,6 +5,8 @@ one model and save another.
 """
 
 from collections.abc import Iterator
+from functools import cache
+from typing import cast
 
 from torch import nn
 
@@ -45,14 +47,15 @@ class ModelOutline:
                 )
             for name, _ in module.named_buffers(path, recurse=False):
                 yield name, True
-            if _has_fixed_settings(module):
+            if _has_fixed_settings(cast(type, type(module))):
                 for name, value in vars(module).items():
                     if isinstance(value, str | int | float) and name != "training" and name[0] != "_":
                         yield prefix + name, value
 
 
-def _has_fixed_settings(module: nn.Module) -> bool:
+@cache
+def _has_fixed_settings(kind: type) -> bool:
     """lehr's own have, but for a rate of dropout, which no export depends on."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     is_lehrs = "lehr" in packages and packages <= {"lehr", "torch", "abc", "builtins"}
-    return is_lehrs and not isinstance(module, Dropout)
+    return is_lehrs and not issubclass(kind, Dropout)

@@ -18,6 +18,7 @@ from lehr.files import explaining_write, read_json, write_json, write_text, writ
 from lehr.formats.hf_config import family_of, own_config, read_naming
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, shapes_in, write_in_turn
+from lehr.model.network import type_of
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ def _outline(names: Names, weights: Mapping[str, Tensor], dtype: str | None) -> 
         stored_as = DTYPES[dtype] if dtype else weights[parts[0]].dtype
         if stored_as not in DTYPES.values():
             stored_as = torch.float32
+        stored_as = type_of(names.parameters[parts[0]], stored_as)
         outline[key] = torch.empty(names.shape(key), dtype=stored_as, device="meta")
     return outline
 

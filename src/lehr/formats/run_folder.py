@@ -61,13 +61,14 @@ def checkpoint_weights(checkpoint: Checkpoint, spec: ModelSpec) -> Mapping[str, 
     import torch
 
     from lehr.model.lora import MergedWeights
+    from lehr.model.network import type_of
 
     _, record = checkpoint.describe()
     stored = checkpoint.tensors(WEIGHTS)
     parameters = all_parameters(record.run, spec)
 
     def fetch(name: str) -> "Tensor":
-        return stored.read(name, torch.empty(parameters[name].shape))
+        return stored.read(name, torch.empty(parameters[name].shape, dtype=type_of(parameters[name])))
 
     return MergedWeights(spec, record.run.lora, fetch)
 

@@ -19,7 +19,17 @@ from lehr.errors import Refusal
 from lehr.files import explaining_map
 from lehr.formats.names import Naming, matches, renamed
 
-_TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_TYPES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 _LAYER = re.compile(r"blocks\.(\d+)\.")
 
 

@@ -26,4 +26,12 @@ def build_network(
 
 def materialise(module: torch.nn.Module, device: torch.device) -> None:
     """`to_empty` for what has no values yet, and `to` for the rest."""
-    module._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x.to(device))
+    module._apply(lambda x: _on(device, x))
+
+
+def _on(device: torch.device, x: torch.Tensor) -> torch.Tensor:
+    if not x.is_meta:
+        return x.to(device)
+    if type(x) is torch.nn.Parameter:  # `empty_like` on the meta device would import sympy
+        return torch.empty(x.shape, dtype=x.dtype, device=device)
+    return torch.empty_like(x, device=device)

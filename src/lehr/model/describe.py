@@ -29,6 +29,7 @@ Layer = TypeVar("Layer", bound=LayerSpec | None)
 
 ROWS = 2
 LENGTH = 8
+SAVED_TYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 def described(spec: ModelSpec, plugins: Plugins) -> ModelSpec:
@@ -139,13 +140,16 @@ def _logits(model: CustomModel, ids: Tensor) -> Tensor:
 def _weights_of(module: nn.Module) -> dict[str, Parameter]:
     weights = {}
     for name, tensor in distinct_weights(module).items():
-        if not isinstance(tensor, Tensor):
-            raise Refusal(
-                f"`{name}` in its state_dict is no tensor, so it cannot be saved. Make it a buffer."
-            )
+        if not isinstance(tensor, Tensor) or tensor.dtype not in SAVED_TYPES:
+            way_out = "Make it a tensor of real numbers, or a buffer with persistent=False."
+            raise Refusal(f"`{name}` of the module's state_dict cannot be saved. {way_out}")
         role = _role(module, name, tensor)
-        is_trainable = role != "buffer" and tensor.requires_grad
-        weights[name] = Parameter(tuple(tensor.shape), role, is_trainable=is_trainable)
+        weights[name] = Parameter(
+            tuple(tensor.shape),
+            role,
+            is_trainable=role != "buffer" and tensor.requires_grad,
+            exact_type=None if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch."),
+        )
     return weights
 
 

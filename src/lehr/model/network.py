@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lehr.config.run import Kernels
 from lehr.spec.model import ModelSpec
+from lehr.spec.parameters import Parameter
 
 
 @dataclass
@@ -19,6 +20,10 @@ class Cache:
 
     mixers: list[Any]
     length: int = 0
+
+
+def type_of(parameter: Parameter, floating: torch.dtype = torch.float32) -> torch.dtype:
+    return getattr(torch, parameter.exact_type) if parameter.exact_type else floating
 
 
 def distinct_weights(module: nn.Module) -> dict[str, Tensor]:

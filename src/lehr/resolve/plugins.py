@@ -4,16 +4,18 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from lehr.config import Plan, Run
+from lehr.config import ModelSpec, Plan, Run
 from lehr.config.objective import NEXT_TOKEN
 from lehr.engine.setup import Setup
 from lehr.engine.user_code import named_code, user_code
 from lehr.errors import Refusal
 from lehr.formats.hf_config import mismatch
+from lehr.model.custom import layer_factory
 from lehr.model.describe import try_longest_row
 from lehr.objectives.table import build_objective
 from lehr.optim.torch_optimizer import TorchOptimizer, rehearse
-from lehr.plugins import refusal_for
+from lehr.plugins import accepts, refusal_for
+from lehr.spec.custom import CustomLayerSpec
 from lehr.spec.module import ModuleSpec
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,17 @@ def check_names(run: Run) -> None:
             raise Refusal(
                 f"lehr sets this for each parameter group. Use `{own}`.", f"optimizer.options.{key}"
             )
+
+
+def warn_of_unread_size(asked: Run, spec: ModelSpec) -> None:
+    """A plugin's feed-forward layer gets `ffn_size` only if it names that argument."""
+    layers = [block.ffn for block in spec.cycle if block.ffn]
+    if not (asked.model and asked.model.ffn_size and layers):
+        return
+    for layer in layers:
+        if not isinstance(layer, CustomLayerSpec) or accepts(layer_factory(layer, asked.plugins), "ffn_size"):
+            return
+    log.warning(f"`model.ffn_size` has no effect, as `{layers[0].kind}` has no argument of that name.")
 
 
 def check_user_code(run: Run, setup: Setup, plan: Plan) -> None:

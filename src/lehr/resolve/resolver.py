@@ -136,6 +136,8 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         plugins.check_user_code(run, setup, plan)
     if past:
         plugins.warn_of_changes(past.record.plugins, record.plugins, past.step)
+    else:
+        plugins.warn_of_unread_size(asked, spec)
 
     return Job(
         record=record,

@@ -51,6 +51,9 @@ class Parameter:
     is_output: bool = False  # a matrix that ends a mixer or a feed-forward layer
     is_narrow: bool = False  # of so low a rank that an adapter would save nothing
     is_trainable: bool = True
+    exact_type: str | None = (
+        None  # torch's name for that of a buffer of whole numbers, which no export rounds
+    )
 
     @property
     def size(self) -> int:

@@ -16,6 +16,7 @@ from lehr.formats.model_card import model_card
 from lehr.formats.run_folder import packing_of
 from lehr.generation import Sampling, generate
 from lehr.model.lora import MergedWeights
+from lehr.model.network import type_of
 from lehr.resolve.job import Job
 from lehr.saved import SavedModel
 
@@ -51,6 +52,10 @@ def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedMode
     """As a stranger's model."""
     dtype = hf_weights.DTYPES[job.run.export.dtype]
     context_length = job.spec.position_table or job.record.context_length(job.plan.steps)
+
+    def as_exported(name: str) -> Tensor:
+        return weights[name].to("cpu", type_of(job.setup.parameters[name], dtype))
+
     try:
         saved = SavedModel.open(str(path), job.run.plugins)
         tokenizer = job.corpus.tokenizer
@@ -58,7 +63,7 @@ def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedMode
             "architecture or tying": saved.spec.without_dropout() == job.spec.without_dropout(),
             "context length": saved.context_length == context_length,
             "tokenizer": not tokenizer or saved.tokenizer().fingerprint == tokenizer.fingerprint,
-            "weights": all(torch.equal(x, weights[name].to("cpu", dtype)) for name, x in saved.tensors()),
+            "weights": all(torch.equal(x, as_exported(name)) for name, x in saved.tensors()),
         }
     except Refusal as refusal:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None

@@ -43,7 +43,8 @@ class Prefix(NamedTuple):
 class FamilyNaming(Naming):
     """With what else a Hugging Face folder may hold, and how the Trainer lists the parameters."""
 
-    other_prefix: Prefix | None = None
+    # By default that of a text model which was saved out of a multimodal one.
+    other_prefix: Prefix = Prefix("model.", "model.language_model.", signs=("model.language_model.",))  # noqa: RUF009
     derived: str = r"inv_freq$"  # buffers that follow from the config
     left_out: str | None = None  # parts besides the text model, which are passed over with a notice
     # The order in which a layer's modules hold their parameters, which numbers the optimizer's state.
@@ -53,7 +54,7 @@ class FamilyNaming(Naming):
     def as_stored(self, names: Iterable[str]) -> "FamilyNaming":
         """For the files that hold these tensors."""
         prefix = self.other_prefix
-        if prefix and any(name.startswith(prefix.signs) for name in names):
+        if any(name.startswith(prefix.signs) for name in names):
             return replace(self, renames=(*self.renames, (f"^{re.escape(prefix.usual)}", prefix.stored)))
         return self
 

@@ -3,7 +3,7 @@
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.formats.families import llama
-from lehr.formats.families.family import Config, ConfigKey, Family, FamilyNaming, Keys, Prefix
+from lehr.formats.families.family import Config, ConfigKey, Family, FamilyNaming, Keys
 from lehr.formats.families.patterns import ATTENTION_KEYS, layer_count, with_mixers
 
 LAYER_TYPES = {"attention": "full_attention", "deltanet": "linear_attention"}
@@ -36,7 +36,6 @@ _NAMING = FamilyNaming(
     renames=llama.NAMING.renames,
     fused_by_head=r"\.q_proj\.",  # each head's query is followed by its gate
     # The published models read images too, and draft further tokens.
-    other_prefix=Prefix(usual="model.", stored="model.language_model.", signs=("model.language_model.",)),
     left_out=r"^(model\.visual|mtp)\.",
     module_order=(*_DELTANET_ORDER, *llama.NAMING.module_order),
 )
