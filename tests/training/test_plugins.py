@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import lehr
+from lehr.objectives.table import OBJECTIVES
 from tests.support import plugin, ranks
 from tests.support.inputs import sentences
 from tests.support.models import TINY
@@ -83,6 +85,22 @@ def test_a_built_in_plain_layer_runs_on_every_axis(space):
     space.train("output=one")
     ranks.train("tensor=2 context=2 pipeline=2")
     assert_agree(space, "out", "one")
+
+
+def add_pairs_to_the_table(rank):
+    OBJECTIVES["pairs"] = plugin.Pairs
+
+
+@needs_ranks
+@pytest.mark.slow
+def test_an_objective_in_the_table_keeps_its_rows_together_on_a_split_model(space, monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "pairs", plugin.Pairs)
+    sources = {"one": "data.jsonl", "other": "data.jsonl"}
+    space.write(objective="pairs", tokens_per_step=6 * 32, sources=sources, optimizer="sgd", lr=0.1)
+    space.train("output=one")
+    ranks.train("tensor=2 pipeline=2", "micro_batch=4", plant=add_pairs_to_the_table)
+    assert_agree(space, "out", "one")
+    assert space.column("losses") == [None] * 8
 
 
 @pytest.mark.parametrize(
@@ -168,6 +186,12 @@ def test_a_plugin_that_cannot_be_used_is_refused(space, name, content, message):
     if content is not None:
         Path(name).write_text(content)
     assert re.search(message, space.refusal("--plugin", name, "optimizer=sgd", "objective.terms.mine=1"))
+
+
+def test_a_mapping_is_trained_as_its_file_is(space):
+    space.train("output=file")
+    assert lehr.train(yaml.safe_load(Path("run.yaml").read_text())).state == "finished"
+    space.assert_same_run("out", "file")
 
 
 def test_a_plugin_that_the_run_does_not_name_brings_a_notice(space):

@@ -104,7 +104,7 @@ class MeshPlacement:
             first = cut(setup.spec.vocab_size, tensor.index, tensor.size).start
             scoring = replace(scoring, loss_of=VocabularyLoss(tensor, first))
             training = replace(training, loss_of=VocabularyLoss(tensor, first, setup.z_loss))
-        return replace(kernels, scoring=scoring, training=training)
+        return replace(kernels, scoring=scoring, training=training, has_whole_table=tensor.size == 1)
 
     def _shard(self, stage: Stage) -> None:
         """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes."""
@@ -126,7 +126,9 @@ class MeshPlacement:
 
     def _build_schedule(self) -> Schedule:
         if self._mesh.pipeline > 1:
-            return Pipeline(self.stages, self._mesh, self._groups("pipeline"), self.device)
+            return Pipeline(
+                self.stages, self._mesh, self._groups("pipeline"), self.device, self.data_rank.together
+            )
         if self._uses_fsdp:
             return InTurnWithFsdp(self.stages[0], has_shards=self._mesh.count(*SHARDING) > 1)
         return InTurn(self.stages[0])
@@ -164,19 +166,19 @@ class MeshPlacement:
     def names_on_any_rank(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys(name for found in self._team.all_gather(names) for name in found))
 
-    def reduce_gradients(self) -> list[str]:
+    def reduce_gradients(self, trained: dict[str, Tensor]) -> list[str]:
         gradients = {name: _local(x.grad) for name, x in self._parameters.items() if x.grad is not None}
         for weight in self._parameters.values():
             weight.grad = None
-        unused = [name for name in self._trained if name not in gradients]
-        gradients |= {name: torch.zeros_like(self._trained[name]) for name in unused}
+        unused = [name for name in trained if name not in gradients]
+        gradients |= {name: torch.zeros_like(trained[name]) for name in unused}
         if self._ties_table:
             from_head = torch.zeros_like(gradients[EMBEDDING])
             self._between_ends(gradients[EMBEDDING], from_head, from_first=False)
             gradients[EMBEDDING] += from_head
         for group, names in self._sums.items():
             sum_in_place([gradients[name] for name in names], group)
-        for name, shard in self._trained.items():
+        for name, shard in trained.items():
             shard.grad = gradients[name]
         return unused
 

@@ -65,9 +65,15 @@ def _take_from_feed(stage: Stage, inputs: tuple, keywords: dict[str, Any]) -> tu
 
 class Pipeline:
     def __init__(
-        self, stages: list[Stage], mesh: Mesh, group: dist.ProcessGroup, device: torch.device
+        self,
+        stages: list[Stage],
+        mesh: Mesh,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        rows_together: int,
     ) -> None:
         self._stages = stages
+        self._together = rows_together
         self._mesh = mesh
         self._group = group
         self._device = device
@@ -78,7 +84,8 @@ class Pipeline:
 
     def train(self, rows: Rows, micro_batch_rows: int, finish: Finish[Totals]) -> list[Totals]:
         count, seq_len = rows.ids.shape
-        cut = self._mesh.micro_batches(count, micro_batch_rows)
+        cut = self._mesh.micro_batches(count // self._together, micro_batch_rows // self._together)
+        cut = cut._replace(rows=cut.rows * self._together)
         if self._shape != (cut, seq_len):
             self._shape = (cut, seq_len)
             self._schedule = self._build_schedule(cut, seq_len)

@@ -6,7 +6,7 @@ It queues its work and never waits for the device. It decides nothing: `Executio
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -68,9 +68,9 @@ class Engine:
 
         with record_function("lehr.passes"), self._training(f"{number}/{placement.data_rank.index}"):
             parts = placement.schedule.train(rows, size, finish)
-            self._warn_of_unused(placement.reduce_gradients())
+            self._warn_of_unused(placement.reduce_gradients(self.optimizer.parameters))
 
-        totals = Totals.sum(parts) if parts else _nothing(rows)
+        totals = reduce(Totals.plus, parts, Totals.nothing(rows.sources, self.device))
         names = objective.metric_names
         if names is None:
             names = tuple(placement.names_on_any_rank(list(totals.metrics)))
@@ -95,7 +95,7 @@ class Engine:
             name: torch.as_tensor(value, device=self.device).detach().float().sum() / count
             for name, value in loss.metrics.items()
         }
-        by_source = None
+        by_source = Totals.nothing(rows.sources, self.device).by_source
         if rows.sources is not None and loss.token_losses is not None:
             by_row = [loss.token_losses.detach().sum(1), (rows.labels != IGNORED).sum(1)]
             by_source = rows.sources.T @ torch.stack(by_row, 1)
@@ -161,9 +161,3 @@ class Engine:
             self._has_warned_of_unused = True
             more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
             log.warning(f"The loss of this step does not depend on {', '.join(names[:3])}{more}.")
-
-
-def _nothing(rows: Rows) -> Totals:
-    """Of a rank that does not have the last stage."""
-    by_source = None if rows.sources is None else rows.sources.new_zeros(rows.sources.shape[1], 2)
-    return Totals(torch.zeros((), device=rows.ids.device), {}, by_source)

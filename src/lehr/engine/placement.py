@@ -52,7 +52,7 @@ class Placement(Protocol):
     def names_on_any_rank(self, names: list[str]) -> list[str]:
         """In the same order on all."""
 
-    def reduce_gradients(self) -> list[str]:
+    def reduce_gradients(self, trained: dict[str, Tensor]) -> list[str]:
         """Gives the optimizer's tensors the whole step's gradients. Returns the names that had none."""
 
     def share_updates(self) -> None:
@@ -92,11 +92,9 @@ class OneDevice:
         return {name: weight.detach() for name, weight in self._model.weights().items()}
 
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer:
-        self._trained = {name: x for name, x in self._model.weights().items() if name in setup.groups}
+        trained = {name: x for name, x in self._model.weights().items() if name in setup.groups}
         dtype = setup.execution.dtype
-        return Optimizer(
-            self._trained, setup.groups, setup.optimizer, setup.skip_spikes, dtype, plugins=plugins
-        )
+        return Optimizer(trained, setup.groups, setup.optimizer, setup.skip_spikes, dtype, plugins=plugins)
 
     def own_targets(self, labels: Tensor) -> Tensor:
         return labels
@@ -107,10 +105,10 @@ class OneDevice:
     def names_on_any_rank(self, names: list[str]) -> list[str]:
         return names
 
-    def reduce_gradients(self) -> list[str]:
-        unused = [name for name, weight in self._trained.items() if weight.grad is None]
+    def reduce_gradients(self, trained: dict[str, Tensor]) -> list[str]:
+        unused = [name for name, weight in trained.items() if weight.grad is None]
         for name in unused:
-            self._trained[name].grad = torch.zeros_like(self._trained[name])
+            trained[name].grad = torch.zeros_like(trained[name])
         return unused
 
     def share_updates(self) -> None:

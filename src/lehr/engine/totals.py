@@ -1,7 +1,8 @@
 """What micro-batches add to a step's figures, and those figures on their way to the host."""
 
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,19 +16,18 @@ class Totals(NamedTuple):
 
     loss: Tensor
     metrics: dict[str, Tensor]
-    by_source: Tensor | None  # [sources, 2]: summed loss and targets, in a step that has several
+    by_source: Tensor  # [sources, 2]: summed loss and targets; it is empty in a step with one source
 
     @classmethod
-    def sum(cls, parts: Sequence["Totals"]) -> "Totals":
-        def added(tensors: Iterable[Tensor]) -> Tensor:
-            return torch.stack(list(tensors)).sum(0)
+    def nothing(cls, sources: Tensor | None, device: torch.device) -> "Totals":
+        count = 0 if sources is None else sources.shape[1]
+        return cls(torch.zeros((), device=device), {}, torch.zeros(count, 2, device=device))
 
-        names = dict.fromkeys(name for part in parts for name in part.metrics)
-        metrics = {
-            name: added(part.metrics[name] for part in parts if name in part.metrics) for name in names
-        }
-        by_source = [part.by_source for part in parts if part.by_source is not None]
-        return cls(added(part.loss for part in parts), metrics, added(by_source) if by_source else None)
+    def plus(self, other: "Totals") -> "Totals":
+        metrics = dict(self.metrics)
+        for name, value in other.metrics.items():
+            metrics[name] = metrics[name] + value if name in metrics else value
+        return Totals(self.loss + other.loss, metrics, self.by_source + other.by_source)
 
     def detached(self) -> "Totals":
         return self._replace(loss=self.loss.detach())
@@ -36,9 +36,9 @@ class Totals(NamedTuple):
         """In one message, with exactly these metrics."""
         zero = torch.zeros_like(self.loss)
         scalars = torch.stack([self.loss, *(self.metrics.get(name, zero) for name in names)])
-        flat = reduce(scalars if self.by_source is None else torch.cat([scalars, self.by_source.flatten()]))
-        by_source = None if self.by_source is None else flat[len(scalars) :].view(-1, 2)
-        return Totals(flat[0], dict(zip(names, flat[1 : len(scalars)], strict=True)), by_source)
+        flat = reduce(torch.cat([scalars, self.by_source.flatten()]))
+        loss, metrics, by_source = flat.split([1, len(names), self.by_source.numel()])
+        return Totals(loss[0], dict(zip(names, metrics, strict=True)), by_source.view_as(self.by_source))
 
 
 class StepResult(NamedTuple):
@@ -64,9 +64,7 @@ class QueuedStep:
 
     def __init__(self, totals: Totals, verdict: Verdict, began: Any) -> None:
         scalars = [totals.loss, *verdict, *totals.metrics.values()]
-        figures = torch.stack([scalar.float() for scalar in scalars])
-        if totals.by_source is not None:
-            figures = torch.cat([figures, totals.by_source[:, 0] / totals.by_source[:, 1]])
+        figures = torch.cat([torch.stack([scalar.float() for scalar in scalars]), totals.by_source.flatten()])
         self._figures = figures.to("cpu", non_blocking=figures.is_cuda)
         self._metric_names = list(totals.metrics)
         self._began = began
@@ -80,7 +78,11 @@ class QueuedStep:
             seconds = self._began.elapsed_time(self.ended) / 1000
         loss, grad_norm, accepted, spike, rejected, *rest = self._figures.tolist()
         metrics = dict(zip(self._metric_names, rest, strict=False))
-        by_source = rest[len(metrics) :]
+        sums = rest[len(metrics) :: 2]
+        targets = rest[len(metrics) + 1 :: 2]
+        by_source = [total / count if count else math.nan for total, count in zip(sums, targets, strict=True)]
+        if not any(targets):  # the objective does not give its tokens' losses
+            by_source = []
         return StepResult(
             seconds, loss, grad_norm, bool(accepted), bool(spike), int(rejected), metrics, by_source
         )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.config.optimizer import ZLoss
+from lehr.errors import Failure
 from lehr.kernels.head_loss import (
     HeadKernel,
     HeadLoss,
@@ -32,6 +33,7 @@ class HeadKernels:
     training: HeadKernel  # the same, but for the z-loss
     z_loss: ZLoss | None
     skips_ignored: bool  # never on a GPU, whose compiled loss needs one shape
+    has_whole_table: bool = True  # else the ranks of the tensor axis each have a part of the vocabulary
 
     @classmethod
     def of(cls, device_type: str, dtype: torch.dtype, z_loss: ZLoss | None = None) -> "HeadKernels":
@@ -70,6 +72,8 @@ class Head:
         return _TokenLosses.apply(hidden, self.table, self.bias, labels, self)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if not self.kernels.has_whole_table:
+            raise Failure("This objective needs all logits on one device. Leave out `parallel.tensor`.")
         if self.table is None:
             return hidden.float()
         dtype = self.kernels.scoring.dtype

@@ -54,7 +54,7 @@ class Forward:
 
 class Objective(ABC):
     rows_together = 1  # so many neighbouring rows always share a micro-batch
-    # Where they are known in advance, ranks need not tell each other at every step. A pipeline needs that.
+    # Where they are known in advance, ranks need not tell each other at every step.
     metric_names: tuple[str, ...] | None = None
 
     def count(self, batch: Batch) -> int:

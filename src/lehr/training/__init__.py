@@ -12,7 +12,7 @@ __all__ = ["Callback", "Display", "Outcome", "Trainer", "train"]
 
 
 def train(
-    run: Run,
+    run: Run | Mapping[str, Any],
     stop_after: int | None = None,
     callbacks: Sequence[Callback] = (),
     sources: Mapping[str, Any] | None = None,

@@ -16,6 +16,7 @@ from torch import nn
 from torch.profiler import record_function
 
 from lehr.checkpoint.folder import State
+from lehr.compat.run_files import load_run
 from lehr.config import Run
 from lehr.data.batch import Batch
 from lehr.distributed.team import Team, join_team
@@ -69,7 +70,7 @@ class Trainer:
 
     def __init__(
         self,
-        run: Run,
+        run: Run | Mapping[str, Any],
         callbacks: Sequence[Callback] | None = None,
         started: float | None = None,
         team: Team | None = None,
@@ -77,6 +78,8 @@ class Trainer:
         plugins: Mapping[str, Any] | None = None,
     ) -> None:
         started = started or time.time()
+        if not isinstance(run, Run):
+            run = load_run(run)
         run = replace(run, plugins=run.plugins | Plugins.of(plugins))
         self._plugins = run.plugins
         self._callbacks = callbacks or ()
