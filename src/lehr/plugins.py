@@ -6,6 +6,7 @@ It comes only from `--plugin FILE.py` or `plugins={name: object}`. A run file ne
 import hashlib
 import importlib.util
 import inspect
+import logging
 import re
 import sys
 import traceback
@@ -20,6 +21,8 @@ from typing import Any
 
 from lehr.errors import Refusal, suggest
 from lehr.values import CODE_NAME
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,11 @@ class Plugins:
 
     def check_not_hidden(self, built_in: str, key: str) -> None:
         """lehr's own would be taken, and the user's passed over in silence."""
-        if built_in in self and not self._named[built_in].is_imported:
+        if built_in not in self:
+            return
+        if not self._named[built_in].is_imported:
             raise Refusal(f"both lehr and a plugin have `{built_in}`. Rename the plugin's.", key)
+        log.warning(f"`{built_in}` is lehr's own. For the one that the plugin imports, give it another name.")
 
 
 NO_PLUGINS = Plugins()

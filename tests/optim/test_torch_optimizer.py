@@ -33,6 +33,16 @@ def test_torchs_adamw_trains_what_lehrs_trains(space):
     assert_agree(space, "out", "own", tolerance=1e-6)
 
 
+def test_momentum_and_options_are_its_arguments(space):
+    def mine(groups, lr, **arguments):
+        seen.append(arguments)
+        return torch.optim.SGD(groups, lr, **arguments)
+
+    seen = []
+    trainer("optimizer={name: mine, momentum: 0.5, options: {nesterov: true}}", mine=mine)
+    assert seen[-1] == {"momentum": 0.5, "nesterov": True}
+
+
 def test_a_rule_gives_it_some_parameters_beside_muon(space):
     space.write(optimizer={"rules": [{"match": "blocks.1", "name": "mine"}]}, lr=1e-3)
     own = trainer(mine=lambda groups: torch.optim.SGD(groups, maximize=True, momentum=0.5))
@@ -92,7 +102,7 @@ class Pickling(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("mine", "override", "message"),
     [
-        (torch.optim.LBFGS, "seed=1", "optimizer.name: in a trial of `step\\(\\)` on gradients alone"),
+        (torch.optim.LBFGS, "seed=1", "optimizer.name: in a trial, .* without a closure"),
         (torch.optim.SparseAdam, "seed=1", "does not support dense gradients"),
         (Pickling, "seed=1", "which only a pickle holds"),
         (lambda groups: groups, "seed=1", "gives a list. Return a torch.optim.Optimizer"),

@@ -20,6 +20,10 @@ def log_sum_squared(forward):
     return forward.logits().logsumexp(-1).square()
 
 
+def weight_size(forward):
+    return (forward.model.blocks[0].ffn.up.weight * forward.hidden[0, 0]).sum()
+
+
 class Pairs(lehr.Objective):
     """Prefers the first row of each pair to the second, so it is no sum over tokens."""
 
@@ -44,6 +48,21 @@ class Mlp2(nn.Module):
 
     def forward(self, x):
         return self.gain * self.down(self.dropout(self.up(x).tanh()))
+
+
+class Routed(nn.Module):
+    """A token goes to one of many experts, so each rank leaves others of them unused."""
+
+    def __init__(self, hidden_size):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(hidden_size, hidden_size, bias=False) for _ in range(16))
+
+    def forward(self, x):
+        choices = x[..., :16].argmax(-1)
+        y = torch.zeros_like(x)
+        for choice in choices.unique().tolist():
+            y[choices == choice] = self.experts[choice](x[choices == choice])
+        return y
 
 
 class RunningMean(nn.Module):

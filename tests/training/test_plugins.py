@@ -27,6 +27,7 @@ STEADY = {
     "objective": {"objective": "pairs", "tokens_per_step": 6 * 32},
     "term": {"objective": {"name": "from_logits", "terms": {"log_sum_squared": 0.01}}},
     "layer": {"model": LAYERS, "isolate_documents": True},
+    "experts": {"model": TINY | {"ffn": "routed"}, "optimizer": "sgd", "lr": 0.01, "micro_batch": 1},
     "model": {"model": "Gpt", "micro_batch": 2},
     "fused model": {"model": "FusedGpt", "recompute": "full"},
     "optimizer": {"optimizer": "adafactor"},
@@ -85,6 +86,14 @@ def test_a_built_in_plain_layer_runs_on_every_axis(space):
     space.train("output=one")
     ranks.train("tensor=2 context=2 pipeline=2")
     assert_agree(space, "out", "one")
+
+
+@needs_ranks
+@pytest.mark.slow
+def test_a_term_that_reads_a_shard_is_told_the_way_out(space):
+    failed = ranks.train("shard=2", *PLUGIN, "objective.terms.weight_size=1", expect=1)
+    assert "Put all devices on `parallel.replicate`" in failed.err
+    ranks.train("replicate=2", *PLUGIN, "objective.terms.weight_size=1")
 
 
 def add_pairs_to_the_table(rank):

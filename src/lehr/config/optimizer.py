@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal
 from lehr.errors import Refusal
 from lehr.values import BelowOne, Natural, NonNegative, Option, Positive, code_name, whole_number
 
-OptimizerName = Annotated[str, code_name("muon", "adamw", "sgd")]
+_BUILT_IN = ("muon", "adamw", "sgd")
+OptimizerName = Annotated[str, code_name(*_BUILT_IN)]
 _MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
 
 
@@ -36,7 +37,7 @@ class Optimizer:
     clip: NonNegative = 1.0  # gradient clipping: the largest global gradient norm; 0 for none
     betas: tuple[BelowOne, ...] | None = None  # AdamW's two betas
     eps: Positive = 1e-8  # AdamW's epsilon
-    momentum: BelowOne | None = None  # Muon's momentum
+    momentum: BelowOne | None = None  # the momentum of Muon, or else of a plugin's optimizer
     momentum_warmup: Natural | None = None  # steps over which Muon's momentum rises from two thirds of it
     # Muon's factor on a matrix's learning rate, by the matrix's shape.
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
@@ -51,10 +52,11 @@ class Optimizer:
             raise Refusal("expected two numbers, like [0.9, 0.95].", "betas")
         if self.betas and self.name == "sgd" and not any(rule.name for rule in self.rules):
             raise Refusal("has no effect without AdamW. Remove it.", "betas")
+        may_be_a_plugin = not self.names <= set(_BUILT_IN)  # which gets `momentum` as an argument
         for name in _MUON_KEYS:
-            if getattr(self, name) is not None and not self.uses_muon:
-                way_out = "Remove it, or pass it to a plugin's optimizer in `options`."
-                raise Refusal(f"has no effect without Muon. {way_out}", name)
+            is_read = self.uses_muon or (name == "momentum" and may_be_a_plugin)
+            if getattr(self, name) is not None and not is_read:
+                raise Refusal("has no effect without Muon. Remove it.", name)
 
     @property
     def is_left_open(self) -> bool:

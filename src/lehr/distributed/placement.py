@@ -7,9 +7,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, cut, extent
@@ -52,7 +53,7 @@ class MeshPlacement:
         self._axes = ModelAxes.of(self._groups, execution.dtype)
         self._everyone = self._groups(*AXES)
         self.data_rank = DataRank(mesh.index(self._rank, *DATA_AXES), mesh.count(*DATA_AXES), rows_together)
-        # Between replicas FSDP only overlaps the sums, and needs every rank to use the same parameters.
+        # Between replicas FSDP only overlaps the sums, and would hide the blocks' weights from a user's loss.
         self._uses_fsdp = mesh.count(*SHARDING) > 1 or (mesh.replicate > 1 and not setup.has_user_code)
 
         indices = range(mesh.index(self._rank, "pipeline"), mesh.stages, mesh.pipeline)
@@ -123,6 +124,8 @@ class MeshPlacement:
             if isinstance(module, FSDPModule):  # the loss is divided by the step's count already
                 module.set_gradient_divide_factor(1.0)
                 module.set_force_sum_reduction_for_comms(True)
+                if self._setup.has_user_code:
+                    _reduce_unused_too(module)
 
     def _build_schedule(self) -> Schedule:
         if self._mesh.pipeline > 1:
@@ -243,6 +246,27 @@ class MeshPlacement:
         while name := team.broadcast(None):
             if self._rank in sharding.holders(name) and weights[name].numel():
                 team.send(weights[name])
+
+
+def _reduce_unused_too(unit: nn.Module) -> None:
+    """FSDP reduces the gradients that there are. If ranks had different ones, it would mix them up."""
+    gathered: list[Tensor] = []
+
+    def before_forward(*_: object) -> None:
+        gathered[:] = [x for x in unit.parameters() if x.requires_grad and not isinstance(x, DTensor)]
+
+    def before_backward(_: Tensor) -> None:
+        for weight in gathered:
+            if weight.grad is None:
+                weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+
+    def after_forward(module: nn.Module, inputs: object, outputs: object) -> None:
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(before_backward)
+
+    unit.register_forward_pre_hook(before_forward)
+    unit.register_forward_hook(after_forward)
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from lehr.config.mesh import Mesh, MicroBatches
 from lehr.engine.schedules import InTurn
 from lehr.engine.stage import Finish, Rows, Stage
 from lehr.engine.totals import Totals
+from lehr.errors import Failure
 from lehr.objectives.head import Head
 
 TORCH_SCHEDULES = {
@@ -25,6 +26,15 @@ class InTurnWithFsdp(InTurn):
     def __init__(self, stage: Stage, has_shards: bool) -> None:
         super().__init__(stage)
         self._has_shards = has_shards
+
+    def train(self, rows: Rows, micro_batch_rows: int, finish: Finish[Totals]) -> list[Totals]:
+        try:
+            return super().train(rows, micro_batch_rows, finish)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            problem = "A plugin reads a block's weight outside that block, where each rank has only a shard."
+            raise Failure(f"{problem} Put all devices on `parallel.replicate`.") from error
 
     def prepare(self, is_last: bool) -> None:
         """Replicas meet once a step. Shards cannot wait, or each would hold whole gradients."""

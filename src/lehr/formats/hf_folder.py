@@ -46,6 +46,8 @@ def export_for_transformers(
     saved: "SavedModel", path: Path, dtype: str | None, shard_bytes: int | None, *, way_out: str
 ) -> None:
     if reason := mismatch(saved.spec):
+        if saved.spec.custom_layers:  # no other program has their code
+            way_out = "Try `--format lehr` for a folder that lehr loads."
         raise Refusal(f"{reason} {way_out}")
     _export(saved, path, dtype, shard_bytes, own_format=False)
 

@@ -31,6 +31,8 @@ class OptimizerSettings:
                 arguments["betas"] = resolved.betas
             if resolved.eps != settings.Optimizer.eps:
                 arguments["eps"] = resolved.eps
+        if not resolved.uses_muon and resolved.momentum is not None:
+            arguments["momentum"] = resolved.momentum
         return cls(
             clip=resolved.clip,
             betas=resolved.betas or (),

@@ -107,7 +107,11 @@ def _rehearse_optimizer(run: Run, setup: Setup, name: str, key: str) -> None:
     try:
         rehearse(build, shapes)
     except Exception as error:
-        raise refusal_for(error, f"in a trial of `step()` on gradients alone, `{name}`", key) from error
+        if isinstance(error, Refusal):
+            raise Refusal(str(error), error.key or key) from None
+        problem = str(refusal_for(error, f"in a trial, `{name}`")).rstrip(".")
+        contract = "It must take parameter groups, and step on dense gradients without a closure."
+        raise Refusal(f"{problem}. {contract}", key) from error
 
 
 def digests(run: Run) -> dict[str, str]:
