@@ -507,7 +507,8 @@ def plugins_with(usual_gain):
             return self.gain * super().forward(x)
 
     def bigrams(vocab_size, gain=usual_gain):
-        return torch.nn.Sequential(torch.nn.Embedding(vocab_size, vocab_size), Layer(vocab_size, gain))
+        table = torch.nn.Embedding(vocab_size, 8)
+        return torch.nn.Sequential(table, Layer(8, gain), torch.nn.Linear(8, vocab_size))
 
     def descent(groups, gain=usual_gain):
         return torch.optim.SGD(groups, momentum=gain)
