@@ -72,16 +72,16 @@ def boolean(text: str) -> bool:
     return text.lower() in ("true", "yes", "on")
 
 
-def code_name(*built_in: str) -> Callable[[str], str]:
-    """Whether anything has the name is known only once the plugins are."""
-    expected = f"{', '.join(built_in)}, or a plugin's name" if built_in else "a plugin's name"
+@dataclass(frozen=True)
+class CodeName:
+    """Parses a name of lehr's own or of a plugin. Whether anything has it is known only with the plugins."""
 
-    def parse(text: str) -> str:
+    built_in: tuple[str, ...] = ()
+
+    def __call__(self, text: str) -> str:
         if not CODE_NAME.fullmatch(text):
-            raise ValueError(expected)
+            raise ValueError(", ".join([*self.built_in, "or a plugin's name"]).removeprefix("or "))
         return text.lower()
-
-    return parse
 
 
 def option(text: str) -> bool | int | float | str:

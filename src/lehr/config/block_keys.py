@@ -7,7 +7,7 @@ from lehr.spec.attention import RopeScaling
 from lehr.spec.block import FEED_FORWARDS, MIXERS, BlockSpec
 from lehr.spec.mlp import Activation
 from lehr.spec.norm import NormKind
-from lehr.values import BelowOne, Option, Positive, Share, code_name, whole_number
+from lehr.values import BelowOne, CodeName, Option, Positive, Share, whole_number
 
 MAX_SIZE = 2**24
 MAX_SMALL_SIZE = 1024
@@ -15,8 +15,8 @@ MAX_SMALL_SIZE = 1024
 Size = Annotated[int, whole_number(1, MAX_SIZE)]
 SizeOrZero = Annotated[int, whole_number(0, MAX_SIZE)]
 SmallSize = Annotated[int, whole_number(1, MAX_SMALL_SIZE)]
-MixerName = Annotated[str, code_name(*MIXERS)]
-FeedForwardName = Annotated[str, code_name(*FEED_FORWARDS)]
+MixerName = Annotated[str, CodeName(tuple(MIXERS))]
+FeedForwardName = Annotated[str, CodeName(tuple(FEED_FORWARDS))]
 
 # Written out only where they differ from these values, as stored runs may not have them at all.
 _UNSTATED = {"attention_gate": False, "rope_share": 1.0, "ffn": "mlp", "mixer_options": {}, "ffn_options": {}}

@@ -13,7 +13,7 @@ from lehr.spec.model import LABELS, MODEL_WIDE, ModelSpec
 from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NormKind, NormSpec
 from lehr.spec.parameters import Parameter, Role
-from lehr.values import BelowOne, Factor, Option, Positive, Reference, code_name, whole_number
+from lehr.values import BelowOne, CodeName, Factor, Option, Positive, Reference, whole_number
 
 __all__ = ["PRESETS", "Depth", "Model", "ModelSpec", "Parameter", "Role", "Size"]
 
@@ -58,7 +58,7 @@ class Model(Block, _Outline):
     family: Literal["llama", "mistral"] | None = None  # the architecture of an export, where several fit
     pattern: tuple[Block, ...] | None = None  # blocks that are repeated over the layers, as in a hybrid
     _: KW_ONLY
-    module: Annotated[str, code_name()] | None = None  # a whole `nn.Module`, in place of lehr's own model
+    module: Annotated[str, CodeName()] | None = None  # a whole `nn.Module`, in place of lehr's own model
     module_options: dict[str, Option] | None = None  # further arguments for the plugin in `module`
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
-from lehr.values import Factor, Option, code_name
+from lehr.values import CodeName, Factor, Option
 
 NEXT_TOKEN = "next_token"
 
@@ -21,6 +21,6 @@ class Objective:
     shorthand: ClassVar[str] = "name"
 
     # The objective; `next_token` is the cross-entropy of each target.
-    name: Annotated[str, code_name(NEXT_TOKEN)] = NEXT_TOKEN
+    name: Annotated[str, CodeName((NEXT_TOKEN,))] = NEXT_TOKEN
     options: dict[str, Option] | None = None  # arguments for a plugin's objective
     terms: dict[str, Term] | None = None  # extra loss terms, each under the name of its plugin

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
 from lehr.errors import Refusal
-from lehr.values import BelowOne, Natural, NonNegative, Option, Positive, code_name, whole_number
+from lehr.values import BelowOne, CodeName, Natural, NonNegative, Option, Positive, whole_number
 
 _BUILT_IN = ("muon", "adamw", "sgd")
-OptimizerName = Annotated[str, code_name(*_BUILT_IN)]
+OptimizerName = Annotated[str, CodeName(_BUILT_IN)]
 _MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
 
 

@@ -97,6 +97,8 @@ def _schema(hint: Any) -> dict[str, Any]:
         return {"type": "object", "additionalProperties": _schema(arguments[1])}
     if origin is tuple:
         return {"anyOf": [{"type": "array", "items": _schema(arguments[0])}, _schema(arguments[0])]}
+    if origin is Annotated and isinstance(arguments[1], values.CodeName):
+        return {"type": "string", "examples": list(arguments[1].built_in)}  # which editors offer
     if hint == values.Option:
         return {"type": ["string", "number", "boolean", "array", "null"]}
     if origin is Literal:

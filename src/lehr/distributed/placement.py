@@ -100,7 +100,9 @@ class MeshPlacement:
         # In a pipeline, each waiting micro-batch would hold a gradient of the whole table.
         shared = SharedGradient() if self._mesh.pipeline > 1 else None
         scoring = replace(kernels.scoring, rows_per_chunk=rows)
-        training = replace(kernels.training, rows_per_chunk=rows, shared_gradient=shared)
+        training = replace(
+            kernels.training, rows_per_chunk=rows, always_sums_in_fp32=True, shared_gradient=shared
+        )
         if tensor.size > 1:
             first = cut(setup.spec.vocab_size, tensor.index, tensor.size).start
             scoring = replace(scoring, loss_of=VocabularyLoss(tensor, first))

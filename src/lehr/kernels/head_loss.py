@@ -110,6 +110,7 @@ class HeadKernel:
     dtype: torch.dtype = torch.float32  # of the products
     loss_of: ChunkLoss = chunk_loss
     rows_per_chunk: int | None = None
+    always_sums_in_fp32: bool = False  # the table's gradient, however few the chunks
     shared_gradient: SharedGradient | None = None
 
 
@@ -160,7 +161,8 @@ class _HeadLoss(torch.autograd.Function):
         wants_table = wants_gradient and ctx.needs_input_grad[1]
         shared = kernel.shared_gradient if wants_table else None
         table_gradient = shared.take() if shared else None
-        if wants_table and table_gradient is None and (shared or len(inputs) > FEW_CHUNKS * rows):
+        sums_in_fp32 = kernel.always_sums_in_fp32 or shared or len(inputs) > FEW_CHUNKS * rows
+        if wants_table and table_gradient is None and sums_in_fp32:
             table_gradient = torch.zeros_like(table)
 
         for start in range(0, len(inputs), rows):

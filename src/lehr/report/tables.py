@@ -51,7 +51,9 @@ def print_plan(plan: dict[str, Any]) -> None:
     }
     print_table(("", ""), ((name, text) for name, text in facts.items() if text), left=(0, 1))
     print_table(
-        ("phase", "steps", "tokens", "batch", "rate", "mix"), map(_phase_row, plan["phases"]), left=(0, 4, 5)
+        ("phase", "steps", "tokens", "batch", "learning rate", "mix"),
+        map(_phase_row, plan["phases"]),
+        left=(0, 4, 5),
     )
     print_sources(plan)
 

@@ -19,7 +19,9 @@ NATIVE_FROM_FLOPS = 2e9  # in a step; a smaller one is mostly Python
 
 def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Kernels:
     """A key stays open where the run has nothing to choose."""
-    on_gpu, asked, lengths = hardware.kind == "cuda", run.kernels, [phase.seq_len for phase in plan.phases]
+    on_gpu = hardware.kind == "cuda"
+    asked = run.kernels
+    lengths = [phase.seq_len for phase in plan.phases]
     fusable = [mixer for mixer in dict.fromkeys(spec.attentions) if mixer.causal and not mixer.dropout]
     masked = [m for m in fusable if run.isolates or (m.window or max(lengths)) < max(lengths)]
     unmasked = [
@@ -31,9 +33,11 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         torch.cuda.set_device(torch.device(hardware.device).index or 0)  # where Triton launches
 
     if spec.mambas:
-        setting = spec.hidden_size, run.isolates, hardware.device, dtype
         is_wanted = asked.scan == "triton" or (on_gpu and not asked.scan)
-        works = is_wanted and all(trials.scan_works(mixer, *setting) for mixer in dict.fromkeys(spec.mambas))
+        works = is_wanted and all(
+            trials.scan_works(mixer, spec.hidden_size, run.isolates, hardware.device, dtype)
+            for mixer in dict.fromkeys(spec.mambas)
+        )
         chosen["scan"] = "triton" if works else "portable"
     if unmasked and on_gpu and run.precision == "bf16":
         # cuDNN's backward pass does not repeat exactly.
