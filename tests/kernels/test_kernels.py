@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from lehr.kernels import head_loss as head
 from lehr.kernels import products
-from lehr.kernels.attention import attention, document_mask, plain_attention
+from lehr.kernels.attention import attention, plain_attention
+from lehr.kernels.masks import dense_mask
 from lehr.kernels.newton_schulz import orthogonalise, plain_orthogonalise
 from lehr.kernels.pointwise import plain_rms_norm, plain_rotate, rms_norm, rotate
 from tests.support.tensors import assert_twins, largest_tensor
@@ -62,7 +63,7 @@ def test_full_logits_never_exist():
     ],
 )
 def test_attention(dtype, queries, keys, isolate):
-    mask = document_mask((torch.rand(2, keys) < 0.2).cumsum(1)) if isolate else None
+    mask = dense_mask(keys, keys, "cpu", (torch.rand(2, keys) < 0.2).cumsum(1)) if isolate else None
     assert_twins(
         lambda *tensors: attention(*(tensor.to(dtype) for tensor in tensors), mask),
         lambda *tensors: plain_attention(*tensors, mask),

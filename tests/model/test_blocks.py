@@ -38,7 +38,10 @@ DROPOUTS = {"dropout": 0.1, "attention_dropout": 0.2, "ffn_dropout": 0.1, "embed
             "model.pattern.1.kv_heads: 3 kv_heads do not divide",
         ),
         (TINY | {"pattern": ["attention"] * 3}, "model.pattern: has 3 blocks for 2 layers"),
-        (TINY | {"pattern": ["rwkv"]}, "`rwkv` is not lehr's own. Choose from: attention, mamba"),
+        (
+            TINY | {"pattern": ["rwkv"]},
+            "model.pattern.0.mixer: `rwkv` is not lehr's own. Choose from: attention, mamba",
+        ),
         (
             TINY | {"pattern": ["mamab", "attention"]},
             "model.pattern.0.mixer: neither lehr nor a plugin has `mamab`. Did you mean",

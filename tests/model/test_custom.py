@@ -124,6 +124,17 @@ def test_a_built_module_is_trained_from_its_own_weights_and_vocabulary(space):
     assert space.weights()["tokens.weight"].shape == (300, 16)
 
 
+def test_a_module_may_round_its_vocabulary_up(space):
+    def rounding(vocab_size):
+        sizes.append(vocab_size)
+        return plugin.Gpt(-(-vocab_size // 64) * 64)
+
+    sizes = []
+    space.write(model="rounding")
+    assert trainer(rounding=rounding).model.head.out_features == 320
+    assert max(sizes) < 4096  # the module is really built, at each of them
+
+
 def test_every_command_takes_the_plugin_and_asks_for_it(space):
     space.write(model={"module": "fusedgpt", "module_options": {"positions": 32}})
     assert "fusedgpt" in space.json("plan", "run.yaml", *PLUGIN)["not_in_transformers"]

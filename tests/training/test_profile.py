@@ -61,7 +61,7 @@ def test_a_gpus_kernels_count_for_the_part_that_launched_them():
             kernels=[SimpleNamespace(name=key, duration=value * 1e6) for key, value in kernels.items()],
         )
 
-    events = [event("lehr.passes", 0, 4), event("lehr.forward", 0, 1), event("lehr.optimizer", 4, 5)]
+    events = [event("lehr.micro_batches", 0, 4), event("lehr.forward", 0, 1), event("lehr.optimizer", 4, 5)]
     events += [
         event("mm", 0.5, 0.6, gemm=3),
         event("mm", 2, 3, gemm=6, ncclAllReduce=9),

@@ -160,8 +160,11 @@ class Model(Block, _Outline):
         read = {key for own, block in zip(entries, cycle, strict=True) for key in block.stated().keys() - own}
         idle = [key for key in self.block_keys if key not in read]
         if idle and not self.pretrained:
-            problem = "has no effect, as no layer reads it. Remove it, or set it in `pattern`."
-            raise Refusal(problem + _doubt_about(cycle), idle[0])
+            for index, block in enumerate(cycle):
+                _doubt_mixer(
+                    block, idle[0], f"pattern.{index}.mixer" if "mixer" in entries[index] else "mixer"
+                )
+            raise Refusal("has no effect, as no layer reads it. Remove it, or set it in `pattern`.", idle[0])
         return [cycle[layer % len(cycle)] for layer in range(layers)]
 
     @classmethod
@@ -196,15 +199,17 @@ def _checked_block(shared: dict[str, Any], own: dict[str, Any], index: int, widt
         raise Refusal(str(refusal), f"{place}{refusal.key}") from None
     idle = [key for key in own if key not in block.stated()]
     if idle:
-        problem = "has no effect in this block. Remove it."
-        raise Refusal(problem + _doubt_about([block]), f"pattern.{index}.{idle[0]}")
+        _doubt_mixer(block, idle[0], f"pattern.{index}.mixer" if "mixer" in own else "mixer")
+        raise Refusal("has no effect in this block. Remove it.", f"pattern.{index}.{idle[0]}")
     return block
 
 
-def _doubt_about(blocks: list[BlockSpec]) -> str:
+def _doubt_mixer(block: BlockSpec, idle: str, key: str) -> None:
     """A misspelt mixer is taken for a plugin's, which reads none of the keys that were meant for it."""
-    unknown = [block.mixer.kind for block in blocks if block.mixer.kind not in MIXERS]
-    return f" The mixer `{unknown[0]}` is not lehr's own. {suggest(unknown[0], MIXERS)}" if unknown else ""
+    kind = block.mixer.kind
+    if kind not in MIXERS:
+        way_out = f"If it is a plugin's, remove `{idle}`, which no layer reads."
+        raise Refusal(f"`{kind}` is not lehr's own. {suggest(kind, MIXERS)} {way_out}", key)
 
 
 def differences(left: ModelSpec, right: ModelSpec) -> dict[str, tuple[str, str]]:

@@ -66,7 +66,7 @@ class Engine:
         size = max(1, most_rows // objective.rows_together) * objective.rows_together
         finish = partial(self._totals, objective, count, number)
 
-        with record_function("lehr.passes"), self._training(f"{number}/{placement.data_rank.index}"):
+        with record_function("lehr.micro_batches"), self._training(f"{number}/{placement.data_rank.index}"):
             parts = placement.schedule.train(rows, size, finish)
             self._warn_of_unused(placement.reduce_gradients(self.optimizer.parameters))
 

@@ -10,11 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from lehr.kernels.block_attention import block_attention
-from lehr.kernels.masks import causal_mask, document_mask
+from lehr.kernels.masks import causal_mask
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
-
-__all__ = ["attention", "causal_mask", "document_mask", "plain_attention"]
 
 # Causal and in bf16 only. They take grouped heads as they are.
 _FUSED = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}

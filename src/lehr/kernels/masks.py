@@ -16,12 +16,6 @@ def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
-def document_mask(documents: Tensor) -> Tensor:
-    """[rows, 1, queries, keys] from each position's document number."""
-    length = documents.shape[1]
-    return dense_mask(length, length, documents.device, documents)
-
-
 def dense_mask(
     queries: int,
     keys: int,

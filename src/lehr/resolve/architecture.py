@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Keys that trained weights leave free.
 FREE_KEYS = ("rope_base", "rope_scaling", "rope_share", "norm_eps", "final_norm_eps", "window", *DROPOUTS)
+STAND_IN_VOCABULARIES = (509, 2053)  # for a plugin's model, which is really built; no one rounds to them
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,19 @@ def choose_model(run: Run, listings: Listings, hardware: Hardware, is_begun: boo
     if model.pretrained and not has_checkpoint:
         base = open_base(model.pretrained, run)
         model = continuing(model, base, run)
-    draft = described(model.spec(), run.plugins)
-    if draft.vocab_size != model.spec().vocab_size:  # a plugin's model has a size of its own
-        if model.vocab_size:
-            raise Refusal(
-                f"`{model.module}` gives {draft.vocab_size:,} logits. Remove this key.", "model.vocab_size"
-            )
+    if model.module:
+        return _from_module(model, base, run.plugins)
+    return ChosenModel(model, described(model.spec(), run.plugins), base, most_tokens=None)
+
+
+def _from_module(model: Model, base: SavedModel | None, plugins: Plugins) -> ChosenModel:
+    """It may take the size of its vocabulary, round that up, or have one of its own."""
+    small, larger = STAND_IN_VOCABULARIES
+    draft = described(model.spec(small), plugins)
+    if model.vocab_size and draft.vocab_size != model.vocab_size:
+        problem = f"`{model.module}` gives {draft.vocab_size:,} logits."
+        raise Refusal(f"{problem} Remove this key.", "model.vocab_size")
+    if draft.vocab_size != small and described(model.spec(larger), plugins).vocab_size == draft.vocab_size:
         model = replace(model, vocab_size=draft.vocab_size)
     return ChosenModel(model, draft, base, most_tokens=None)
 

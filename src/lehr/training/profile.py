@@ -112,7 +112,7 @@ def parts_of(events: Sequence[Any], seconds: float, on_gpu: bool) -> dict[str, f
         "data": spent("data"),
         "forward": forward,
         "head and loss": head,
-        "backward": max(0.0, spent("passes") - forward - head),
+        "backward": max(0.0, spent("micro_batches") - forward - head),
         "optimizer": spent("optimizer"),
     }
     parts["waiting and other" if on_gpu else "other"] = max(0.0, seconds - sum(parts.values()))
