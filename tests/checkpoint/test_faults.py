@@ -110,7 +110,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(space, monkeypatch):
     space.train("output=unbroken")
     space.train("--stop-after", 2)
 
-    def filling(tensors, path):
+    def filling(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
