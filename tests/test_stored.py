@@ -77,8 +77,15 @@ def test_a_stored_run_of_hermes_train_resumes_with_its_optimizer(space):
     assert_ends_as_it_did(space)
 
 
-def test_a_stored_model_in_lehrs_own_format_gives_its_loss(space):
-    unpack("model-1")
+def test_a_stored_run_resumes_with_its_plugins_optimizer(space):
+    result = space.lehr(*unpack("plugin-optimizer"), "--plugin", "plugin.py")
+    assert "Resuming after step 3" in result.out and "Note" not in result.err.replace("Note: Edits", "")
+    assert_ends_as_it_did(space)
+
+
+@pytest.mark.parametrize("name", ["model-1", "model-2"])
+def test_a_stored_model_in_lehrs_own_format_gives_its_loss(space, name):
+    unpack(name)
     expected = json.loads(Path("expected.json").read_text())
     assert space.json("eval", "model", "--data", "input.jsonl")["loss"] == pytest.approx(expected, rel=1e-4)
 

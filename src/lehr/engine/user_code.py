@@ -51,6 +51,11 @@ def user_code(run: Run) -> list[Named]:
     return [named for named in named_code(run) if not named.is_built_in]
 
 
+def needs_plugin_to_open(run: Run) -> bool:
+    """Whether the models that it saves do."""
+    return any(named.kind in ("model", "layer") for named in user_code(run))
+
+
 def closed_axes(run: Run) -> dict[str, Named]:
     """Each axis that the run cannot use, with the code that is the reason.
 

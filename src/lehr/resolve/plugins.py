@@ -7,7 +7,7 @@ from functools import partial
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.objective import NEXT_TOKEN
 from lehr.engine.setup import Setup
-from lehr.engine.user_code import named_code, user_code
+from lehr.engine.user_code import named_code, needs_plugin_to_open, user_code
 from lehr.errors import Refusal
 from lehr.formats.hf_config import mismatch
 from lehr.model.custom import layer_factory
@@ -80,7 +80,7 @@ def check_user_code(run: Run, setup: Setup, plan: Plan) -> None:
         for key, value in {"padding_id": run.padding_id, "init.std": run.init.std}.items():
             if value is not None:
                 raise Refusal("has no effect on a plugin's model. Remove it, and set it in your module.", key)
-    if setup.has_user_code and setup.spec.custom_layers:
+    if needs_plugin_to_open(run):
         log.warning(
             f"{mismatch(setup.spec)} Its exports are in lehr's own format, and open only with the plugin."
         )

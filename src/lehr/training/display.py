@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from lehr.engine.user_code import user_code
+from lehr.engine.user_code import needs_plugin_to_open
 from lehr.objectives.custom import is_reserved
 from lehr.report import metrics, tables
 from lehr.report.progress import Progress
@@ -47,7 +47,7 @@ class Display(Callback):
             option = "--chat" if trainer.run.has_samples else '--prompt "The"'
             if not trainer.job.corpus.tokenizer:
                 option += " --tokenizer FILE"
-            if any(named.kind in ("model", "layer") for named in user_code(trainer.run)):
+            if needs_plugin_to_open(trainer.run):
                 option = f"--plugin FILE.py {option}"
             message = (
                 f"Finished. The model is in {folder.final}\n"
