@@ -15,6 +15,7 @@ from tests.support.workspace import Workspace
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # for child processes: bits depend on the thread count
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a child's idle threads would spin on the other worker's core
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers costs more than tiny graphs do
 stop_waiting_for_the_disk()
 

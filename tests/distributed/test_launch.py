@@ -24,6 +24,7 @@ from tests.support.ranks import needs_ranks
 
 pytestmark = needs_ranks
 LONG = {"phases": [{"steps": 150, "seq_len": 32}], "checkpoint": {"every": 10}}
+MIDDLING = LONG | {"phases": [{"steps": 70, "seq_len": 32}]}
 
 
 def worker(launcher, rank):
@@ -92,18 +93,18 @@ def test_every_gpu_is_used_unless_the_run_says_otherwise(space, monkeypatch, set
 
 @pytest.mark.slow
 def test_under_torchrun_a_killed_worker_costs_the_steps_since_the_last_checkpoint(space):
-    space.write(**LONG, parallel={"shard": 2})
+    space.write(**MIDDLING, parallel={"shard": 2})
     space.process("train", "run.yaml", "--nproc", 2, "output=unbroken")
     launcher = start(
         *TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=2", "-m", "lehr", "train", "run.yaml"
     )
-    for step, rank in ((25, 1), (65, 0)):
+    for step, rank in ((15, 1), (35, 0)):
         wait_for(lambda step=step: space.steps_logged() > step, launcher)
         worker(launcher, rank).kill()
     output, status = finish(launcher)
     assert status == 0, output
     resumed = [int(line.split()[3]) for line in output.splitlines() if line.startswith("Resuming")]
-    assert len(resumed) == 2 and resumed[0] >= 20 and resumed[1] >= 60
+    assert len(resumed) == 2 and resumed[0] >= 10 and resumed[1] >= 30
     space.assert_same_run("out", "unbroken")
 
 
@@ -137,7 +138,7 @@ def hosts():
 
 @pytest.mark.slow
 def test_two_hosts_carry_on_after_their_link_was_cut(space, hosts):
-    space.write(**LONG, parallel={"replicate": 2, "tensor": 2, "heartbeat": "10s"})
+    space.write(**MIDDLING, parallel={"replicate": 2, "tensor": 2, "heartbeat": "10s"})
 
     def launch(output):
         return [
@@ -156,7 +157,7 @@ def test_two_hosts_carry_on_after_their_link_was_cut(space, hosts):
         ]
 
     launchers = launch("out")
-    wait_for(lambda: space.steps_logged() > 35, launchers[0])
+    wait_for(lambda: space.steps_logged() > 25, launchers[0])
     hosts.cable("down")
     for output, status in (finish(launcher, 60) for launcher in launchers):
         assert status and "Lost contact" in output, output

@@ -1,5 +1,6 @@
 """Every layout trains what one process trains, on sizes that divide as badly as they may."""
 
+import hashlib
 from functools import partial
 from pathlib import Path
 
@@ -103,14 +104,34 @@ def write(space, work, **settings):
     space.write(**USUAL | WORK[work] | settings)
 
 
+def brief(work, layout):
+    """Settings for the full matrix, whose cost goes with layers and steps. The other tests keep five and ten.
+
+    Each kind of block is still there, a pipeline's stages are uneven, and both phases are trained.
+    """
+    axes = dict(word.split("=") for word in layout.split())
+    stages = int(axes.get("pipeline", 1))
+    if axes.get("schedule") == "interleaved":
+        stages *= int(axes.get("stages_per_device", 2))
+    layers = max(stages + 1, 3 if work == "tuning" else 2)
+    settings = {
+        "model": WORK[work]["model"] | {"layers": layers},
+        "phases": [PHASES[0] | {"steps": 3}, PHASES[1] | {"steps": 2}],
+    }
+    if work == "tuning":
+        settings["freeze"] = ["embedding", f"blocks.[0-{layers - 3}]", f"blocks.{layers - 1}.ffn.up"]
+    return settings
+
+
 @pytest.fixture
 def reference(space, tmp_path_factory):
     """Gives the folder in which one process has trained a work. That is done once in a session."""
 
-    def trained(work):
-        folder = tmp_path_factory.getbasetemp() / f"reference-{work}"
+    def trained(work, **settings):
+        digest = hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+        folder = tmp_path_factory.getbasetemp() / f"reference-{work}-{digest}"
         if not folder.exists():
-            write(space, work)
+            write(space, work, **settings)
             space.train("output=reference", "recompute=none")
             Path("reference").rename(folder)
         return folder
@@ -164,16 +185,17 @@ def train_in_few_launches(works, layout):
 def test_every_work_on_every_layout(space, reference, subtests, layout):
     works = [work for work in WORK if (work, layout) not in QUICK]
     for work in works:
-        write(space, work)
+        write(space, work, **brief(work, layout))
         Path("run.yaml").rename(f"{work}.yaml")
     errors = train_in_few_launches(works, layout)
     for work in works:
         with subtests.test(work):
             assert work not in errors, errors[work]
+            alone = reference(work, **brief(work, layout))
             if work == "untrained":
-                assert_same_tensors(space.weights(work), space.weights(reference(work)))
+                assert_same_tensors(space.weights(work), space.weights(alone))
             else:
-                assert_trained_alike(space, work, reference(work), layout)
+                assert_trained_alike(space, work, alone, layout)
 
 
 @pytest.mark.slow
