@@ -84,4 +84,5 @@ def test_help_waits_for_no_large_library(space, words):
     prelude = "import atexit\natexit.register(lambda: print('loaded:', *sorted(sys.modules)))"
     loaded = space.process(*words, prelude=prelude, cold=True).out.partition("loaded:")[2].split()
     assert "lehr.cli" in loaded
+    assert "lehr.config" not in loaded  # it would take longer than all the rest
     assert not {"torch", "numpy", "pyarrow", "tokenizers", "rich", "huggingface_hub"} & set(loaded)

@@ -15,6 +15,7 @@ from typing import Annotated, Any, TypeVar
 T = TypeVar("T")
 
 IGNORED = -100  # the label of a position that the loss does not count
+MAX_DEVICES = 2**17
 
 _NUMBER = re.compile(r"([+-]?(?:\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})(?:e[+-]?\d{1,2})?)\s*(.*)", re.I)
 CODE_NAME = re.compile(r"[^\W\d][\w-]{0,99}")

@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any
 
 from lehr.checkpoint.record import Record
 from lehr.checkpoint.shards import StoredTensors, origins
-from lehr.config.mesh import MAX_DEVICES
 from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.distributed.team import Team
 from lehr.errors import Refusal
 from lehr.files import aside, check_format, read_json, sync_file, writing_folder
+from lehr.values import MAX_DEVICES
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,13 +10,15 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout, suppress
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from lehr.cli.arguments import parse
-from lehr.cli.launch import Launched
-from lehr.distributed.team import Team, join_team
 from lehr.errors import FAILED, REFUSED, STOPPED, Failure, Refusal, explained
 from lehr.signals import handling_signals, stop_signals
 from lehr.text import printable
+
+if TYPE_CHECKING:
+    from lehr.distributed.team import Team
 
 __all__ = ["FAILED", "REFUSED", "STOPPED", "main"]
 
@@ -42,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = parse(argv)
+    from lehr.cli.launch import Launched  # it brings the whole run file with it, which --help can do without
+
     arguments.words = list(sys.argv[1:] if argv is None else argv)
     log = logging.getLogger("lehr")
     notices = _Notices()
@@ -68,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Namespace) -> int:
     from lehr.cli import commands
+    from lehr.distributed.team import Team
     from lehr.plugins import Plugins
 
     heard = list[int]()
@@ -85,8 +90,9 @@ def _run(arguments: Namespace) -> int:
     return STOPPED if result.get("interrupted_by") else 0
 
 
-def _join(heard: list[int]) -> Team:
+def _join(heard: list[int]) -> "Team":
     """A first signal waits until the others can be told of it."""
+    from lehr.distributed.team import join_team
 
     def hear(number: int, frame: FrameType | None) -> None:
         heard.append(number)

@@ -9,8 +9,7 @@ from typing import Any
 from lehr import __version__
 from lehr.cli.hermes_arguments import add_hermes
 from lehr.cli.types import add_plugin, typed
-from lehr.config.mesh import MAX_DEVICES
-from lehr.values import number, whole_number
+from lehr.values import MAX_DEVICES, number, whole_number
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a hub id"
 RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from lehr.errors import Refusal
-from lehr.values import Count, Duration
+from lehr.values import MAX_DEVICES, Count, Duration
 
 # Outermost first: neighbours in rank share a node, and the last axes talk the most.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
-MAX_DEVICES = 2**17
 TIMEOUT = Duration(600)
 HEARTBEAT = Duration(45)
 
