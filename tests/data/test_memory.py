@@ -105,7 +105,9 @@ def test_a_run_resumes_on_the_same_items_and_on_no_others(space, caplog):
     train({"mine": TEXTS}, "output=unbroken")
     train({"mine": TEXTS}, stop_after=3)
     for changed in ([*TEXTS[:-1], "another"], TEXTS[::-1], list(range(200))):
-        with pytest.raises(lehr.Refusal, match=r"sources\.mine: its items.* have changed"):
+        with pytest.raises(
+            lehr.Refusal, match=r"sources\.mine: its items.* have changed.* bring back the items"
+        ):
             train({"mine": changed})
     lehr.train(lehr.load_run("out"), sources={"mine": [{"text": text} for text in TEXTS]})
     assert "Edits" not in caplog.text

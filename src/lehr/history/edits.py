@@ -48,7 +48,8 @@ def check_data(run: Run, fingerprints: dict[str, str], past: Past) -> None:
                 raise PastChanged(f"{key}.{order}", "this has changed", past.step)
         if fingerprints[name] != past.record.data[name]:
             content = "items" if run.sources[name].python else "files"
-            raise PastChanged(key, f"its {content}, or the way they are read, have changed", past.step)
+            change = f"its {content}, or the way they are read, have changed"
+            raise PastChanged(key, change, past.step, f"bring back the {content} and the source's keys")
 
 
 def check_tokenizer(fingerprint: str, template_fingerprint: str, chat: Chat | None, past: Past) -> None:

@@ -10,11 +10,16 @@ from lehr.errors import Refusal
 
 
 class PastChanged(Refusal):
-    def __init__(self, key: str, change: str, step: int) -> None:
+    def __init__(
+        self,
+        key: str,
+        change: str,
+        step: int,
+        way_back: str = "undo the edit or run `lehr train` on the folder",
+    ) -> None:
         super().__init__(
             f"{change}, but the run in this output folder has trained {step:,} steps the earlier way. "
-            "To carry on, undo the edit or run `lehr train` on the folder. "
-            "For a new run, set another `output`.",
+            f"To carry on, {way_back}. For a new run, set another `output`.",
             key,
         )
         self.setting = key
