@@ -9,7 +9,7 @@ import lehr
 from tests.support import plugin
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.ranks import assert_agree
-from tests.support.tensors import assert_same_tensors
+from tests.support.tensors import assert_close_weights, assert_same_tensors
 
 PLUGIN = ("--plugin", plugin.PATH)
 
@@ -23,7 +23,7 @@ def test_cross_entropy_written_by_a_user_trains_what_lehr_trains(space):
     shown = space.train(*PLUGIN, "objective=from_logits", "micro_batch=3").out
     assert f"hits {space.column('hits')[-1]:.4g}" in shown
     assert space.column("loss") == pytest.approx(space.column("loss", "own"), rel=1e-5)
-    torch.testing.assert_close(space.weights(), space.weights("own"), rtol=0, atol=1e-4)
+    assert_close_weights(space.weights(), space.weights("own"))
     hits = [128 * share for share in space.column("hits")]
     assert hits == pytest.approx([round(count) for count in hits]) and hits[-1] > 5
 
@@ -41,7 +41,7 @@ def test_a_term_that_is_the_z_loss_trains_what_the_z_loss_trains(space):
     space.train("output=own", "z_loss=0.01", "phases.0.mix={data: 1, chats: 1}")
     space.train(*PLUGIN, "objective.terms.log_sum_squared=0.01", "phases.0.mix={data: 1, chats: 1}")
     assert space.column("loss") == pytest.approx(space.column("loss", "own"), rel=1e-5)
-    torch.testing.assert_close(space.weights(), space.weights("own"), rtol=0, atol=1e-4)
+    assert_close_weights(space.weights(), space.weights("own"))
     assert space.column("log_sum_squared")[0] == pytest.approx(math.log(257) ** 2, rel=0.02)
     assert space.column("losses")[0].keys() == {"data", "chats"}
 

@@ -10,6 +10,13 @@ def assert_same_tensors(left, right):
     assert [name for name in left if not torch.equal(left[name], right[name])] == []
 
 
+def assert_close_weights(found, expected):
+    """By each tensor's norm: Adam magnifies the rounding of an entry whose gradient is near zero."""
+    assert found.keys() == expected.keys()
+    for name, weight in expected.items():
+        assert (found[name] - weight).norm() <= 2e-4 * weight.norm(), name
+
+
 def assert_twins(fast, plain, inputs, tolerance=2e-5):
     inputs = [tensor.requires_grad_() for tensor in inputs]
     outputs = fast(*inputs).float(), plain(*inputs)
