@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.spec.attention import RopeScaling
 from lehr.spec.block import FEED_FORWARDS, MIXERS, BlockSpec
+from lehr.spec.experts import Balance, Router
 from lehr.spec.mlp import Activation
 from lehr.spec.norm import NormKind
 from lehr.values import BelowOne, CodeName, Option, Positive, Share, whole_number
@@ -19,7 +20,14 @@ MixerName = Annotated[str, CodeName(tuple(MIXERS))]
 FeedForwardName = Annotated[str, CodeName(tuple(FEED_FORWARDS))]
 
 # Written out only where they differ from these values, as stored runs may not have them at all.
-_UNSTATED = {"attention_gate": False, "rope_share": 1.0, "ffn": "mlp", "mixer_options": {}, "ffn_options": {}}
+_UNSTATED = {
+    "attention_gate": False,
+    "rope_share": 1.0,
+    "ffn": "mlp",
+    "mixer_options": {},
+    "ffn_options": {},
+    "experts": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,20 @@ class Block:
     mixer_options: dict[str, Option] | None = None  # further arguments for a plugin's mixer
     ffn: FeedForwardName | None = None  # the kind of feed-forward layer; lehr also has `squared_relu`
     ffn_options: dict[str, Option] | None = None  # further arguments for a plugin's feed-forward layer
+    experts: SizeOrZero | None = None  # makes the feed-forward layer a mixture of so many experts (MoE)
+    active_experts: Size | None = None  # the experts that each token is routed to (top-k); by default 2
+    expert_size: Size | None = None  # a routed expert's inner width; by default ffn_size / active_experts
+    shared_expert_size: SizeOrZero | None = None  # the inner width of an expert that all tokens go through
+    shared_expert_gate: bool | None = None  # whether a sigmoid of the input scales the shared expert's output
+    router: Router | None = (
+        None  # what turns the router's logits into the experts' scores; by default sigmoid
+    )
+    router_norm: bool | None = None  # whether the scores of a token's experts are scaled to a sum of 1
+    router_scale: Positive | None = None  # a factor on the routed experts' output
+    # What evens the experts' load: a `bias` on their scores, or by default with softmax an auxiliary `loss`.
+    balance: Balance | None = None
+    balance_rate: BelowOne | None = None  # how far a step moves an expert's bias; by default 0.001
+    balance_weight: BelowOne | None = None  # the weight of the auxiliary balance loss; by default 0.01
 
     @property
     def block_keys(self) -> dict[str, Any]:

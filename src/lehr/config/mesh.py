@@ -30,6 +30,8 @@ class Parallel:
     timeout: Duration | None = None  # the longest wait for the other ranks within a step
     heartbeat: Duration | None = None  # a rank that gives no sign of life for this long is taken as lost
     adapt: bool = False  # whether the axes give way on another number of devices than they make
+    # Expert parallelism: so many of the data-parallel devices (`replicate`, `shard`) share out the experts.
+    expert: Count | None = None
 
     def __post_init__(self) -> None:
         if self.stages_per_device and self.schedule != "interleaved":

@@ -9,6 +9,7 @@ from lehr.config.presets import PRESETS, find_preset, presets_like
 from lehr.errors import Refusal, suggest
 from lehr.spec.block import MIXERS, BlockSpec
 from lehr.spec.custom import CustomMixerSpec, frozen_options
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.model import LABELS, MODEL_WIDE, ModelSpec
 from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NormKind, NormSpec
@@ -159,6 +160,8 @@ class Model(Block, _Outline):
             _checked_block(shared, own, index, values["hidden_size"]) for index, own in enumerate(entries)
         ]
         read = {key for own, block in zip(entries, cycle, strict=True) for key in block.stated().keys() - own}
+        if any(isinstance(block.ffn, ExpertsSpec) for block in cycle):
+            read.add("ffn_size")  # the default of `expert_size` follows from it
         idle = [key for key in self.block_keys if key not in read]
         if idle and not self.pretrained:
             for index, block in enumerate(cycle):

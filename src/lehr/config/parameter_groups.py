@@ -50,7 +50,7 @@ def _by_role(settings: Optimizer, name: str, parameter: Parameter) -> ParameterG
     optimizer = settings.name
     if optimizer == "muon" and parameter.role != "hidden":
         optimizer = "adamw"
-    multiple = settings.multiples[parameter.role]
+    multiple = settings.multiples.get(parameter.role, settings.multiples["head"])
     if parameter.is_output:
         multiple = settings.multiples.get("output", multiple)
     if settings.no_decay is None:

@@ -58,7 +58,7 @@ def balanced_stages(spec: ModelSpec, seq_len: int, count: int) -> tuple[range, .
     width = spec.hidden_size
 
     def cost(block: BlockSpec) -> int:
-        multiplied = sum(part.size for part in block.parameters(width).values())
+        multiplied = sum(part.active_size for part in block.parameters(width).values())
         return 6 * multiplied + block.flops_per_token(width, seq_len)
 
     known = {block: cost(block) for block in spec.cycle}

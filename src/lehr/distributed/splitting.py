@@ -59,9 +59,12 @@ class ModelAxes:
 class SplitTransformer(Transformer):
     axes: ModelAxes
 
+    def own_positions(self, x: Tensor) -> Tensor:
+        return self.axes.both.own(self.axes.padded(x))
+
     def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
         own_ids = self.axes.context.own(self.axes.padded(ids))
-        return super().embed(own_ids, self.axes.both.own(self.axes.padded(positions)), keys)
+        return super().embed(own_ids, self.own_positions(positions), keys)
 
     def normalise(self, x: Tensor) -> Tensor:
         return self.axes.gather(super().normalise(x))

@@ -12,6 +12,7 @@ from lehr.kernels.pointwise import rms_norm
 from lehr.kernels.products import linear
 from lehr.spec.layer import LinearPart, NormPart, Parts
 from lehr.spec.norm import NormSpec
+from lehr.spec.parameters import Parameter
 
 
 def empty(*shape: int) -> nn.Parameter:
@@ -25,7 +26,7 @@ def add_parts(layer: nn.Module, parts: Parts) -> None:
             setattr(layer, name, Linear(part.inputs, part.outputs, part.bias))
         elif isinstance(part, NormPart):
             setattr(layer, name, make_norm(part.norm, part.width))
-        else:
+        elif isinstance(part, Parameter):  # a nested part is a module that the layer builds itself
             setattr(layer, name, empty(*part.shape))
 
 

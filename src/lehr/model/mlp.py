@@ -31,11 +31,11 @@ class FeedForward(nn.Module):
         add_parts(self, spec.parts(around))
 
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
-        activate = ACTIVATIONS[self.activation]
-        if self.gate is None:
-            hidden = activate(self.up(x))
-        elif self.activation == "silu":
-            hidden = swiglu(self.gate(x), self.up(x))
-        else:
-            hidden = activate(self.gate(x)) * self.up(x)
-        return self.down(self.dropout(hidden, keys))
+        gate = None if self.gate is None else self.gate(x)
+        return self.down(self.dropout(activated(self.activation, gate, self.up(x)), keys))
+
+
+def activated(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+    if gate is None:
+        return ACTIVATIONS[activation](up)
+    return swiglu(gate, up) if activation == "silu" else ACTIVATIONS[activation](gate) * up

@@ -24,6 +24,9 @@ class SequenceInfo:
     sin: Tensor | None = None  # likewise, with the first half negated
     keys: Tensor | None = None  # [rows], which seed this layer's dropout
     kernels: Kernels = field(default_factory=Kernels)
+    counted: Tensor | None = (
+        None  # [rows, this rank's positions]: the tokens in the experts' load, in training
+    )
 
     @classmethod
     def of(

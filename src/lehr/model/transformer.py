@@ -14,6 +14,7 @@ from lehr.kernels.dropout import subkeys
 from lehr.model.attention import Attention
 from lehr.model.custom import CustomFeedForward, CustomMixer, build_layer
 from lehr.model.deltanet import DeltaNet
+from lehr.model.experts import Mixture
 from lehr.model.layers import Dropout, Embedding, Linear, RMSNorm, empty, make_norm
 from lehr.model.mamba import Mamba
 from lehr.model.mlp import FeedForward
@@ -24,6 +25,7 @@ from lehr.spec.attention import AttentionSpec
 from lehr.spec.block import BlockSpec
 from lehr.spec.custom import CustomLayerSpec, CustomMixerSpec
 from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import LayerSpec, Surroundings
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
@@ -34,6 +36,7 @@ MODULES: dict[type[LayerSpec], Callable[[Any, Surroundings], nn.Module]] = {
     MambaSpec: Mamba,
     DeltaNetSpec: DeltaNet,
     FeedForwardSpec: FeedForward,
+    ExpertsSpec: Mixture,
 }
 
 
@@ -49,7 +52,8 @@ class Block(nn.Module):
         self.mixer: Any = _layer(spec.mixer, around, plugins, f"{seed}.mixer")
         self.ffn_norm = make_norm(spec.norm, width) if spec.ffn else None
         self.ffn = _layer(spec.ffn, around, plugins, f"{seed}.ffn") if spec.ffn else None
-        for norm in (self.mixer_norm, self.ffn_norm):
+        # A router takes its input in fp32.
+        for norm in (self.mixer_norm, None if isinstance(self.ffn, Mixture) else self.ffn_norm):
             if isinstance(norm, RMSNorm):
                 norm.feeds_products = not spec.post_norm
 
@@ -58,7 +62,10 @@ class Block(nn.Module):
         x = self._apply_layer(x, self.mixer_norm, mix, sequence.keys_at(0))
         if self.ffn is None or self.ffn_norm is None:
             return x
-        feed_forward = partial(self.ffn, keys=sequence.keys_at(1))
+        if isinstance(self.ffn, Mixture):
+            feed_forward = partial(self.ffn, sequence=sequence)
+        else:
+            feed_forward = partial(self.ffn, keys=sequence.keys_at(1))
         return self._apply_layer(x, self.ffn_norm, feed_forward, sequence.keys_at(2))
 
     def _apply_layer(
@@ -129,8 +136,13 @@ class Transformer(Network):
         cache: Cache | None = None,
         keys: Tensor | None = None,
         hidden: Tensor | None = None,
+        counted: Tensor | None = None,
     ) -> Tensor:
+        """`counted` marks the tokens that are no padding, in a step that balances experts."""
         sequences = self.layouts(ids, starts, keys, cache.length if cache else 0)
+        if counted is not None:
+            counted = self.own_positions(counted)
+            sequences = [replace(sequence, counted=counted) for sequence in sequences]
         x = self.embed(ids, sequences[0].positions, keys) if hidden is None else hidden
         for layer, sequence in zip(self.layers, sequences, strict=True):
             x = self.blocks[layer](x, sequence, cache.mixers[layer] if cache else None)
@@ -151,6 +163,10 @@ class Transformer(Network):
         return [
             replace(made[first], keys=subkeys(keys, ~layer)) for layer, first in self._first_alike.items()
         ]
+
+    def own_positions(self, x: Tensor) -> Tensor:
+        """Those that this rank has between layers."""
+        return x
 
     def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
         x = self.embedding(ids)

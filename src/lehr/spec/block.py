@@ -6,6 +6,7 @@ from typing import Any
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.custom import CustomFeedForwardSpec, CustomMixerSpec
 from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import (
     FeedForwardLayerSpec,
     Keys,
@@ -49,6 +50,8 @@ class BlockSpec:
         keys = {"mixer": "attention", "ffn": "mlp", "ffn_size": usual_ffn_size, **keys}
         mixer = MIXERS.get(keys["mixer"], CustomMixerSpec)
         ffn = FEED_FORWARDS.get(keys["ffn"], CustomFeedForwardSpec)
+        if ffn is FeedForwardSpec and keys.get("experts"):
+            ffn = ExpertsSpec
         return cls(
             mixer=mixer.from_keys(keys, width),
             ffn=ffn.from_keys(keys, width) if keys["ffn_size"] else None,

@@ -43,7 +43,23 @@ class NormPart:
         return self.norm.parameters(self.width)
 
 
-Parts = dict[str, Parameter | LinearPart | NormPart]
+@dataclass(frozen=True)
+class NestedPart:
+    """A module within a layer."""
+
+    parts: "Parts"
+
+    def parameters(self) -> Parameters:
+        parameters: Parameters = {}
+        for name, part in self.parts.items():
+            if isinstance(part, Parameter):
+                parameters[name] = part
+            else:
+                parameters |= within(name, part.parameters())
+        return parameters
+
+
+Parts = dict[str, Parameter | LinearPart | NormPart | NestedPart]
 
 
 @dataclass(frozen=True)
@@ -110,13 +126,7 @@ class LayerSpec(ABC):
         return 0
 
     def parameters(self, around: Surroundings) -> Parameters:
-        parameters: Parameters = {}
-        for name, part in self.parts(around).items():
-            if isinstance(part, Parameter):
-                parameters[name] = part
-            else:
-                parameters |= within(name, part.parameters())
-        return parameters
+        return NestedPart(self.parts(around)).parameters()
 
 
 class MixerSpec(LayerSpec):

@@ -44,7 +44,7 @@ class FeedForwardSpec(FeedForwardLayerSpec):
         return cls(**fields_from(keys, _KEYS))
 
     def stated(self) -> dict[str, Any]:
-        return keys_from(self, _KEYS)
+        return keys_from(self, _KEYS) | {"experts": 0}
 
     def parts(self, around: Surroundings) -> Parts:
         start = normal(around.width, RESIDUAL_SCALE if around.residual else 1)

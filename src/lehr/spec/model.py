@@ -7,6 +7,7 @@ from typing import Any
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.block import BlockSpec
 from lehr.spec.custom import CustomLayerSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.norm import NormSpec
@@ -116,6 +117,12 @@ class ModelSpec:
         return [block.mixer for block in self.blocks if isinstance(block.mixer, MambaSpec)]
 
     @property
+    def mixtures(self) -> dict[int, ExpertsSpec]:
+        """By layer."""
+        layers = enumerate(block.ffn for block in self.blocks)
+        return {layer: ffn for layer, ffn in layers if isinstance(ffn, ExpertsSpec)}
+
+    @property
     def custom_layers(self) -> list[CustomLayerSpec]:
         layers = (layer for block in self.cycle for layer in block.layers.values())
         return [layer for layer in layers if isinstance(layer, CustomLayerSpec)]
@@ -176,8 +183,13 @@ class ModelSpec:
     def parameter_count(self) -> int:
         return sum(part.size for part in self.parameters().values() if part.role != "buffer")
 
+    @property
+    def active_parameter_count(self) -> int:
+        """Without the experts that a token does not go to."""
+        return sum(part.active_size for part in self.parameters().values() if part.role != "buffer")
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward: six per multiplied parameter, plus the layers' own work."""
         parameters = self.parameters().values()
-        multiplied = sum(part.size for part in parameters if part.role not in ("embedding", "buffer"))
+        multiplied = sum(part.active_size for part in parameters if part.role not in ("embedding", "buffer"))
         return 6 * multiplied + sum(block.flops_per_token(self.hidden_size, seq_len) for block in self.blocks)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # What a parameter does decides its optimizer, learning rate and weight decay. A tied table is the head.
-Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter", "buffer"]
+Role = Literal["hidden", "embedding", "head", "norm", "bias", "state", "adapter", "buffer", "router"]
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,20 @@ class Parameter:
     exact_type: str | None = (
         None  # torch's name for that of a buffer of whole numbers, which no export rounds
     )
+    active_experts: int = 0  # in a stack of [experts, outputs, inputs]: the matrices that one token meets
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_stack(self) -> bool:
+        return self.active_experts > 0
+
+    @property
+    def active_size(self) -> int:
+        """The weights that one token meets."""
+        return self.size // self.shape[0] * self.active_experts if self.is_stack else self.size
 
 
 Parameters = dict[str, Parameter]

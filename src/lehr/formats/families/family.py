@@ -171,6 +171,6 @@ def _keys_of_model(spec: ModelSpec) -> Keys:
         keys |= {key: value for key, value in block.stated().items() if value or key not in keys}
     keys |= {key: getattr(spec, key) for key in ("vocab_size", "hidden_size", "layers", *MODEL_WIDE)}
     keys["activation"] = _ACTIVATIONS_OUT.get(keys["activation"], keys["activation"])
-    keys["ffn_size"] = keys["ffn_size"] or 1
+    keys["ffn_size"] = keys.get("ffn_size") or 1
     keys["window"] = keys.get("window") or None
     return keys
