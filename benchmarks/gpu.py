@@ -22,9 +22,11 @@ from harness import scratch, synthetic_run
 
 STEPS = 10
 REPOSITORY = Path(__file__).parent.parent
+REHEARSED = {"hermes/retriever-100m": "hermes/hybrid-tiny", "moe-500m": "moe-20m"}  # else 1m
 RATIOS = {  # of tokens a second
     "lehr to the fastest compiled Trainer": ("lehr", "Trainer compiled"),
     "lehr to Hanse-LM's setting": ("lehr", "Trainer eager"),
+    "a mixture to the dense model of its arithmetic": ("mixture", "lehr"),
     "isolated documents to plain rows": ("isolated", "lehr"),
 }
 
@@ -34,7 +36,7 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
 
     @cache
     def contest(name: str) -> Contest:
-        small = "hermes/hybrid-tiny" if name.startswith("hermes") else "1m"
+        small = REHEARSED.get(name, "1m")
         model = {"base": small if rehearses else name, "vocab_size": vocabulary}
         (own := folder / name.replace("/", "-")).mkdir()
         phases = [{"steps": 20_000, "seq_len": seq_len}]
@@ -73,6 +75,7 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
         "isolated": partial(ours, "100m", "isolate_documents=true"),
         "Trainer eager, 2 rows a micro-batch": partial(peer, False, 2),
         "checks": checks,
+        "mixture": partial(ours, "moe-500m"),
         "Trainer compiled, 16 rows a micro-batch": partial(peer, True, 16),
         "1B Llama": partial(ours, "1b"),
         "retriever-100m": partial(ours, "hermes/retriever-100m"),

@@ -22,7 +22,15 @@ from tests.support.inputs import sentences, write_jsonl
 from tests.support.nanotron_samples import CONFIG
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECIPES = {"laptop": 5e6, "hybrid": 54e6, "chat": 135e6, "gpt2": 124e6, "hanse-100m": 99e6, "cluster-8b": 8e9}
+RECIPES = {
+    "laptop": 5e6,
+    "hybrid": 54e6,
+    "chat": 135e6,
+    "gpt2": 124e6,
+    "hanse-100m": 99e6,
+    "cluster-8b": 8e9,
+    "experts": 540e6,
+}
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 EXTENDING = REPOSITORY / "docs/extending.md"
 # They begin with a key of the run file, and are none.

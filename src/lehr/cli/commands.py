@@ -125,8 +125,10 @@ def _plan_layout(arguments: Namespace) -> Result:
     from lehr.report.tables import device_line, layout_line, print_layouts, print_table
 
     result = outline(run, arguments.devices, arguments.device_type)
+    is_sparse = result["active_parameters"] < result["parameters"]
+    active = f", {result['active_parameters']:,} of them active" if is_sparse else ""
     facts = {
-        "Model": f"{result['parameters']:,} parameters",
+        "Model": f"{result['parameters']:,} parameters{active}",
         "Step": f"{result['tokens_per_step']:,} tokens in rows of {result['seq_len']:,}",
         "Device": device_line(result),
         "Layout": layout_line(result),
@@ -165,6 +167,7 @@ def batch(arguments: Namespace) -> Result:
 def model(arguments: Namespace) -> Result:
     from lehr.model.describe import described
     from lehr.report.tables import print_model, print_table
+    from lehr.report.terminal import count
     from lehr.resolve.architecture import read_architecture
     from lehr.saved import SavedModel
 
@@ -172,9 +175,15 @@ def model(arguments: Namespace) -> Result:
         specs = {name: Model(name).spec() for name in ALL_PRESETS}
         keys = ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "ffn_size")
         rows = (
-            [name, f"{s.parameter_count:,}", *(getattr(s, key) for key in keys)] for name, s in specs.items()
+            [
+                name,
+                f"{s.parameter_count:,}",
+                count(s.active_parameter_count),
+                *(getattr(s, key) for key in keys),
+            ]
+            for name, s in specs.items()
         )
-        print_table(("preset", "parameters", *keys), rows)
+        print_table(("preset", "parameters", "active", *keys), rows)
         return {"presets": {name: spec.parameter_count for name, spec in specs.items()}}
     named = (
         Model(module=arguments.spec.lower()) if arguments.spec in arguments.plugins else Model(arguments.spec)
@@ -183,6 +192,8 @@ def model(arguments: Namespace) -> Result:
     spec = SavedModel.open(arguments.spec, arguments.plugins).spec if named.pretrained else named.spec()
     spec = described(spec, arguments.plugins)
     result = to_plain(Model.of(spec)) | {"parameters": spec.parameter_count, "layers": spec.layer_kinds}
+    if spec.mixtures:
+        result["active_parameters"] = spec.active_parameter_count
     print_model(result)
     return result
 

@@ -49,6 +49,7 @@ def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
         **describe_layout(run, spec, hardware),
         **compare_layouts(run, spec, plan, hardware),
         "parameters": spec.parameter_count,
+        "active_parameters": spec.active_parameter_count,
         "steps": plan.steps,
         "seq_len": plan.phases[0].seq_len,
         "tokens_per_step": run.tokens_per_step,

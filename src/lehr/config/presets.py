@@ -33,6 +33,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def _experts(experts: int, active: int, size: int) -> dict:
+    return {"experts": experts, "active_experts": active, "expert_size": size}
+
+
+# Named by all their parameters. The first three have the arithmetic of `5m`, `100m` and `1b` for each token.
+MIXTURE_PRESETS: dict[str, dict[str, Any]] = {
+    "moe-20m": PRESETS["5m"] | _experts(16, 2, 384),
+    "moe-500m": PRESETS["100m"] | _experts(32, 4, 512),
+    "moe-7b": PRESETS["1b"] | _experts(64, 8, 1024),
+    "moe-30b": _preset(151_936, 2048, 48, 32, 4, 6144)
+    | _experts(128, 8, 768)
+    | {"head_dim": 128, "qk_norm": True, **_LARGE},
+}
+
+
 def _hermes(name: str, hidden_size: int, layers: int, heads: int, context_length: int, **rest: Any) -> dict:
     return {
         "vocab_size": 32_000,
@@ -81,10 +96,14 @@ HERMES_PRESETS: dict[str, dict[str, Any]] = {
     )
 }
 
-ALL_PRESETS = PRESETS | HERMES_PRESETS
+ALL_PRESETS = PRESETS | MIXTURE_PRESETS | HERMES_PRESETS
 
 # What the names in each group look like, so that a slip is not taken for a path or a hub id.
-_GROUPS = {r"[\d.]+[mb]": PRESETS, r"hermes/[^/\\]{,99}": HERMES_PRESETS}
+_GROUPS = {
+    r"[\d.]+[mb]": PRESETS,
+    r"moe[-_][\d.]+[mb]": MIXTURE_PRESETS,
+    r"hermes/[^/\\]{,99}": HERMES_PRESETS,
+}
 
 
 def find_preset(name: str) -> dict[str, Any] | None:

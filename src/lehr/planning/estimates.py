@@ -75,8 +75,11 @@ def muon_seconds(run: Run, spec: ModelSpec, hardware: Hardware) -> float:
     """Of a step. With few tokens in it, this is most of the work."""
     parameters = all_parameters(run, spec)
     groups = parameter_groups(run, spec)
-    shapes = (sorted(parameters[name].shape) for name, group in groups.items() if group.name == "muon")
-    flops = sum(STEPS * short**2 * (4 * long + 2 * short) for short, long in shapes)
+    flops = 0
+    for parameter in (parameters[name] for name, group in groups.items() if group.name == "muon"):
+        short, long = sorted(parameter.shape[-2:])
+        matrices = parameter.size // (short * long)
+        flops += matrices * STEPS * short**2 * (4 * long + 2 * short)
     return flops / hardware.flops(run.precision) / hardware.count
 
 

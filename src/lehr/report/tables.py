@@ -36,6 +36,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     memory = size(guess["memory_bytes"]) + (" of memory a device" if plan["devices"] > 1 else " of memory")
     facts = {
         "Model": model_line(plan["model"], plan["parameters"], plan["layers"]),
+        "Experts": experts_line(plan),
         "Weights": plan["base"],
         "Trained": _trained_line(plan),
         "Chat": ", ".join(f"{key} {value}" for key, value in (plan["chat"] or {}).items()),
@@ -162,12 +163,27 @@ def model_line(spec: dict[str, Any], parameters: int, kinds: Sequence[str] = ())
     return f"{parameters:,} parameters: {', '.join([*facts, *dict.fromkeys(heads)])}"
 
 
+def experts_line(plan: dict[str, Any]) -> str:
+    """Empty for a dense model."""
+
+    def described(block: dict[str, Any]) -> str:
+        routed = f"{block['active_experts']} of {block['experts']} with width {block['expert_size']}"
+        return routed + (f" and a shared one of {size}" if (size := block["shared_expert_size"]) else "")
+
+    blocks = plan["model"].get("pattern", [plan["model"]])
+    mixtures = dict.fromkeys(described(block) for block in blocks if block.get("experts"))
+    return f"{plan['active_parameters']:,} active parameters: {'; '.join(mixtures)}" if mixtures else ""
+
+
 def print_model(model: dict[str, Any]) -> None:
     """`model` has the run file's keys, with `layers` as their kinds."""
     kinds = model["layers"]
     pattern = model.get("pattern", [])
     layers = ", ".join(f"{number} {kind}" for kind, number in Counter(kinds).items())
     facts = {"parameters": ""} | model | {"parameters": f"{model['parameters']:,}", "layers": layers}
+    if "active_parameters" in model:
+        facts = {"parameters": "", "active_parameters": ""} | facts
+        facts["active_parameters"] = f"{model['active_parameters']:,}"
     print_table(("", ""), ((key, value) for key, value in facts.items() if key != "pattern"), left=(0, 1))
     blocks: dict[str, tuple[dict[str, Any], list[str]]] = {}
     for place, block in enumerate(pattern):

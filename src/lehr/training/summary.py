@@ -22,6 +22,7 @@ def summarise(job: Job) -> dict[str, Any]:
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
+        "active_parameters": spec.active_parameter_count,
         "trainable_parameters": sum(part.size for part in trainable(run, spec).values()),
         "lora": to_plain(run.lora),
         "chat": to_plain(run.chat),
