@@ -40,10 +40,16 @@ def assign_groups(settings: Optimizer, parameters: Parameters) -> Groups:
         groups |= _by_rule(rule, f"optimizer.rules.{index}", groups, parameters)
     for name, group in groups.items():
         first = group.joined or name
-        if groups[first] != group or parameters[first].shape[1:] != parameters[name].shape[1:]:
+        if groups[first] != group or _inputs(parameters[first]) != _inputs(parameters[name]):
             problem = f"{first} and {name} are joined, so they need the same inputs and the same settings."
             raise Refusal(problem, "optimizer.rules")
     return groups
+
+
+def _inputs(parameter: Parameter) -> tuple[int, ...]:
+    """Its shape without the outputs."""
+    shape = parameter.shape
+    return (shape[0], shape[2]) if parameter.is_stack else shape[1:]
 
 
 def _by_role(settings: Optimizer, name: str, parameter: Parameter) -> ParameterGroup:
@@ -72,7 +78,7 @@ def _by_rule(rule: Rule, key: str, groups: Groups, parameters: Parameters) -> Gr
     changed = {}
     first_of_layer: dict[str, str] = {}
     for name in matched:
-        if rule.name == "muon" and len(parameters[name].shape) != 2:
+        if rule.name == "muon" and len(parameters[name].shape) != 2 and not parameters[name].is_stack:
             raise Refusal(f"Muon takes matrices only, and this matches {name}. Narrow it.", key)
         group = replace(groups[name], **given)
         if for_muon and group.name != "muon":

@@ -1,11 +1,12 @@
 """Initial weights. Each depends on the seed and its own name alone, never on the device or on order."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from lehr.config.sharding import Shard
 from lehr.config.start import Init
 from lehr.model.seeding import seed_of
 from lehr.model.transformer import Transformer
@@ -17,15 +18,22 @@ DECAY_RATES = (1.0, 16.0)  # DeltaNet's
 USUAL = Init()
 
 
-def initial_weights(parameters: Parameters, seed: int, init: Init = USUAL) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, so that a rank can take its shard of each and let the rest go.
+def initial_weights(
+    parameters: Parameters, seed: int, init: Init = USUAL, shards: Mapping[str, Shard] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, so that a rank keeps only its `shards`. Of a stack it draws only its own experts.
 
     Those that a module's own constructor has filled are left out.
     """
     for name, parameter in parameters.items():
-        if parameter.start != OWN:
-            generator = torch.Generator().manual_seed(seed_of(f"{seed}/{name}"))
-            yield name, _draw(_start_of(parameter, init), parameter.shape, generator)
+        if parameter.start == OWN:
+            continue
+        start = _start_of(parameter, init)
+        shard = (shards or {}).get(name, ())
+        if parameter.is_stack:
+            yield name, _draw_experts(start, parameter.shape, f"{seed}/{name}", shard or (slice(None),))
+        else:
+            yield name, _draw(start, parameter.shape, f"{seed}/{name}")[shard]
 
 
 def initialise(model: Transformer, seed: int) -> None:
@@ -40,12 +48,22 @@ def _start_of(parameter: Parameter, init: Init) -> Start:
         return parameter.start
     if parameter.is_output:
         return Start("normal", init.output_std or init.std)
-    if parameter.role in ("hidden", "embedding", "head"):
+    if parameter.role in ("hidden", "embedding", "head", "router"):
         return Start("normal", init.std)
     return ONES if parameter.start.kind == "signs" else parameter.start
 
 
-def _draw(start: Start, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def _draw_experts(start: Start, shape: tuple[int, ...], seed: str, shard: Shard) -> Tensor:
+    experts = range(shape[0])[shard[0]]
+    stack = torch.empty(len(experts), *shape[1:])
+    for matrix, expert in zip(stack, experts, strict=True):
+        matrix.copy_(_draw(start, shape[1:], f"{seed}/{expert}"))
+    return stack[:, *shard[1:]]
+
+
+def _draw(start: Start, shape: tuple[int, ...], seed: str) -> Tensor:
+    generator = torch.Generator().manual_seed(seed_of(seed))
+
     def uniform(low: float, high: float) -> Tensor:
         return torch.empty(shape).uniform_(low, high, generator=generator)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lehr.kernels.newton_schulz import orthogonalise
-from lehr.optim.update import Members
+from lehr.optim.update import Members, OptimizerSettings
 
 # (outputs, inputs) → the factor on the rate.
 SCALINGS: dict[str, Callable[[int, int], float]] = {
@@ -16,13 +16,35 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 
 
+def rate_factor(members: Members) -> float:
+    """By the shape of the matrix that the forms make up."""
+    outputs = sum(form.shape[-2] for form in members.forms)
+    inputs = members.forms[0].shape[-1]
+    scaling = SCALINGS[members.settings.muon_scaling]
+    return scaling(inputs, outputs) if members.group.transpose else scaling(outputs, inputs)
+
+
+def momentum_after(steps: Tensor, settings: OptimizerSettings) -> Tensor:
+    """Early gradients change fast, so a long memory of them would mislead."""
+    return settings.momentum * (2 + (steps / max(1, settings.momentum_warmup)).clamp(max=1)) / 3
+
+
+def nesterov(gradient: Tensor, velocity: Tensor, momentum: Tensor, weight: Tensor) -> Tensor:
+    """Moves `velocity`, and turns `gradient` into the direction of the step.
+
+    A rejected step has a zero `weight` and so zero gradients. The host need not know which it is.
+    """
+    gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(weight)
+    velocity.lerp_(gradient, (1 - momentum) * weight)
+    return gradient.lerp_(velocity, momentum)
+
+
 class Muon:
     def __init__(self, members: Members) -> None:
         """A matrix is made of as many parameters as there are forms, or of this rank's shards of them."""
         self.parameters = members.parameters
         self.weight_decay = members.group.weight_decay
-        self.momentum = members.settings.momentum
-        self.warmup_steps = members.settings.momentum_warmup
+        self.settings = members.settings
         self.dtype = members.dtype
 
         names = tuple(self.parameters)
@@ -31,8 +53,7 @@ class Muon:
         outputs = sum(form.shape[0] for form in members.forms)
         inputs = members.forms[0].shape[1]
         self.shape = (outputs, inputs)
-        scaling = SCALINGS[members.settings.muon_scaling]
-        self.scale = scaling(inputs, outputs) if members.group.transpose else scaling(outputs, inputs)
+        self.scale = rate_factor(members)
 
         self._sizes = [weight.numel() for weight in self.parameters.values()]
         held = (1, sum(self._sizes[:parts])) if members.forms[0].sharding else self.shape
@@ -52,15 +73,10 @@ class Muon:
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:
         """The stack that is to be orthogonalised."""
-        # A rejected step has zero gradients and a zero weight, so the host need not know which it is.
         weight = accepted.float()
         stacked = torch.cat([gradient.flatten() for gradient in gradients]).view_as(self._velocity)
-        stacked.nan_to_num_(0.0, 0.0, 0.0).mul_(weight)
-        # Early gradients change fast, so a long memory of them would mislead.
         self._steps += weight
-        momentum = self.momentum * (2 + (self._steps[:, :1] / max(1, self.warmup_steps)).clamp(max=1)) / 3
-        self._velocity.lerp_(stacked, (1 - momentum) * weight)
-        return stacked.lerp_(self._velocity, momentum)
+        return nesterov(stacked, self._velocity, momentum_after(self._steps[:, :1], self.settings), weight)
 
     def apply(self, updates: Tensor, rate: float, accepted: Tensor) -> None:
         weight = accepted.float()

@@ -52,8 +52,10 @@ class Optimizer:
         self.guard = Guard(skip_spikes, device)
 
         self.groups: list[tuple[float, Update]] = []  # each with its multiple of the learning rate
-        for names, group, forms in self._partition(treatments, stack_elements(device.type)):
-            members = Members({name: parameters[name] for name in names}, group, settings, dtype, forms)
+        most_elements = stack_elements(device.type)
+        for names, group, forms in self._partition(treatments, most_elements):
+            own = {name: parameters[name] for name in names}
+            members = Members(own, group, settings, dtype, forms, most_elements)
             self.groups.append((group.multiple, OPTIMIZERS[group.name].constructor(members)))
 
         self._largest_multiple = max((treatments[name].multiple for name in parameters), default=1.0)

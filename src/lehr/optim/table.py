@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lehr.optim.adamw import AdamW
+from lehr.optim.expert_muon import ExpertMuon
 from lehr.optim.muon import Muon
 from lehr.optim.sgd import SGD
 from lehr.optim.update import Members, Update
@@ -16,9 +17,13 @@ class OptimizerKind(NamedTuple):
     stacks_matrices: bool = False
 
 
+def _muon(members: Members) -> Update:
+    return ExpertMuon(members) if len(members.forms[0].shape) == 3 else Muon(members)
+
+
 OPTIMIZERS = {
     "muon": OptimizerKind(
-        Muon, 4, {"momentum": 0.95, "momentum_warmup": 200, "muon_scaling": "aspect"}, True
+        _muon, 4, {"momentum": 0.95, "momentum_warmup": 200, "muon_scaling": "aspect"}, True
     ),
     "adamw": OptimizerKind(AdamW, 8, {"betas": (0.9, 0.95), "weight_decay": 0.1}),
     "sgd": OptimizerKind(SGD, 0, {"weight_decay": 0.0}),

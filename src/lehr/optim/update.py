@@ -60,6 +60,7 @@ class Members:
     settings: OptimizerSettings
     dtype: torch.dtype  # of products
     forms: tuple[Form, ...]  # of the parameters in each matrix, for an optimizer that stacks matrices
+    most_elements: int = 2**27  # that such an optimizer works on at once
 
 
 class Update(Protocol):

@@ -1,7 +1,5 @@
 """An engine in the state that a launch begins in: a checkpoint's, another model's, or a new one."""
 
-from itertools import chain
-
 from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
@@ -51,6 +49,8 @@ def _fill(job: Job, placement: Placement) -> None:
         name: part for name, part in job.setup.parameters.items() if name in weights and name not in inherited
     }
     loaded = inherited_weights(job.run, job.spec, job.base, job.corpus) if job.base else ()
-    for name, whole in chain(loaded, initial_weights(new, job.run.seed, job.run.init)):
+    for name, whole in loaded:
         if name in weights:
             weights[name].copy_(whole[placement.shards.get(name, ())])
+    for name, shard in initial_weights(new, job.run.seed, job.run.init, placement.shards):
+        weights[name].copy_(shard)
