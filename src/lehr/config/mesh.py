@@ -1,4 +1,7 @@
-"""Devices as a grid with five axes. All of it is arithmetic, so a layout can be judged without them."""
+"""Devices as a grid with five axes. All of it is arithmetic, so a layout can be judged without them.
+
+Expert parallelism takes no further devices. For the experts, the data-parallel ones are laid out again.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +13,8 @@ from lehr.values import MAX_DEVICES, Count, Duration
 
 # Outermost first: neighbours in rank share a node, and the last axes talk the most.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
+# The same devices as the experts see them: `expert`, and what it leaves of `replicate` and `shard`.
+EXPERT_AXES = ("pipeline", "expert_replicate", "expert_shard", "expert", "context", "tensor")
 TIMEOUT = Duration(600)
 HEARTBEAT = Duration(45)
 
@@ -60,6 +65,7 @@ class Parallel:
             mesh = replace(mesh, shard=rest, replicate=1)
         else:
             mesh = replace(mesh, shard=1, replicate=rest)
+        mesh = replace(mesh, expert=math.gcd(self.expert or 1, mesh.count("replicate", "shard")))
         return mesh.written_into(replace(self, schedule=None, stages_per_device=None))
 
     def over(self, devices: int) -> "Mesh | None":
@@ -68,9 +74,13 @@ class Parallel:
         rest, spare = divmod(devices, mesh.size)
         if spare or not rest or (rest > 1 and self.shard and self.replicate):
             return None
-        if rest == 1:
-            return mesh
-        return replace(mesh, replicate=rest) if self.shard else replace(mesh, shard=rest)
+        return self.grown(mesh, rest)
+
+    def grown(self, mesh: "Mesh", factor: int) -> "Mesh":
+        """Along the axis that takes the rest."""
+        if self.shard:
+            return replace(mesh, replicate=mesh.replicate * factor)
+        return replace(mesh, shard=mesh.shard * factor)
 
 
 class MicroBatches(NamedTuple):
@@ -87,12 +97,17 @@ class Mesh:
     tensor: int = 1
     schedule: PipelineSchedule = "1f1b"
     stages_per_device: int = 1
+    expert: int = 1  # divides `replicate` times `shard`
 
     @classmethod
     def of(cls, parallel: Parallel | None) -> "Mesh":
-        """An axis that is left open has one device."""
+        """An axis that is left open has one device, or as many as the experts need."""
         parallel = parallel or Parallel()
-        mesh = cls(**{axis: getattr(parallel, axis) or 1 for axis in AXES})  # type: ignore[arg-type]
+        sizes: dict = {axis: getattr(parallel, axis) or 1 for axis in (*AXES, "expert")}
+        mesh = cls(**sizes)
+        if not (parallel.shard and parallel.replicate):
+            lacking = mesh.expert // math.gcd(mesh.expert, mesh.count("replicate", "shard"))
+            mesh = parallel.grown(mesh, lacking)
         if mesh.pipeline == 1:
             return mesh
         stages = parallel.stages_per_device or (2 if parallel.schedule == "interleaved" else 1)
@@ -100,6 +115,7 @@ class Mesh:
 
     def written_into(self, parallel: Parallel | None) -> Parallel:
         keys: dict = {axis: getattr(self, axis) for axis in AXES}
+        keys["expert"] = self.expert if self.expert > 1 else None
         if self.pipeline > 1:
             stages = self.stages_per_device if self.schedule == "interleaved" else None
             keys |= {"schedule": self.schedule, "stages_per_device": stages}
@@ -123,14 +139,24 @@ class Mesh:
     @property
     def is_whole(self) -> bool:
         """Whether every device holds the whole model."""
-        return self.size == self.replicate
+        return self.size == self.replicate and self.expert == 1
+
+    @property
+    def expert_shard(self) -> int:
+        """Expert ranks are taken from `shard` first."""
+        return self.shard // math.gcd(self.shard, self.expert)
+
+    @property
+    def expert_replicate(self) -> int:
+        return self.replicate * self.shard // (self.expert * self.expert_shard)
 
     def count(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
     def stride(self, axis: str) -> int:
         """The difference in rank between neighbours along it."""
-        return self.count(*AXES[AXES.index(axis) + 1 :])
+        grid = grid_of(axis)
+        return self.count(*grid[grid.index(axis) + 1 :])
 
     def index(self, rank: int, *axes: str) -> int:
         """A rank's place among those that differ from it only along `axes`."""
@@ -141,7 +167,7 @@ class Mesh:
 
     def groups(self, *axes: str) -> list[list[int]]:
         """All ranks, in groups whose members differ only along `axes`."""
-        others = [axis for axis in AXES if axis not in axes]
+        others = [axis for axis in grid_of(*axes) if axis not in axes]
         groups: list[list[int]] = [[] for _ in range(self.count(*others))]
         for rank in range(self.size):
             groups[self.index(rank, *others)].append(rank)
@@ -162,8 +188,13 @@ class Mesh:
         return MicroBatches(count, -(-own_rows // count))
 
 
-def meshes(devices: int) -> Iterator[Mesh]:
-    """Every way to lay out this many."""
+def grid_of(*axes: str) -> tuple[str, ...]:
+    """The axes that make up all devices together with these."""
+    return AXES if set(axes) <= set(AXES) else EXPERT_AXES
+
+
+def meshes(devices: int, experts: int = 1) -> Iterator[Mesh]:
+    """Every way to lay out this many, with each number of expert ranks that divides `experts`."""
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
 
     def factors(product: int, count: int) -> Iterator[tuple[Any, ...]]:
@@ -174,4 +205,7 @@ def meshes(devices: int) -> Iterator[Mesh]:
             if product % first == 0:
                 yield from ((first, *rest) for rest in factors(product // first, count - 1))
 
-    return (Mesh(*sizes) for sizes in factors(devices, len(AXES)))
+    for sizes in factors(devices, len(AXES)):
+        mesh = Mesh(*sizes)
+        most = math.gcd(experts, mesh.count("replicate", "shard"))
+        yield from (replace(mesh, expert=expert) for expert in divisors if most % expert == 0)

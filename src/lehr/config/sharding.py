@@ -2,6 +2,9 @@
 
 The pipeline axis deals out layers. The tensor axis cuts a parameter as its layer's spec says. The shard and
 context axes together then cut every matrix by rows.
+
+A stack of experts is dealt out whole expert by whole expert, and what is left of the shard axis then cuts a
+rank's experts together with the context axis.
 """
 
 from bisect import bisect_left
@@ -12,6 +15,7 @@ from lehr.config.mesh import Mesh
 from lehr.config.run import Run
 from lehr.config.trainable import all_parameters
 from lehr.spec.block import BlockSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameters
 
@@ -47,9 +51,38 @@ def misfit(mesh: Mesh, spec: ModelSpec) -> Misfit | None:
         if count % ways:
             product = " (context times tensor)" if mesh.tensor > 1 else ""
             return Misfit("context", f"{ways} devices{product} do not divide the model's {count} {unit}")
-        if mesh.tensor > spec.vocab_size or (block.ffn and mesh.tensor > block.ffn.size):
-            return Misfit("tensor", f"{mesh.tensor} devices are more than the model's ffn_size or vocab_size")
+        dense = block.ffn.shared if isinstance(block.ffn, ExpertsSpec) else block.ffn
+        if mesh.tensor > spec.vocab_size or (dense and mesh.tensor > dense.size):
+            key = "ffn_size" if dense is block.ffn else "shared_expert_size"
+            return Misfit("tensor", f"{mesh.tensor} devices are more than the model's {key} or vocab_size")
+    return _expert_misfit(mesh, spec) if mesh.expert > 1 else None
+
+
+def _expert_misfit(mesh: Mesh, spec: ModelSpec) -> Misfit | None:
+    counts = _expert_counts(spec)
+    if not counts:
+        return Misfit("expert", "the model has no experts (`model.experts`) to share out")
+    for count in counts:
+        if count % mesh.expert:
+            return Misfit("expert", f"{mesh.expert} devices do not divide the model's {count} experts")
+    data = mesh.count("replicate", "shard")
+    if data % mesh.expert:
+        taken_from = f"the data-parallel ones, of which there are {data} (replicate times shard)"
+        return Misfit("expert", f"{mesh.expert} devices do not divide {taken_from}")
     return None
+
+
+def _expert_counts(spec: ModelSpec) -> list[int]:
+    return [block.ffn.experts for block in spec.cycle[: spec.layers] if isinstance(block.ffn, ExpertsSpec)]
+
+
+def expert_axes(mesh: Mesh, spec: ModelSpec) -> tuple[str, ...]:
+    """Those that deal out the experts, and along which tokens travel to them.
+
+    The tensor axis's ranks have positions of their own, so they join in if there are experts enough.
+    """
+    divides = all(count % mesh.count("expert", "tensor") == 0 for count in _expert_counts(spec))
+    return ("expert", "tensor") if divides else ("expert",)
 
 
 @lru_cache(maxsize=256)
@@ -90,6 +123,10 @@ class Sharding:
         self.spec = spec
         self.parameters = parameters
         self.stages = balanced_stages(spec, seq_len, mesh.stages)
+        self.expert_axes = expert_axes(mesh, spec)
+        self.expert_sharding = tuple(
+            axis for axis in ("expert_shard", "context", "tensor") if axis not in self.expert_axes
+        )
 
     @classmethod
     def of(cls, run: Run, spec: ModelSpec) -> "Sharding":
@@ -110,8 +147,24 @@ class Sharding:
             return None
         return split.dim
 
+    def sharded_along(self, name: str) -> tuple[str, ...]:
+        """The axes along which FSDP gathers it."""
+        if self.parameters[name].is_stack:
+            return self.expert_sharding
+        return SHARDING if self.is_matrix(name) else ()
+
+    def shard_dim(self, name: str) -> int:
+        """The dimension that FSDP cuts. It cuts only the first unevenly, and whole experts suit Muon."""
+        if not self.parameters[name].is_stack:
+            return 0
+        shards = self.mesh.count(*self.expert_sharding)
+        lengths = extent(self.gathered(name, 0))
+        return next((dim for dim, length in enumerate(lengths) if length % shards == 0), 0)
+
     def copied_along(self, name: str) -> tuple[str, ...]:
-        """The axes along which ranks hold the same shard."""
+        """The axes along which ranks hold the same shard. The first is that of the replicas."""
+        if self.parameters[name].is_stack:
+            return ("expert_replicate",)
         axes = ["replicate"]
         if not self.is_matrix(name):
             axes += SHARDING
@@ -120,28 +173,31 @@ class Sharding:
         return tuple(axes)
 
     def gathered(self, name: str, rank: int) -> Shard:
-        """What a rank computes with: its part along the tensor axis."""
-        shape = self.parameters[name].shape
-        sides = [slice(0, length) for length in shape]
-        dim = self.tensor_dim(name)
+        """What a rank computes with: its part along the tensor axis, or its experts."""
+        parameter = self.parameters[name]
+        sides = [slice(0, length) for length in parameter.shape]
+        dim = 0 if parameter.is_stack else self.tensor_dim(name)
+        axes = self.expert_axes if parameter.is_stack else ("tensor",)
         if dim is not None:
-            sides[dim] = cut(shape[dim], self.mesh.index(rank, "tensor"), self.mesh.tensor)
+            sides[dim] = cut(parameter.shape[dim], self.mesh.index(rank, *axes), self.mesh.count(*axes))
         return tuple(sides)
 
     def shard(self, name: str, rank: int) -> Shard:
-        """What a rank stores. Rows are cut as FSDP cuts them, so the last shards may be short or empty."""
+        """What a rank stores. It is cut as FSDP cuts, so the last shards may be short or empty."""
         gathered = self.gathered(name, rank)
-        if not self.is_matrix(name):
+        axes = self.sharded_along(name)
+        if not axes:
             return gathered
-        rows, *rest = gathered
-        size = -(-(rows.stop - rows.start) // self.mesh.count(*SHARDING))
-        start = min(rows.stop, rows.start + size * self.mesh.index(rank, *SHARDING))
-        return slice(start, min(rows.stop, start + size)), *rest
+        dim = self.shard_dim(name)
+        side = gathered[dim]
+        size = -(-(side.stop - side.start) // self.mesh.count(*axes))
+        start = min(side.stop, side.start + size * self.mesh.index(rank, *axes))
+        return *gathered[:dim], slice(start, min(side.stop, start + size)), *gathered[dim + 1 :]
 
     def holders(self, name: str) -> list[int]:
         """Ranks whose shards make up the parameter once."""
         mesh = self.mesh
         copies = self.copied_along(name)
         first = self.stage_of(name) % mesh.pipeline * mesh.stride("pipeline")
-        replica = range(first, first + mesh.stride("replicate"))
+        replica = range(first, first + mesh.stride(copies[0]))
         return [rank for rank in replica if not mesh.index(rank, *copies)]

@@ -64,7 +64,7 @@ def closed_axes(run: Run) -> dict[str, Named]:
     """
     closed: dict[str, Named] = {}
     for named in user_code(run):
-        closed |= dict.fromkeys(("tensor", "context", "pipeline"), named)
+        closed |= dict.fromkeys(("tensor", "context", "pipeline", "expert"), named)
         if named.kind == "optimizer":
             closed["shard"] = named
     return closed
