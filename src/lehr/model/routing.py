@@ -1,6 +1,6 @@
 """Which experts each token goes to, and with what weights. All of it is in fp32."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,25 @@ from lehr.spec.experts import ExpertsSpec
 class Route(NamedTuple):
     experts: Tensor  # [tokens, active]
     weights: Tensor  # [tokens, active]
+
+
+class Tally(NamedTuple):
+    """One micro-batch's part in the balance of a layer."""
+
+    loads: Tensor  # [experts], where the router puts its counts. Recomputation only puts the same again.
+    prices: Tensor | None  # [experts]: the auxiliary loss of a token that gives one all its probability
+
+
+class _WithLoss(torch.autograd.Function):
+    """Adds a term to what is differentiated, without a way out of its block or its pipeline stage."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return gradient, gradient.new_ones(())
 
 
 class Projection(nn.Module):
@@ -34,7 +53,9 @@ class Router(Projection):
         super().__init__(width, spec.experts)
         self.spec = spec
 
-    def forward(self, x: Tensor, bias: Tensor | None, counted: Tensor | None) -> Route:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, x: Tensor, bias: Tensor | None, counted: Tensor | None, tally: Tally | None = None
+    ) -> Route:
         """`bias` steers the choice, but not the weights. Of equal scores the lower index wins."""
         spec = self.spec
         logits = super().forward(x)
@@ -43,5 +64,16 @@ class Router(Projection):
         chosen = steered.argsort(dim=-1, descending=True, stable=True)[:, : spec.active]
         weights = scores.gather(1, chosen)
         if spec.normalises:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+            weights = _normalised(weights)
+        if tally is not None and counted is not None:
+            ones = counted.long()[:, None].expand_as(chosen).flatten()
+            tally.loads.copy_(torch.zeros_like(tally.loads).scatter_add_(0, chosen.flatten(), ones))
+            if tally.prices is not None:
+                probabilities = _normalised(scores) if spec.router == "sigmoid" else scores
+                losses = (probabilities * tally.prices).sum(1)
+                weights = _WithLoss.apply(weights, (losses * counted).sum())
         return Route(chosen, weights * spec.scale)
+
+
+def _normalised(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(1, keepdim=True) + 1e-20)
