@@ -168,6 +168,10 @@ class MeshPlacement:
         dist.all_reduce(figures, group=self._everyone)
         return figures / self._mesh.tensor
 
+    def sum_counts(self, counts: Tensor) -> Tensor:
+        dist.all_reduce(counts, group=self._everyone)
+        return counts
+
     def names_on_any_rank(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys(name for found in self._team.all_gather(names) for name in found))
 
