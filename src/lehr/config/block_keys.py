@@ -4,11 +4,11 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.spec.attention import RopeScaling
-from lehr.spec.block import FEED_FORWARDS, MIXERS, BlockSpec
+from lehr.spec.block import FEED_FORWARDS, MIXERS, BlockSpec, NormPosition
 from lehr.spec.experts import Balance, Router
 from lehr.spec.mlp import Activation
 from lehr.spec.norm import NormKind
-from lehr.values import BelowOne, CodeName, Option, Positive, Share, whole_number
+from lehr.values import BelowOne, CodeName, NonNegative, Option, Positive, Share, whole_number
 
 MAX_SIZE = 2**24
 MAX_SMALL_SIZE = 1024
@@ -27,6 +27,10 @@ _UNSTATED = {
     "mixer_options": {},
     "ffn_options": {},
     "experts": 0,
+    "qk_norm_across_heads": False,
+    "attention_scale": None,
+    "attention_cap": 0,
+    "residual_scale": 1,
 }
 
 
@@ -59,7 +63,9 @@ class Block:
     ffn_bias: bool | None = None  # biases in the feed-forward layer
     ffn_dropout: BelowOne | None = None  # dropout within the feed-forward layer
     norm: NormKind | None = None  # the kind of the block's norms; the gain of `rms_offset` is 1 + weight
-    norm_position: Literal["pre", "post"] | None = None  # whether a norm stands before or after each layer
+    # Where a layer's norm is: `pre` on its input, `post` on the sum, `output` on its output (OLMo 2), or
+    # `sandwich` on both its input and its output (Gemma).
+    norm_position: NormPosition | None = None
     residual: bool | None = None  # whether the mixer and the feed-forward layer add to their input
     dropout: BelowOne | None = None  # dropout on the output of the mixer and of the feed-forward layer
     # By keyword only, so that the other keys keep their places as arguments.
@@ -87,6 +93,10 @@ class Block:
     balance: Balance | None = None
     balance_rate: BelowOne | None = None  # how far a step moves an expert's bias; by default 0.001
     balance_weight: BelowOne | None = None  # the weight of the auxiliary balance loss; by default 0.01
+    qk_norm_across_heads: bool | None = None  # a `qk_norm` that takes all heads together, as in OLMo 2
+    attention_scale: Positive | None = None  # a factor on attention's scores; by default 1 / sqrt(head_dim)
+    attention_cap: NonNegative | None = None  # a soft cap (tanh) on attention's scores; 0 for none
+    residual_scale: Positive | None = None  # a factor on the output of the mixer and the feed-forward layer
 
     @property
     def block_keys(self) -> dict[str, Any]:

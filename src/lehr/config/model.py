@@ -14,7 +14,7 @@ from lehr.spec.model import LABELS, MODEL_WIDE, ModelSpec
 from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NormKind, NormSpec
 from lehr.spec.parameters import Parameter, Role
-from lehr.values import BelowOne, CodeName, Factor, Option, Positive, Reference, whole_number
+from lehr.values import BelowOne, CodeName, Factor, NonNegative, Option, Positive, Reference, whole_number
 
 __all__ = ["PRESETS", "Depth", "Model", "ModelSpec", "Parameter", "Role", "Size"]
 
@@ -62,6 +62,8 @@ class Model(Block, _Outline):
     _: KW_ONLY
     module: Annotated[str, CodeName()] | None = None  # a whole `nn.Module`, in place of lehr's own model
     module_options: dict[str, Option] | None = None  # further arguments for the plugin in `module`
+    logit_scale: Positive | None = None  # a factor on the logits
+    logit_cap: NonNegative | None = None  # a soft cap (tanh) on the logits, after `logit_scale`; 0 for none
 
     def __post_init__(self) -> None:
         choices = presets_like(self.pretrained or "")

@@ -69,10 +69,14 @@ class Surroundings:
     width: int
     norm: NormSpec
     residual: bool
+    has_output_norm: bool = False
 
     def output(self, inputs: int, bias: bool = False, split: Split | None = None) -> LinearPart:
-        """A layer's last matrix. Blocks start as the identity; with no residual, zeros stop all gradients."""
-        start = ZEROS if self.residual else normal(inputs)
+        """A layer's last matrix. Blocks start as the identity, where they can.
+
+        With no residual, zeros would stop all gradients. Before a norm, they would make them huge.
+        """
+        start = ZEROS if self.residual and not self.has_output_norm else normal(inputs)
         return LinearPart(inputs, self.width, start, bias, split, is_output=True)
 
 
