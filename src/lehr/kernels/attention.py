@@ -15,6 +15,7 @@ from lehr.kernels.block_attention import block_attention
 from lehr.kernels.masks import Mask, MaskInParts, causal_mask
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
+from lehr.kernels.pointwise import soft_cap
 from lehr.spec.attention import LONGEST_DENSE_MASK, UNFUSED_QUERIES
 
 # Causal and in bf16 only. They take grouped heads as they are.
@@ -30,23 +31,29 @@ def plain_attention(
     v: Tensor,
     mask: Tensor | MaskInParts | None = None,
     drop: Callable[[Tensor], Tensor] | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
-    """`drop` acts on the weights, which no fused kernel shows."""
+    """`drop` acts on the weights and `cap` on the scores, which no fused kernel shows."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     queries = q.shape[2]
     keys = k.shape[2]
     if isinstance(mask, MaskInParts):
         mask = mask.part(slice(keys - queries, keys), slice(0, keys), q.device)
     visible = causal_mask(queries, keys, q.device) if mask is None else mask
-    weights = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
+    weights = soft_cap(q @ k.mT / q.shape[-1] ** 0.5, cap).masked_fill(~visible, -torch.inf).softmax(-1)
     return (weights if drop is None else drop(weights)) @ v
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, kernel: str = "portable") -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, kernel: str = "portable", cap: float = 0.0
+) -> Tensor:
     if isinstance(mask, BlockMask):
-        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+        capped = (lambda score, row, head, query, key: soft_cap(score, cap)) if cap else None
+        return flex_attention(q, k, v, capped, mask, enable_gqa=True)
     if isinstance(mask, MaskInParts):
-        return _in_parts(q, k, v, mask)
+        return _in_parts(q, k, v, mask, cap)
+    if cap:
+        return plain_attention(q, k, v, mask, cap=cap)
     queries = q.shape[2]
     keys = k.shape[2]
     on_cpu = _is_cpu(q.device)
@@ -72,13 +79,13 @@ def _is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _in_parts(q: Tensor, k: Tensor, v: Tensor, mask: MaskInParts) -> Tensor:
+def _in_parts(q: Tensor, k: Tensor, v: Tensor, mask: MaskInParts, cap: float) -> Tensor:
     """Memory is linear in the length: a part's mask and scores are made again for the backward pass."""
 
     def attend(queries: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
         own = slice(start, start + queries.shape[2])
         seen = mask.seen_by(own, k.shape[2])
-        return attention(queries, k[:, :, seen], v[:, :, seen], mask.part(own, seen, k.device))
+        return attention(queries, k[:, :, seen], v[:, :, seen], mask.part(own, seen, k.device), cap=cap)
 
     parts = []
     for index, queries in enumerate(q.split(mask.queries_at_once, 2)):

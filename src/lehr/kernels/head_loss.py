@@ -5,6 +5,7 @@ Gradients are formed in the forward pass, while a chunk's logits are still at ha
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from lehr.config.optimizer import ZLoss
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
+from lehr.kernels.pointwise import soft_cap
 from lehr.kernels.products import accumulate, product
 from lehr.values import IGNORED
 
@@ -32,10 +34,20 @@ class HeadLoss(NamedTuple):
     token_losses: Tensor  # of the labels' shape, without weights or gradient; 0 where a label is IGNORED
 
 
+def scaled_and_capped(logits: Tensor, scale: float, cap: float) -> Tensor:
+    return soft_cap(logits if scale == 1 else logits * scale, cap)
+
+
 def plain_head_loss(
-    hidden: Tensor, table: Tensor, labels: Tensor, bias: Tensor | None = None, weights: Tensor | None = None
+    hidden: Tensor,
+    table: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    weights: Tensor | None = None,
+    scale: float = 1.0,
+    cap: float = 0.0,
 ) -> Tensor:
-    losses = cross_entropy(F.linear(hidden, table, bias), labels)
+    losses = cross_entropy(scaled_and_capped(F.linear(hidden, table, bias), scale, cap), labels)
     return losses.sum() if weights is None else (losses * weights).sum()
 
 
@@ -78,6 +90,16 @@ def chunk_loss_with_z(
     return (total - wide.gather(1, targets) + extra) * supervised, gradient
 
 
+def chunk_loss_with_cap(
+    loss_of: ChunkLoss, cap: float, logits: Tensor, targets: Tensor, supervised: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Any chunk's loss, behind a soft cap. Uncompiled, it takes room for the logits once more."""
+    squashed = (logits / cap).tanh_()
+    capped = squashed * cap if torch.compiler.is_compiling() else torch.mul(squashed, cap, out=logits)
+    losses, gradient = loss_of(capped, targets, supervised)
+    return losses, gradient.addcmul_(gradient, squashed.square_(), value=-1)
+
+
 def z_terms(z_loss: ZLoss, total: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
     """From the logits' log-sum-exp: what the loss gains, and the factor on the gradient's probabilities."""
     z = total - largest if z_loss.shifted else total
@@ -112,6 +134,7 @@ class HeadKernel:
     rows_per_chunk: int | None = None
     always_sums_in_fp32: bool = False  # the table's gradient, however few the chunks
     shared_gradient: SharedGradient | None = None
+    with_cap: Callable[..., tuple[Tensor, Tensor]] = chunk_loss_with_cap  # or that, compiled
 
 
 def head_loss(
@@ -121,16 +144,20 @@ def head_loss(
     kernel: HeadKernel,
     bias: Tensor | None = None,
     weights: Tensor | None = None,
+    scale: float = 1.0,
+    cap: float = 0.0,
 ) -> HeadLoss:
     """Over the positions whose label is not IGNORED. `weights` has a constant factor for each position."""
     if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
         hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
         table = torch.cat([table, F.pad(bias[:, None], (0, 7))], 1)
+    if scale != 1:  # the hidden states are far fewer than the logits
+        hidden = hidden * scale
     if weights is not None:
         weights = weights.detach().float().where(labels != IGNORED, 0.0).reshape(-1, 1)
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or table.requires_grad)
     total, losses = _HeadLoss.apply(
-        hidden.flatten(0, -2), table, labels.flatten(), weights, kernel, wants_gradient
+        hidden.flatten(0, -2), table, labels.flatten(), weights, kernel, cap, wants_gradient
     )
     return HeadLoss(total, losses.view_as(labels))
 
@@ -144,9 +171,16 @@ class _HeadLoss(torch.autograd.Function):
         labels: Tensor,
         weights: Tensor | None,
         kernel: HeadKernel,
+        cap: float,
         wants_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
         rows = kernel.rows_per_chunk or chunk_rows(len(table), hidden.device.type, table.shape[1])
+        loss_of = kernel.loss_of
+        exact_loss_of: ChunkLoss = chunk_loss
+        if cap:
+            rows //= 2  # as each has its logits twice
+            loss_of = partial(kernel.with_cap, loss_of, cap)
+            exact_loss_of = partial(chunk_loss_with_cap, chunk_loss, cap)
         rows = max(1, min(rows, len(hidden)))
         supervised = (labels != IGNORED)[:, None]
         targets = labels.clamp(min=0)[:, None]
@@ -170,9 +204,9 @@ class _HeadLoss(torch.autograd.Function):
             x = inputs[chunk]
             try:
                 logits = product(x, narrow_table.T, buffer[: len(x)])
-                losses[chunk], gradient = kernel.loss_of(logits, targets[chunk], supervised[chunk])
+                losses[chunk], gradient = loss_of(logits, targets[chunk], supervised[chunk])
             except FloatingPointError:
-                losses[chunk], gradient = chunk_loss(x @ narrow_table.T, targets[chunk], supervised[chunk])
+                losses[chunk], gradient = exact_loss_of(x @ narrow_table.T, targets[chunk], supervised[chunk])
             if wants_gradient:
                 input_gradient[chunk] = product(gradient, narrow_table)
             if wants_table:
@@ -196,4 +230,4 @@ class _HeadLoss(torch.autograd.Function):
             table_gradient = ctx.shared.take()
         if table_gradient is not None:
             table_gradient = table_gradient * scale
-        return input_gradient * scale, table_gradient, None, None, None, None
+        return input_gradient * scale, table_gradient, None, None, None, None, None

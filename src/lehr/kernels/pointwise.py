@@ -27,6 +27,11 @@ def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """Near x while that is small, and never past `cap`. A cap of 0 is none."""
+    return (x / cap).tanh() * cap if cap else x
+
+
 def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
     """With a result of type `dtype`."""
     if takes(x) and x.dtype == gain.dtype == torch.float32:

@@ -1,5 +1,7 @@
 """Attention as a mixer: `forward(x, sequence, cache)`, with a cache of its own making."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
@@ -45,6 +47,9 @@ class Attention(nn.Module):
     def __init__(self, spec: AttentionSpec, around: Surroundings) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
+        self.norm_across_heads = spec.norm_across_heads
+        self.query_scale = spec.scale and spec.scale * spec.head_dim**0.5  # every kernel has the usual scale
+        self.cap = spec.cap
         self.dropout = Dropout(spec.dropout)
         self.gate: Linear | None = None
         add_parts(self, spec.parts(around))
@@ -54,10 +59,19 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, sequence: SequenceInfo, cache: KeyValueCache | None) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q, self.k, self.v))
-        mixed = self.attend(self.q_norm(q), self.k_norm(k), v, sequence, cache).flatten(2)
+        q, k = self.normalise(q, k)
+        if self.query_scale:
+            q = q * self.query_scale
+        mixed = self.attend(q, k, v, sequence, cache).flatten(2)
         if self.gate is not None:
             mixed = mixed * self.gate(x).sigmoid()
         return self.out(mixed)
+
+    def normalise(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Tensors are [rows, length, heads, head_dim]."""
+        if self.norm_across_heads:
+            return self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
+        return self.q_norm(q), self.k_norm(k)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, sequence: SequenceInfo, cache: KeyValueCache | None
@@ -71,9 +85,9 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         mask = sequence.mask
         if self.dropout.rate and sequence.keys is not None and not isinstance(mask, BlockMask):
-            mixed = plain_attention(q, k, v, mask, lambda weights: self.dropout(weights, sequence.keys))
+            mixed = plain_attention(q, k, v, mask, partial(self.dropout, keys=sequence.keys), self.cap)
         else:
-            mixed = attention(q, k, v, mask, sequence.kernels.attention or "portable")
+            mixed = attention(q, k, v, mask, sequence.kernels.attention or "portable", self.cap)
         return mixed.transpose(1, 2)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config.run import Kernels
+from lehr.kernels.head_loss import scaled_and_capped
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameter
 
@@ -86,4 +87,7 @@ class Network(nn.Module, ABC):
 
     def logits(self, hidden: Tensor) -> Tensor:
         weight = self.head_weight
-        return hidden if weight is None else F.linear(hidden, weight, self.head_bias)
+        if weight is None:
+            return hidden
+        logits = F.linear(hidden, weight, self.head_bias)
+        return scaled_and_capped(logits, self.spec.logit_scale, self.spec.logit_cap)

@@ -30,6 +30,7 @@ from lehr.spec.layer import LayerSpec, Surroundings
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.model import ModelSpec
+from lehr.spec.norm import NO_NORM
 
 MODULES: dict[type[LayerSpec], Callable[[Any, Surroundings], nn.Module]] = {
     AttentionSpec: Attention,
@@ -47,11 +48,14 @@ class Block(nn.Module):
         around = spec.surroundings(width)
         self.post_norm = spec.post_norm
         self.residual = spec.residual
+        self.residual_scale = spec.residual_scale
         self.dropout = Dropout(spec.dropout)
-        self.mixer_norm = make_norm(spec.norm, width)
+        self.mixer_norm = make_norm(spec.stream_norm, width)
         self.mixer: Any = _layer(spec.mixer, around, plugins, f"{seed}.mixer")
-        self.ffn_norm = make_norm(spec.norm, width) if spec.ffn else None
+        self.mixer_out_norm = make_norm(spec.output_norm, width)
+        self.ffn_norm = make_norm(spec.stream_norm, width) if spec.ffn else None
         self.ffn = _layer(spec.ffn, around, plugins, f"{seed}.ffn") if spec.ffn else None
+        self.ffn_out_norm = make_norm(spec.output_norm if spec.ffn else NO_NORM, width)
         # A router takes its input in fp32.
         for norm in (self.mixer_norm, None if isinstance(self.ffn, Mixture) else self.ffn_norm):
             if isinstance(norm, RMSNorm):
@@ -59,19 +63,26 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, sequence: SequenceInfo, cache: Any = None) -> Tensor:
         mix = partial(self.mixer, sequence=sequence, cache=cache)
-        x = self._apply_layer(x, self.mixer_norm, mix, sequence.keys_at(0))
+        x = self._apply_layer(x, self.mixer_norm, mix, self.mixer_out_norm, sequence.keys_at(0))
         if self.ffn is None or self.ffn_norm is None:
             return x
         if isinstance(self.ffn, Mixture):
             feed_forward = partial(self.ffn, sequence=sequence)
         else:
             feed_forward = partial(self.ffn, keys=sequence.keys_at(1))
-        return self._apply_layer(x, self.ffn_norm, feed_forward, sequence.keys_at(2))
+        return self._apply_layer(x, self.ffn_norm, feed_forward, self.ffn_out_norm, sequence.keys_at(2))
 
     def _apply_layer(
-        self, x: Tensor, norm: nn.Module, layer: Callable[[Tensor], Tensor], keys: Tensor | None
+        self,
+        x: Tensor,
+        norm: nn.Module,
+        layer: Callable[[Tensor], Tensor],
+        out_norm: nn.Module,
+        keys: Tensor | None,
     ) -> Tensor:
-        change = self.dropout(layer(x if self.post_norm else norm(x)), keys)
+        change = self.dropout(out_norm(layer(x if self.post_norm else norm(x))), keys)
+        if self.residual_scale != 1:
+            change = change * self.residual_scale
         x = x + change if self.residual else change.to(x.dtype)
         return norm(x) if self.post_norm else x
 

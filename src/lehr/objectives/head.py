@@ -18,8 +18,10 @@ from lehr.kernels.head_loss import (
     chunk_loss_with_z,
     cross_entropy,
     head_loss,
+    scaled_and_capped,
     z_terms,
 )
+from lehr.model.network import Network
 from lehr.values import IGNORED
 
 SPARSE_SHARE = 0.75  # with fewer targets than this, the head sees only their positions
@@ -43,8 +45,10 @@ class HeadKernels:
         return cls(scoring, training, z_loss, skips_ignored=on_cpu)
 
     def compiled(self) -> "HeadKernels":
-        loss_of = torch.compile(self.training.loss_of, dynamic=False, fullgraph=True)
-        return replace(self, training=replace(self.training, loss_of=loss_of))
+        compiled = torch.compile(dynamic=False, fullgraph=True)
+        plain = self.training
+        training = replace(plain, loss_of=compiled(plain.loss_of), with_cap=compiled(plain.with_cap))
+        return replace(self, training=training)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,12 @@ class Head:
     table: Tensor | None  # None for a model whose hidden states are logits already
     bias: Tensor | None
     kernels: HeadKernels
+    scale: float = 1.0  # on the table's logits, and then
+    cap: float = 0.0  # their soft cap
+
+    @classmethod
+    def of(cls, model: Network, kernels: HeadKernels) -> "Head":
+        return cls(model.head_weight, model.head_bias, kernels, model.spec.logit_scale, model.spec.logit_cap)
 
     def loss(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> HeadLoss:
         """The sum of each target's cross-entropy, with the run's z-loss, times its constant weight."""
@@ -78,17 +88,18 @@ class Head:
             return hidden.float()
         dtype = self.kernels.scoring.dtype
         logits = F.linear(hidden.to(dtype), self.table.to(dtype)).float()
-        return logits if self.bias is None else logits + self.bias
+        return scaled_and_capped(logits if self.bias is None else logits + self.bias, self.scale, self.cap)
 
     def _fused(
         self, hidden: Tensor, table: Tensor, labels: Tensor, kernel: HeadKernel, weights: Tensor | None
     ) -> HeadLoss:
+        loss = partial(head_loss, kernel=kernel, bias=self.bias, scale=self.scale, cap=self.cap)
         is_target = labels != IGNORED
         if not self.kernels.skips_ignored or is_target.sum() >= SPARSE_SHARE * labels.numel():
-            return head_loss(hidden, table, labels, kernel, self.bias, weights)
+            return loss(hidden, table, labels, weights=weights)
         if weights is not None:
             weights = weights.expand_as(labels)[is_target]
-        total, losses = head_loss(hidden[is_target], table, labels[is_target], kernel, self.bias, weights)
+        total, losses = loss(hidden[is_target], table, labels[is_target], weights=weights)
         return HeadLoss(total, losses.new_zeros(labels.shape).masked_scatter(is_target, losses))
 
 
@@ -100,7 +111,7 @@ class _TokenLosses(torch.autograd.Function):
         ctx: Any, hidden: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, head: Head
     ) -> Tensor:
         ctx.save_for_backward(hidden, table, bias, labels)
-        ctx.kernels = head.kernels
+        ctx.head = replace(head, table=None, bias=None)
         return head._fused(hidden, table, labels, head.kernels.scoring, None).token_losses.clone()
 
     @staticmethod
@@ -111,6 +122,6 @@ class _TokenLosses(torch.autograd.Function):
         if bias is not None:
             bias = bias.detach().requires_grad_(ctx.needs_input_grad[2])
         with torch.enable_grad():
-            head = Head(table, bias, ctx.kernels)
-            head._fused(hidden, table, labels, ctx.kernels.scoring, weights).total.backward()
+            head = replace(ctx.head, table=table, bias=bias)
+            head._fused(hidden, table, labels, head.kernels.scoring, weights).total.backward()
         return hidden.grad, table.grad, None if bias is None else bias.grad, None, None

@@ -1,5 +1,6 @@
 """Grouped-query attention, with rotary positions or none."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -35,6 +36,9 @@ _KEYS = {
     "attention_out_bias": "out_bias",
     "attention_dropout": "dropout",
     "attention_gate": "gate",
+    "qk_norm_across_heads": "norm_across_heads",
+    "attention_scale": "scale",
+    "attention_cap": "cap",
 }
 _ROPE_KEYS = {key: key for key in ("rope_base", "rope_scaling", "rope_share")}
 
@@ -81,6 +85,9 @@ class AttentionSpec(MixerSpec):
     dropout: float = 0.0
     gate: bool = False  # a sigmoid of the input scales each channel of the heads' output
     rope_share: float = 1.0  # of a head's channels, from the first on
+    norm_across_heads: bool = False  # the norms of queries and keys take all heads together
+    scale: float | None = None  # on the scores, unless it is the usual 1 / sqrt(head_dim)
+    cap: float = 0.0  # the scores become cap x tanh(score / cap), unless it is 0
 
     @classmethod
     def from_keys(cls, keys: Keys, width: int) -> Self:
@@ -92,6 +99,9 @@ class AttentionSpec(MixerSpec):
         usual = cls(heads, heads, width // heads, out_bias=keys.get("attention_bias", False))
         given = fields_from(keys, _KEYS)
         given["window"] = keys.get("window") or None
+        given.setdefault("qk_norm", given.get("norm_across_heads", False))
+        if math.isclose(given.get("scale") or 0, given.get("head_dim", usual.head_dim) ** -0.5):
+            given["scale"] = None  # so that equal models compare equal
         if keys.get("positions") == "none":
             return replace(usual, **given, rope_base=None)
         return replace(usual, **given, **fields_from(keys, _ROPE_KEYS))
@@ -106,7 +116,13 @@ class AttentionSpec(MixerSpec):
     def rope_dim(self) -> int:
         return int(self.head_dim * self.rope_share)
 
+    @property
+    def score_scale(self) -> float:
+        return self.scale or self.head_dim**-0.5
+
     def check(self, width: int) -> None:
+        if self.norm_across_heads and not self.qk_norm:
+            raise Refusal("has no effect with `qk_norm: false`. Set that to true.", "qk_norm_across_heads")
         if self.heads % self.kv_heads:
             raise Refusal(f"{self.kv_heads} kv_heads do not divide {self.heads} heads.", "kv_heads")
         if self.rope_base and self.head_dim % 2:
@@ -123,8 +139,10 @@ class AttentionSpec(MixerSpec):
         parts: Parts = {"q": queries, "k": keys, "v": keys, "out": out}
         if self.gate:
             parts["gate"] = queries
-        norm = NormPart(self.head_norm(around.norm), self.head_dim)
-        return parts | {"q_norm": norm, "k_norm": norm}
+        norm = self.head_norm(around.norm)
+        parts["q_norm"] = NormPart(norm, queries.outputs if self.norm_across_heads else self.head_dim)
+        parts["k_norm"] = NormPart(norm, keys.outputs if self.norm_across_heads else self.head_dim)
+        return parts
 
     def head_norm(self, block_norm: NormSpec) -> NormSpec:
         """That of the queries and keys."""

@@ -1,7 +1,7 @@
 """A block: a mixer and perhaps a feed-forward layer, each with a norm. Its keys in the run file are flat."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.custom import CustomFeedForwardSpec, CustomMixerSpec
@@ -19,7 +19,7 @@ from lehr.spec.layer import (
 )
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
-from lehr.spec.norm import NormSpec
+from lehr.spec.norm import NO_NORM, NormSpec
 from lehr.spec.parameters import Parameters, within
 
 # Any other name is that of a plain module, which must be found before it has parameters.
@@ -30,8 +30,12 @@ MIXERS: dict[str, type[MixerSpec]] = {
 }
 FEED_FORWARDS: dict[str, type[FeedForwardLayerSpec]] = {"mlp": FeedForwardSpec}
 
+NormPosition = Literal["pre", "post", "output", "sandwich"]
+
+OUTPUT_GAIN = 0.1  # of a new norm on a layer's output, so that its block starts near the identity
+
 _NORM_KEYS = {"norm": "kind", "norm_eps": "eps"}
-_KEYS = {"residual": "residual", "dropout": "dropout"}
+_KEYS = {key: key for key in ("norm_position", "residual", "dropout", "residual_scale")}
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,10 @@ class BlockSpec:
     mixer: MixerSpec
     ffn: FeedForwardLayerSpec | None
     norm: NormSpec = NormSpec()  # noqa: RUF009, frozen
-    post_norm: bool = False
+    norm_position: NormPosition = "pre"
     residual: bool = True
     dropout: float = 0.0
+    residual_scale: float = 1.0  # on what each layer adds
 
     @classmethod
     def from_keys(cls, keys: Keys, width: int) -> "BlockSpec":
@@ -56,7 +61,6 @@ class BlockSpec:
             mixer=mixer.from_keys(keys, width),
             ffn=ffn.from_keys(keys, width) if keys["ffn_size"] else None,
             norm=NormSpec(**fields_from(keys, _NORM_KEYS)),
-            post_norm=keys.get("norm_position") == "post",
             **fields_from(keys, _KEYS),
         )
 
@@ -67,22 +71,36 @@ class BlockSpec:
             keys |= {"ffn": self.ffn.kind} | self.ffn.stated()
         else:
             keys |= {"ffn_size": 0}
-        keys |= keys_from(self.norm, _NORM_KEYS)
-        keys["norm_position"] = "post" if self.post_norm else "pre"
-        return keys | keys_from(self, _KEYS)
+        return keys | keys_from(self.norm, _NORM_KEYS) | keys_from(self, _KEYS)
+
+    @property
+    def post_norm(self) -> bool:
+        return self.norm_position == "post"
+
+    @property
+    def stream_norm(self) -> NormSpec:
+        """That of each layer's input or, with `post`, of the sum."""
+        return NO_NORM if self.norm_position == "output" else self.norm
+
+    @property
+    def output_norm(self) -> NormSpec:
+        """That of each layer's output, before it is added."""
+        return self.norm if self.norm_position in ("output", "sandwich") else NO_NORM
 
     @property
     def layers(self) -> dict[str, LayerSpec]:
         return {"mixer": self.mixer, "ffn": self.ffn} if self.ffn else {"mixer": self.mixer}
 
     def surroundings(self, width: int) -> Surroundings:
-        return Surroundings(width, self.norm, self.residual)
+        return Surroundings(width, self.norm, self.residual, self.output_norm.kind != "none")
 
     def parameters(self, width: int) -> Parameters:
         parameters: Parameters = {}
+        output_gain = OUTPUT_GAIN if self.residual else 1.0
         for name, layer in self.layers.items():
-            parameters |= within(f"{name}_norm", self.norm.parameters(width))
+            parameters |= within(f"{name}_norm", self.stream_norm.parameters(width))
             parameters |= within(name, layer.parameters(self.surroundings(width)))
+            parameters |= within(f"{name}_out_norm", self.output_norm.parameters(width, output_gain))
         return parameters
 
     def flops_per_token(self, width: int, seq_len: int) -> int:
@@ -93,5 +111,6 @@ class BlockSpec:
         """What it keeps of each token for the backward pass."""
         copies = 2.5 if workload.itemsize == 2 and not workload.compiled else 1  # autocast's, one a product
         mask = 2 if self.dropout else 0
-        inputs = (4 + copies * workload.itemsize + mask) * width
+        norms = 2 if self.norm_position == "sandwich" else 1
+        inputs = (4 * norms + copies * workload.itemsize + mask) * width
         return int(sum(inputs + layer.activation_bytes(width, workload) for layer in self.layers.values()))

@@ -21,6 +21,8 @@ MODEL_WIDE = (
     "embedding_dropout",
     "position_table",
     "head_bias",
+    "logit_scale",
+    "logit_cap",
     *LABELS,
 )
 
@@ -57,6 +59,8 @@ class ModelSpec:
     name: str | None = field(default=None, compare=False)
     description: str | None = field(default=None, compare=False)
     family: str | None = field(default=None, compare=False)  # transformers' model_type, where several fit
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # the scaled logits become cap x tanh(logit / cap), unless it is 0
 
     def __post_init__(self) -> None:
         for block in self.cycle:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lehr.spec.parameters import ONES, ZEROS, Parameter, Parameters
+from lehr.spec.parameters import ZEROS, Parameter, Parameters, Start
 
 NormKind = Literal["rms", "rms_offset", "layer", "none"]
 
@@ -13,10 +13,11 @@ class NormSpec:
     kind: NormKind = "rms"
     eps: float = 1e-5
 
-    def parameters(self, width: int) -> Parameters:
+    def parameters(self, width: int, gain: float = 1.0) -> Parameters:
+        """`gain` is the one that it starts with."""
         if self.kind == "none":
             return {}
-        start = ZEROS if self.kind == "rms_offset" else ONES  # that kind's gain is 1 + weight
+        start = Start("constant", gain - 1 if self.kind == "rms_offset" else gain)  # its gain is 1 + weight
         parameters = {"weight": Parameter((width,), "norm", start)}
         if self.kind == "layer":
             parameters["bias"] = Parameter((width,), "bias", ZEROS)
