@@ -10,6 +10,7 @@ from lehr.config.run import Kernels
 from lehr.kernels.attention import queries_at_once
 from lehr.kernels.dropout import subkeys
 from lehr.kernels.masks import Mask, MaskInParts, block_mask, dense_mask
+from lehr.model.routing import Tally
 from lehr.spec.attention import AttentionSpec, RopeScaling
 
 
@@ -24,9 +25,8 @@ class SequenceInfo:
     sin: Tensor | None = None  # likewise, with the first half negated
     keys: Tensor | None = None  # [rows], which seed this layer's dropout
     kernels: Kernels = field(default_factory=Kernels)
-    counted: Tensor | None = (
-        None  # [rows, this rank's positions]: the tokens in the experts' load, in training
-    )
+    counted: Tensor | None = None  # [rows, this rank's positions]: the tokens in the experts' load
+    tally: Tally | None = None  # where this layer's router counts them, in training
 
     @classmethod
     def of(

@@ -3,7 +3,7 @@
 The one forward pass runs over a range of layers: all of them, or a pipeline's stage.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from lehr.model.layers import Dropout, Embedding, Linear, RMSNorm, empty, make_n
 from lehr.model.mamba import Mamba
 from lehr.model.mlp import FeedForward
 from lehr.model.network import Cache, Network
+from lehr.model.routing import Tally
 from lehr.model.sequence import SequenceInfo
 from lehr.plugins import NO_PLUGINS, Plugins
 from lehr.spec.attention import AttentionSpec
@@ -148,12 +149,16 @@ class Transformer(Network):
         keys: Tensor | None = None,
         hidden: Tensor | None = None,
         counted: Tensor | None = None,
+        tallies: Mapping[int, Tally] | None = None,
     ) -> Tensor:
-        """`counted` marks the tokens that are no padding, in a step that balances experts."""
+        """`counted` marks the tokens that are no padding. Routers count them into `tallies`, by layer."""
         sequences = self.layouts(ids, starts, keys, cache.length if cache else 0)
-        if counted is not None:
+        if counted is not None and tallies:
             counted = self.own_positions(counted)
-            sequences = [replace(sequence, counted=counted) for sequence in sequences]
+            sequences = [
+                replace(sequence, counted=counted, tally=tallies[layer]) if layer in tallies else sequence
+                for layer, sequence in zip(self.layers, sequences, strict=True)
+            ]
         x = self.embed(ids, sequences[0].positions, keys) if hidden is None else hidden
         for layer, sequence in zip(self.layers, sequences, strict=True):
             x = self.blocks[layer](x, sequence, cache.mixers[layer] if cache else None)
