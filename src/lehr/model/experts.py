@@ -52,7 +52,7 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor, sequence: SequenceInfo) -> Tensor:
         tokens = x.flatten(0, 1)
         counted = None if sequence.counted is None else sequence.counted.flatten()
-        route = self.router(tokens, self.balance_bias, counted)
+        route = self.router(tokens, self.balance_bias, counted, sequence.tally)
         mixed = self._routed(tokens, route.experts, route.weights).view(x.shape)
         if self.shared is None:
             return mixed
