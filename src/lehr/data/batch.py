@@ -19,15 +19,16 @@ class Batch:
     starts: np.ndarray | None  # where documents open, if they are isolated
     keys: np.ndarray | None = None  # [rows], which seed dropout; none outside training
     sources: np.ndarray | None = None  # [rows, sources], 1 where a row is from it; none for a single one
+    real: np.ndarray | None = None  # the inputs that are no padding, prompts too; without it, all
 
     @classmethod
     def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
-        inputs, targets, starts, ends = map(np.stack, zip(*rows, strict=True))
+        inputs, targets, starts, ends, real = map(np.stack, zip(*rows, strict=True))
         isolated = np.array([[isolate or isinstance(row, PackedRow)] for row in rows])
         if not isolated.any():
-            return cls(inputs, targets, None)
+            return cls(inputs, targets, None, real=real)
         # Alone, a document's end would have nothing to predict.
-        return cls(inputs, np.where(ends & isolated, IGNORED, targets), starts & isolated)
+        return cls(inputs, np.where(ends & isolated, IGNORED, targets), starts & isolated, real=real)
 
     def rows(self, part: slice | list[int]) -> "Batch":
         return Batch(*(None if array is None else array[part] for array in vars(self).values()))  # type: ignore[arg-type]
@@ -40,9 +41,13 @@ class Batch:
                 return array
             return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), value, array.dtype)])
 
-        return Batch(
-            pad(self.input_ids), pad(self.labels, IGNORED), *map(pad, (self.starts, self.keys, self.sources))
-        )
+        others = map(pad, (self.starts, self.keys, self.sources, self.counted))
+        return Batch(pad(self.input_ids), pad(self.labels, IGNORED), *others)
+
+    @property
+    def counted(self) -> np.ndarray:
+        """The tokens in the experts' load."""
+        return np.ones(self.input_ids.shape, bool) if self.real is None else self.real
 
     @property
     def supervised(self) -> int:

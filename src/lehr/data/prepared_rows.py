@@ -87,8 +87,8 @@ class PreparedRows(Samples):
 
     def gathered(self, pieces: Sequence[Piece], seq_len: int, width: int) -> Tokens:
         """It needs no isolation, since its padding follows all that counts."""
-        inputs, targets, _, ends = super().gathered(pieces, seq_len, width)
-        return Tokens(inputs, targets, np.arange(width) == 0, ends)
+        inputs, targets, _, ends, real = super().gathered(pieces, seq_len, width)
+        return Tokens(inputs, targets, np.arange(width) == 0, ends, real)
 
     def origins(self, samples: Sequence[int]) -> Iterator[Origin]:
         return (self._rows.origin(number) for number in self.index["document"][list(samples)].tolist())

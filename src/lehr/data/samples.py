@@ -123,7 +123,8 @@ class Samples:
             targets[filled : filled + len(ids)] = labels
             filled += len(ids)
         starts[filled] = True  # the padding is a document of its own
-        return PackedRow(inputs, targets, starts[:-1], starts[1:] & (targets == IGNORED))
+        ends = starts[1:] & (targets == IGNORED)
+        return PackedRow(inputs, targets, starts[:-1], ends, np.arange(width) < filled)
 
     def origins(self, samples: Sequence[int]) -> Iterator[Origin]:
         for entry in self.index[list(samples)]:

@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
     targets: np.ndarray  # the token that follows each input in the text, whatever the shuffle does
     starts: np.ndarray  # the input opens a document, or follows a jump in the text
     ends: np.ndarray  # the target belongs to another document
+    real: np.ndarray  # the input is no padding
 
 
 class PackedRow(Tokens):
@@ -74,7 +75,7 @@ def read_in_order(selection: Selection, start: int, count: int) -> Tokens:
     starts[0] = True
     counted = selection.counted(start + 1, count)
     targets = ids[1:] if counted is None else np.where(counted, ids[1:], IGNORED)
-    return Tokens(ids[:-1], targets, starts, opens[1:])
+    return Tokens(ids[:-1], targets, starts, opens[1:], np.ones(count, bool))
 
 
 def in_whole_chunks(tokens: int, chunk_length: int) -> int:
@@ -96,7 +97,7 @@ class TextPortion:
         start = number * seq_len
         text = read_in_order(self.selection, start, seq_len)
         exists = start + np.arange(seq_len) < self.tokens - 1
-        return text._replace(targets=np.where(exists, text.targets, IGNORED))
+        return text._replace(targets=np.where(exists, text.targets, IGNORED), real=exists)
 
 
 class TextStream:

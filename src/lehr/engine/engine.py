@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from lehr.data.batch import Batch
+from lehr.engine.balance import Balance
 from lehr.engine.integrity import ModelOutline
 from lehr.engine.placement import Placement, State
 from lehr.engine.scorer import Scorer
@@ -39,6 +40,9 @@ class Engine:
         self.device = placement.device
         self.model = placement.stages[0].model
         self.optimizer = placement.build_optimizer(setup, plugins)
+        self._balance = Balance(setup, placement)
+        for stage in placement.stages:
+            stage.new_tallies = self._balance.new_tallies
         self._setup = setup
         self._outlines = [ModelOutline(stage.model.module) for stage in placement.stages]
         self._has_warned_of_unused = False
@@ -60,8 +64,10 @@ class Engine:
     def accumulate(self, batch: Batch, count: int, objective: Objective, number: int) -> Totals:
         """Sets the gradients of the step's mean loss. After an error, one device may try it again."""
         placement = self.placement
-        rows = Rows.of(batch, self.device)
+        rows = Rows.of(batch, self.device, is_counted=bool(self._setup.spec.mixtures))
         rows = rows._replace(labels=placement.own_targets(rows.labels))
+        if rows.counted is not None:
+            self._balance.begin_step(rows.counted)
         most_rows = micro_batch_rows(self.execution.micro_batch, rows.ids.shape[1])
         size = max(1, most_rows // objective.rows_together) * objective.rows_together
         finish = partial(self._totals, objective, count, number)
@@ -74,11 +80,12 @@ class Engine:
         names = objective.metric_names
         if names is None:
             names = tuple(placement.names_on_any_rank(list(totals.metrics)))
-        return totals.reduced(placement.sum_over_ranks, names)
+        return totals.reduced(placement.sum_over_ranks, names)._replace(loads=self._balance.loads())
 
     def update(self, totals: Totals, rate: float, number: int) -> QueuedStep:
         with record_function("lehr.optimizer"), self._computing(str(number)):
             verdict = self.optimizer.step(rate, totals.loss)
+            self._balance.update(totals.loads, verdict.accepted)
             self.placement.share_updates()
         queued = QueuedStep(totals, verdict, self._clock)
         self._clock = queued.ended
@@ -117,8 +124,17 @@ class Engine:
     def weights(self) -> dict[str, Tensor]:
         return self.placement.weights()
 
+    def begin_phase(self, reset: bool) -> None:
+        self.optimizer.begin_phase(reset)
+        if reset:
+            self._balance.reset()
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors besides the weights, to be saved or loaded into."""
+        return self.optimizer.state() | self._balance.state()
+
     def to_save(self) -> State:
-        state = State(self.weights(), self.optimizer.state() | self.optimizer.plugin_state())
+        state = State(self.weights(), self.state() | self.optimizer.plugin_state())
         return self.placement.to_save(state)
 
     @property

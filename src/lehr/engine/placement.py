@@ -52,6 +52,9 @@ class Placement(Protocol):
 
     def sum_over_ranks(self, figures: Tensor) -> Tensor: ...
 
+    def sum_counts(self, counts: Tensor) -> Tensor:
+        """Whole numbers, summed exactly over every rank."""
+
     def names_on_any_rank(self, names: list[str]) -> list[str]:
         """In the same order on all."""
 
@@ -104,6 +107,9 @@ class OneDevice:
 
     def sum_over_ranks(self, figures: Tensor) -> Tensor:
         return figures
+
+    def sum_counts(self, counts: Tensor) -> Tensor:
+        return counts
 
     def names_on_any_rank(self, names: list[str]) -> list[str]:
         return names

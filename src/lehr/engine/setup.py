@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from lehr.config import Plan, Run
+from lehr.config.balance import balanced_layers
 from lehr.config.mesh import TIMEOUT, Mesh
 from lehr.config.objective import Objective
 from lehr.config.optimizer import Lora, ZLoss
@@ -71,6 +72,7 @@ class Setup:
     padding_id: int | None
     z_loss: ZLoss | None
     has_user_code: bool
+    balanced: frozenset[int]  # the layers whose experts' load is evened out
 
     @classmethod
     def of(cls, run: Run, spec: ModelSpec) -> "Setup":
@@ -89,4 +91,5 @@ class Setup:
             padding_id=run.padding_id,
             z_loss=run.z_loss,
             has_user_code=bool(user_code(run)),
+            balanced=balanced_layers(run, spec),
         )

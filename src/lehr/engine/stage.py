@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch.profiler import record_function
 
 from lehr.data.batch import Batch
 from lehr.model.network import Network
+from lehr.model.routing import Tally
+from lehr.model.transformer import Transformer
 from lehr.objectives.head import Head, HeadKernels
 from lehr.values import IGNORED
 
@@ -26,16 +28,18 @@ class Rows(NamedTuple):
     starts: Tensor | None
     keys: Tensor | None
     sources: Tensor | None
+    counted: Tensor | None  # only where experts are balanced
 
     @classmethod
-    def of(cls, batch: Batch, device: torch.device) -> "Rows":
+    def of(cls, batch: Batch, device: torch.device, is_counted: bool = False) -> "Rows":
         def placed(array: np.ndarray) -> Tensor:
             tensor = torch.from_numpy(array)
             if device.type == "cuda":
                 return tensor.pin_memory().to(device, non_blocking=True)
             return tensor.to(device)
 
-        optional = (None if x is None else placed(x) for x in (batch.starts, batch.keys, batch.sources))
+        arrays = (batch.starts, batch.keys, batch.sources, batch.counted if is_counted else None)
+        optional = (None if x is None else placed(x) for x in arrays)
         return cls(placed(batch.input_ids), placed(batch.labels), *optional)
 
     def split(self, size: int) -> list["Rows"]:
@@ -43,7 +47,7 @@ class Rows(NamedTuple):
         return [Rows._make(x if x is None else x[part] for x in self) for part in parts]
 
     def padded(self, rows: int) -> "Rows":
-        """To this many, with rows that have no target."""
+        """To this many, with rows that have no target and no token that counts."""
 
         def pad(x: Tensor, value: int = 0) -> Tensor:
             return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), value)])
@@ -57,6 +61,8 @@ Finish = Callable[[Tensor, Head, Rows], Result]
 
 
 class Stage(nn.Module):
+    new_tallies: Callable[[range], dict[int, Tally]]  # the engine's, for rows that are counted
+
     def __init__(self, model: Network, head_kernels: HeadKernels, index: int = 0) -> None:
         super().__init__()
         self.model = model
@@ -68,8 +74,11 @@ class Stage(nn.Module):
     def forward(self, hidden: Tensor | None, rows: Rows, finish: Finish[Result]) -> Tensor | Result:
         """The first stage embeds the ids. The last ends in the loss, while FSDP has the head at hand."""
         model = self.model
+        given: dict[str, Any] = {"keys": rows.keys, "hidden": None if model.is_first else hidden}
+        if rows.counted is not None and isinstance(model, Transformer):
+            given |= {"counted": rows.counted, "tallies": self.new_tallies(model.layers)}
         with record_function("lehr.forward"), self._precision(rows.ids.device):
-            hidden = model(rows.ids, rows.starts, keys=rows.keys, hidden=None if model.is_first else hidden)
+            hidden = model(rows.ids, rows.starts, **given)
         if not model.is_last:
             return hidden.contiguous()
         with record_function("lehr.head"):

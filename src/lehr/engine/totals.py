@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Totals(NamedTuple):
     loss: Tensor
     metrics: dict[str, Tensor]
     by_source: Tensor  # [sources, 2]: summed loss and targets; it is empty in a step with one source
+    loads: Mapping[int, Tensor] = {}  # by layer, the tokens of each expert; only a whole step has them
 
     @classmethod
     def nothing(cls, sources: Tensor | None, device: torch.device) -> "Totals":
@@ -50,6 +52,7 @@ class StepResult(NamedTuple):
     rejected_in_a_row: int
     metrics: dict[str, float]  # the objective's own
     by_source: list[float]  # mean losses, where the step has several sources; NaN for one without targets
+    loads: dict[int, list[int]]  # by layer, the tokens that each expert got
 
 
 def now(device: torch.device) -> Any:
@@ -66,6 +69,9 @@ class QueuedStep:
         scalars = [totals.loss, *verdict, *totals.metrics.values()]
         figures = torch.cat([torch.stack([scalar.float() for scalar in scalars]), totals.by_source.flatten()])
         self._figures = figures.to("cpu", non_blocking=figures.is_cuda)
+        self._experts = {layer: len(loads) for layer, loads in totals.loads.items()}
+        loads = torch.cat(list(totals.loads.values())) if totals.loads else torch.zeros(0, device="cpu")
+        self._loads = loads.to("cpu", non_blocking=loads.is_cuda)  # fp32 would round large counts
         self._metric_names = list(totals.metrics)
         self._began = began
         self.ended = now(figures.device)
@@ -83,6 +89,8 @@ class QueuedStep:
         by_source = [total / count if count else math.nan for total, count in zip(sums, targets, strict=True)]
         if not any(targets):  # the objective does not give its tokens' losses
             by_source = []
+        counts = iter(self._loads.tolist())
+        loads = {layer: list(islice(counts, experts)) for layer, experts in self._experts.items()}
         return StepResult(
-            seconds, loss, grad_norm, bool(accepted), bool(spike), int(rejected), metrics, by_source
+            seconds, loss, grad_norm, bool(accepted), bool(spike), int(rejected), metrics, by_source, loads
         )

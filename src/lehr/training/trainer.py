@@ -221,7 +221,7 @@ class Trainer:
     def _train_on(self, batch: Batch | None, number: int) -> QueuedStep | str:
         phase = self.plan.phase(number)
         if number == phase.steps_before + 1:
-            self.engine.optimizer.begin_phase(phase.reset_optimizer)
+            self.engine.begin_phase(phase.reset_optimizer)
         if batch is None:
             return "skip_steps"
         objective = self._objectives[phase.name]

@@ -1,0 +1,168 @@
+"""The experts' balance follows from the whole step: its counts, the bias and the auxiliary loss."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from lehr.data.batch import Batch
+from lehr.engine.engine import NEXT_TOKEN
+from lehr.engine.schedules import Lanes
+from lehr.model.routing import Router
+from lehr.values import IGNORED
+from tests.support.inputs import sentences, write_jsonl
+from tests.support.models import TINY
+from tests.support.tensors import assert_same_tensors
+
+EXPERTS = 6
+ACTIVE = 2
+MIXTURE = TINY | {"experts": EXPERTS, "active_experts": ACTIVE, "expert_size": 16}
+LOSS = ("model.balance=loss", "model.balance_weight=0.5")
+LENGTHS = np.array([[32], [3], [17], [32], [9]])
+BIAS = "blocks.1.ffn.balance_bias"
+
+
+@pytest.fixture(autouse=True)
+def mixture(space):
+    space.write(model=MIXTURE, eval="off")
+
+
+def batch_of(width=32, padding=0, seed=0):
+    """Its first two tokens are a prompt."""
+    real = np.arange(width) < LENGTHS
+    ids = np.pad(
+        np.random.default_rng(seed).integers(256, size=(len(LENGTHS), 32)), ((0, 0), (0, width - 32))
+    )
+    labels = np.where(real & (np.arange(width) >= 2), ids, IGNORED)
+    return Batch(np.where(real, ids, padding), labels, None, real=real)
+
+
+def engine_of(space, *overrides):
+    """With weights behind whose zeros no fault can hide."""
+    engine = space.trainer(*overrides).engine
+    generator = torch.Generator().manual_seed(0)
+    for weight in engine.weights().values():
+        if weight.ndim > 1:
+            weight.normal_(0, 0.2, generator=generator)
+    return engine
+
+
+def second_step(engine, batch):
+    """Its totals and gradients, after a first that leaves the weights as they are."""
+    engine.step(batch_of(seed=1), rate=0.0)
+    totals = engine.accumulate(batch, batch.supervised, NEXT_TOKEN, number=2)
+    return totals, {name: weight.grad for name, weight in engine.optimizer.parameters.items()}
+
+
+def assert_same_step(found, expected):
+    assert_same_tensors(found[0].loads, expected[0].loads)
+    assert_close(found[1], expected[1], rtol=1e-4, atol=1e-5)
+
+
+def plain_routing(model, batch):
+    """The hidden states, and each layer's logits for the real tokens."""
+    logits = []
+    real = torch.from_numpy(batch.real).flatten()
+    hooks = [
+        router.register_forward_pre_hook(lambda router, x: logits.append(x[0][real] @ router.weight.T))
+        for router in model.modules()
+        if isinstance(router, Router)
+    ]
+    hidden = model(torch.from_numpy(batch.input_ids))
+    for hook in hooks:
+        hook.remove()
+    return hidden, logits
+
+
+def plain_loads(scores):
+    return scores.topk(ACTIVE).indices.flatten().bincount(minlength=EXPERTS)
+
+
+@pytest.mark.parametrize("router", ["sigmoid", "softmax"])
+def test_the_auxiliary_loss_is_the_plain_formula_with_the_shares_of_the_step_before(space, router):
+    engine = engine_of(space, *LOSS, f"model.router={router}", "micro_batch=2")
+    batch = batch_of()
+    totals, gradients = second_step(engine, batch)
+
+    model = engine.model
+    shares = [plain_loads(x) / (ACTIVE * len(x)) for x in plain_routing(model, batch_of(seed=1))[1]]
+    hidden, logits = plain_routing(model, batch)
+    scores = [x.sigmoid() if router == "sigmoid" else x.exp() for x in logits]
+    means = [(x / x.sum(1, keepdim=True)).mean(0) for x in scores]
+    auxiliary = 0.5 * EXPERTS * sum(share @ mean for share, mean in zip(shares, means, strict=True))
+    labels = torch.from_numpy(batch.labels).flatten()
+    loss = torch.nn.functional.cross_entropy(model.logits(hidden).flatten(0, 1), labels)
+    expected = torch.autograd.grad(loss + auxiliary, list(engine.optimizer.parameters.values()))
+
+    assert_close(totals.loss, loss.detach())
+    assert_close(list(gradients.values()), list(expected), rtol=1e-4, atol=1e-5)
+    assert_same_tensors(totals.loads, dict(enumerate(map(plain_loads, logits))))
+
+
+@pytest.mark.parametrize("router", ["sigmoid", "softmax"])
+def test_the_bias_steers_the_choice_and_moves_against_the_load(space, router):
+    engine = engine_of(space, "model.balance=bias", f"model.router={router}", "model.balance_rate=0.125")
+    bias = engine.weights()[BIAS]
+    batch = batch_of()
+    for _ in range(2):
+        logits = plain_routing(engine.model, batch)[1][1]
+        loads = plain_loads((logits.sigmoid() if router == "sigmoid" else logits.softmax(1)) + bias)
+        expected = bias + 0.125 * (loads.float().mean() - loads).sign()
+        assert engine.step(batch, 0.0).read().loads[1] == loads.tolist()
+        assert torch.equal(bias, expected)
+
+
+def test_padding_and_micro_batches_change_neither_counts_nor_gradients(space):
+    expected = second_step(engine_of(space, *LOSS, "micro_batch=5"), batch_of())
+    padded = batch_of(width=48, padding=7).padded(8)
+    assert_same_step(second_step(engine_of(space, *LOSS, "micro_batch=3"), padded), expected)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "recompute=full",
+        "recompute=selective",
+        pytest.param("recompute=full compile=true", marks=pytest.mark.slow),
+    ],
+)
+def test_recomputation_counts_each_token_once(space, how):
+    expected = second_step(engine_of(space, *LOSS), batch_of())
+    found = second_step(engine_of(space, *LOSS, *how.split()), batch_of())
+    assert [int(loads.sum()) for loads in found[0].loads.values()] == [ACTIVE * LENGTHS.sum()] * 2
+    assert_same_step(found, expected)
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="lanes need OpenMP")
+def test_lanes_count_as_one_thread_does(space):
+    expected = second_step(engine_of(space, *LOSS), batch_of())
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        engine = engine_of(space, *LOSS, "micro_batch=1")
+        assert isinstance(engine.placement.schedule, Lanes)
+        assert_same_step(second_step(engine, batch_of()), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_step_that_is_tried_again_counts_once(space):
+    engine = engine_of(space)
+    expected = engine.accumulate(batch_of(), 1, NEXT_TOKEN, 1).loads
+    engine.execute_as(replace(engine.execution, micro_batch=2))
+    assert_same_tensors(engine.accumulate(batch_of(), 1, NEXT_TOKEN, 1).loads, expected)
+
+
+@pytest.mark.parametrize("balance", ["bias", "loss"])
+def test_a_rejected_step_and_an_evaluation_change_nothing(space, balance):
+    engine = engine_of(space, f"model.balance={balance}")
+    engine.step(batch_of(), 1e-3)
+    tensors = {key: x for key, x in (engine.weights() | engine.state()).items() if ".ffn" in key}
+    before = {key: x.clone() for key, x in tensors.items()}
+    engine.scorer.evaluate(batch_of(seed=1))
+    totals = engine.accumulate(batch_of(seed=2), 1, NEXT_TOKEN, 2)
+    assert not engine.update(totals._replace(loss=torch.tensor(torch.nan)), 1e-3, 2).read().accepted
+    assert_same_tensors(tensors, before)
