@@ -82,7 +82,7 @@ class Stage(nn.Module):
         if not model.is_last:
             return hidden.contiguous()
         with record_function("lehr.head"):
-            return finish(hidden, Head(model.head_weight, model.head_bias, self.head_kernels), rows)
+            return finish(hidden, Head.of(model, self.head_kernels), rows)
 
     def use_compiler(self, compiles: bool) -> None:
         """Block by block: equal blocks share one graph, so the wait does not grow with depth."""
