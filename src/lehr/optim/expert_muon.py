@@ -1,9 +1,11 @@
 """Muon for stacks of [experts, outputs, inputs], in which each expert is a matrix of its own.
 
-A rank holds whole experts, be they all, some or none. So it needs nothing from the other ranks.
+A step needs nothing from other ranks where this one holds whole experts, be they all, some or none.
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,12 @@ from torch import Tensor
 from lehr.kernels.newton_schulz import orthogonalise
 from lehr.optim.muon import momentum_after, nesterov, rate_factor
 from lehr.optim.update import Members
+
+
+class Directions(NamedTuple):
+    names: tuple[str, ...]  # of the stacks that are joined to one matrix for each expert
+    experts: slice
+    values: Tensor
 
 
 class ExpertMuon:
@@ -31,7 +39,12 @@ class ExpertMuon:
         self._at_once = max(1, members.most_elements // elements)
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
-        """It uses the gradients as working memory."""
+        for directions in self.directions(gradients, accepted):
+            directions.values.copy_(orthogonalise(directions.values, self.dtype))
+            self.apply(directions, rate, accepted)
+
+    def directions(self, gradients: list[Tensor], accepted: Tensor) -> Iterator[Directions]:
+        """A few experts at a time. It uses the gradients as working memory."""
         weight = accepted.float()
         by_name = dict(zip(self.parameters, gradients, strict=True))
         for state in self.state.values():
@@ -39,19 +52,20 @@ class ExpertMuon:
         for names in self._joined:
             for first in range(0, len(self.parameters[names[0]]), self._at_once):
                 experts = slice(first, first + self._at_once)
-                self._move({name: by_name[name][experts] for name in names}, experts, rate, weight)
+                parts = []
+                for name in names:
+                    state = self.state[name]
+                    momentum = momentum_after(state["steps"], self.settings)
+                    parts.append(
+                        nesterov(by_name[name][experts], state["momentum"][experts], momentum, weight)
+                    )
+                yield Directions(names, experts, parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
-    def _move(self, gradients: dict[str, Tensor], experts: slice, rate: float, weight: Tensor) -> None:
-        """`gradients` are those of these experts, in the stacks that are joined to one matrix each."""
-        directions = []
-        for name, gradient in gradients.items():
-            state = self.state[name]
-            momentum = momentum_after(state["steps"], self.settings)
-            directions.append(nesterov(gradient, state["momentum"][experts], momentum, weight))
-        joined = directions[0] if len(directions) == 1 else torch.cat(directions, 1)
-        updates = joined.copy_(orthogonalise(joined, self.dtype)).mul_(weight)
-        for name, update in zip(gradients, updates.split([x.shape[1] for x in directions], 1), strict=True):
-            matrices = self.parameters[name][experts]
+    def apply(self, updates: Directions, rate: float, accepted: Tensor) -> None:
+        weight = accepted.float()
+        stacks = [self.parameters[name][updates.experts] for name in updates.names]
+        parts = updates.values.mul_(weight).split([stack.shape[1] for stack in stacks], 1)
+        for stack, update in zip(stacks, parts, strict=True):
             if self.weight_decay:
-                matrices.mul_(1 - rate * self.weight_decay * weight)
-            matrices.add_(update, alpha=-rate * self.scale)
+                stack.mul_(1 - rate * self.weight_decay * weight)
+            stack.add_(update, alpha=-rate * self.scale)
