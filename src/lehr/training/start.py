@@ -22,7 +22,7 @@ def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> 
         engine = Engine(job.setup, placement, plugins)  # only now, as an optimizer may copy the weights
     try_compiler(engine, team)
 
-    state = engine.optimizer.state()
+    state = engine.state()
     if job.step:
         checkpoint = job.folder.checkpoint(job.step)
         checkpoint.load(OPTIMIZER, state, placement.shards)
