@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Set
 from fnmatch import fnmatchcase
+from functools import partial
 
 from lehr.config.optimizer import Lora
 from lehr.config.run import Run
@@ -40,19 +41,30 @@ def adapted(lora: Lora | None, spec: ModelSpec) -> list[str]:
         return []
     matrices = {name: part for name, part in spec.parameters().items() if part.role == "hidden"}
     if lora.targets:
+        _refuse_routers(lora.targets, spec)
         chosen = _all_matching(matrices, lora.targets, "lora.targets")
     else:
         chosen = {name for name, part in matrices.items() if not part.is_narrow}
     return [name.removesuffix(".weight") for name in matrices if name in chosen]
 
 
+def _refuse_routers(targets: tuple[str, ...], spec: ModelSpec) -> None:
+    for index, pattern in enumerate(targets):
+        if spec.mixtures and "router" in pattern:
+            problem = "a router is too small for an adapter. Name it in `lora.train` to train it whole."
+            raise Refusal(problem, f"lora.targets.{index}")
+
+
 def adapter(weight: Parameter, rank: int) -> Parameters:
-    """The factor that shares the weight's split dimension is split with it."""
-    outputs, inputs = weight.shape
+    """The factor that shares the weight's split dimension is split with it. A stack's are stacks."""
+    *experts, outputs, inputs = weight.shape
     dim = weight.split.dim if weight.split else None
+    factor = partial(Parameter, role="adapter", active_experts=weight.active_experts)
     return {
-        "lora_a": Parameter((rank, inputs), "adapter", uniform(inputs), weight.split if dim == 1 else None),
-        "lora_b": Parameter((outputs, rank), "adapter", ZEROS, weight.split if dim == 0 else None),
+        "lora_a": factor(
+            (*experts, rank, inputs), start=uniform(inputs), split=weight.split if dim == 1 else None
+        ),
+        "lora_b": factor((*experts, outputs, rank), start=ZEROS, split=weight.split if dim == 0 else None),
     }
 
 

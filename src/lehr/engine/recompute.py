@@ -12,8 +12,12 @@ from lehr.model.layers import extend
 from lehr.model.network import Network
 
 # What `selective` keeps: the results of products, attention and scans, and of exchanges between devices.
+# And the order of a mixture's tokens, which the kept products are in: a compiler may round a score otherwise
+# when it recomputes it.
 _COSTLY = (
     "mm",
+    "grouped_product",
+    "sort",
     "addmm",
     "_linear_pointwise",
     "attention",

@@ -49,9 +49,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def prefers_onednn(x: Tensor) -> bool:
+    return USES_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
 def _pays(x: Tensor, multiplications: int) -> bool:
-    is_possible = USES_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
-    return is_possible and multiplications >= FEWEST_MULTIPLICATIONS
+    return prefers_onednn(x) and multiplications >= FEWEST_MULTIPLICATIONS
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

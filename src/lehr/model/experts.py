@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from lehr.kernels.grouped import grouped_linear
+from lehr.kernels.permute import permuted
+from lehr.model import layers
 from lehr.model.layers import empty
 from lehr.model.mlp import FeedForward, activated
 from lehr.model.routing import Projection, Router
@@ -54,16 +56,20 @@ class Mixture(nn.Module):
         counted = None if sequence.counted is None else sequence.counted.flatten()
         route = self.router(tokens, self.balance_bias, counted, sequence.tally)
         mixed = self._routed(tokens, route.experts, route.weights).view(x.shape)
-        if self.shared is None:
-            return mixed
-        shared = self.shared(x)
-        return mixed + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+        if self.shared is not None:
+            shared = self.shared(x)
+            mixed = mixed + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+        return mixed.to(x.dtype)
 
     def _routed(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.new_zeros(self.spec.experts).scatter_add_(0, chosen.flatten(), torch.ones_like(order))
-        outputs = self.dispatch(tokens[order // self.spec.active], counts)
-        return (outputs[order.argsort()].unflatten(0, chosen.shape) * weights[..., None]).sum(1)
+        inverse = order.argsort()
+        outputs = self.dispatch(
+            permuted(tokens.to(layers._product_type(tokens)), order, inverse, self.spec.active), counts
+        )
+        by_token = permuted(outputs, inverse, order).unflatten(0, chosen.shape)
+        return (by_token * weights[..., None]).sum(1)
 
     def dispatch(self, x: Tensor, counts: Tensor) -> Tensor:
         """Each row through its expert, wherever that lies."""

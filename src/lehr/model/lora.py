@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from lehr.config.optimizer import Lora
 from lehr.config.trainable import adapted
+from lehr.kernels.grouped import grouped_linear
+from lehr.model.experts import StackedLinear
 from lehr.model.layers import empty, extend
 from lehr.model.network import Network
 from lehr.spec.model import ModelSpec
@@ -28,14 +30,33 @@ class Adapted(nn.Linear):
         return super().forward(x) + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
 
 
+class AdaptedStack(StackedLinear):
+    """Each expert has a pair of its own."""
+
+    lora_a: Tensor
+    lora_b: Tensor
+    lora_scale: float
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        narrow = grouped_linear(x, self.lora_a, counts) * self.lora_scale
+        return super().forward(x, counts) + grouped_linear(narrow, self.lora_b, counts)
+
+
 def add_adapters(model: Network, lora: Lora) -> None:
     names = set(adapted(lora, model.spec))
     for name, layer in model.module.named_modules():
-        if name in names and isinstance(layer, nn.Linear):
+        if name in names and isinstance(layer, nn.Linear | StackedLinear):
+            *experts, outputs, inputs = layer.weight.shape
             with layer.weight.device:
-                lora_a = empty(lora.rank, layer.in_features)
-                lora_b = empty(layer.out_features, lora.rank)
-            extend(layer, Adapted, lora_a=lora_a, lora_b=lora_b, lora_scale=lora.scale)
+                lora_a = empty(*experts, lora.rank, inputs)
+                lora_b = empty(*experts, outputs, lora.rank)
+            extend(
+                layer,
+                AdaptedStack if experts else Adapted,
+                lora_a=lora_a,
+                lora_b=lora_b,
+                lora_scale=lora.scale,
+            )
 
 
 class MergedWeights(Mapping[str, Tensor]):
@@ -65,4 +86,5 @@ class MergedWeights(Mapping[str, Tensor]):
 
 
 def _merged(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
-    return torch.addmm(weight, lora_b, lora_a, alpha=scale)
+    add_product = torch.baddbmm if weight.dim() == 3 else torch.addmm
+    return add_product(weight, lora_b, lora_a, alpha=scale)
