@@ -22,7 +22,10 @@ from lehr.saved import SavedModel
 log = logging.getLogger(__name__)
 
 # Keys that trained weights leave free.
-FREE_KEYS = ("rope_base", "rope_scaling", "rope_share", "norm_eps", "final_norm_eps", "window", *DROPOUTS)
+FREE_KEYS = (
+    *("rope_base", "rope_scaling", "rope_share", "norm_eps", "final_norm_eps", "window"),
+    *("balance_rate", "balance_weight", *DROPOUTS),
+)
 STAND_IN_VOCABULARIES = (509, 2053)  # for a plugin's model, which is really built; no one rounds to them
 
 
