@@ -75,7 +75,7 @@ def test_a_model_that_transformers_lacks_is_kept_in_lehrs_format(space, model, e
             {"model_type": "falcon"},
             "no `falcon` architecture. It reads llama, mistral, qwen2, qwen3, gpt2, mamba",
         ),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling: yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope scaling: dynamic"),
         ({"hidden_act": "mish"}, "found `mish`"),
         ({"num_hidden_layers": 3}, "lacks the tensor"),
         ({"num_hidden_layers": 1}, "has no place"),

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from lehr.engine.stage import Rows
 from lehr.model.network import Network
 from lehr.model.seeding import seeded
 from lehr.objectives.head import Head, HeadKernels
-from lehr.values import TokenCount, micro_batch_rows
+from lehr.values import IGNORED, TokenCount, micro_batch_rows
 
 
 class Scorer:
@@ -38,6 +40,8 @@ class Scorer:
     def row_losses(self, batch: Batch) -> Tensor:
         placement = self._placement
         total, seq_len = batch.input_ids.shape
+        if batch.starts is None and any(switch < seq_len for switch in self.model.spec.rope_switches):
+            batch = _with_padding_apart(batch)
         own = placement.data_rank.rows(total)
         rows = Rows.of(batch.rows(own).padded(placement.data_rank.padded_size(total)), placement.device)
         rows = rows._replace(labels=placement.own_targets(rows.labels))
@@ -58,6 +62,13 @@ class Scorer:
             if self.model.spec.custom_layers:
                 stack.enter_context(seeded("evaluation", self._placement.device))
             yield
+
+
+def _with_padding_apart(batch: Batch) -> Batch:
+    """What follows a row's last target becomes a document of its own, and so adds nothing to its length."""
+    places = np.arange(batch.labels.shape[1])
+    ends = np.where(batch.labels != IGNORED, places + 1, 0).max(1, keepdims=True)
+    return replace(batch, starts=(places == 0) | (places == ends))
 
 
 def _row_losses(hidden: Tensor, head: Head, rows: Rows) -> Tensor:

@@ -98,9 +98,11 @@ def _in_parts(q: Tensor, k: Tensor, v: Tensor, mask: MaskInParts, cap: float) ->
     return torch.cat(parts, 1).transpose(1, 2)
 
 
-def queries_at_once(device: torch.device, head_dim: int, queries: int, is_masked: bool) -> int | None:
+def queries_at_once(
+    device: torch.device, head_dim: int, queries: int, is_masked: bool, is_capped: bool = False
+) -> int | None:
     """None where attention can take them all."""
-    if queries > 1 and not has_fused_kernel(device, head_dim, is_masked):
+    if queries > 1 and (is_capped or not has_fused_kernel(device, head_dim, is_masked)):
         return UNFUSED_QUERIES
     keeps_mask = _is_cpu(device) and torch.is_grad_enabled()  # which is faster, and in the estimate
     return MASKED_QUERIES if is_masked and queries > LONGEST_DENSE_MASK and not keeps_mask else None

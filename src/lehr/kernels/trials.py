@@ -72,15 +72,18 @@ def native_works(dtype: torch.dtype) -> bool:
 
 
 def flex_works(mixer: AttentionSpec, device: str, dtype: torch.dtype) -> bool:
-    """Whether it compiles and agrees, with a window, at this mixer's head size."""
+    """Whether it compiles and agrees, with a window, at this mixer's head size and cap."""
     random = _Random(device)
     length = 2 * BLOCK + 16
     window = BLOCK
     inputs = _attention_inputs(random, mixer, dtype, 1, length)
     earliest = (torch.arange(length, device=device) - window + 1).clamp(min=0)[None]
     compiled = torch.compile(attention, dynamic=False, fullgraph=True)
-    portable = partial(attention, mask=dense_mask(length, length, earliest.device, window=window))
-    if fault := _fault(partial(compiled, mask=block_mask(earliest)), portable, inputs, dtype):
+    fast = partial(compiled, mask=block_mask(earliest), cap=mixer.cap)
+    portable = partial(
+        attention, mask=dense_mask(length, length, earliest.device, window=window), cap=mixer.cap
+    )
+    if fault := _fault(fast, portable, inputs, dtype):
         log.warning(f"FlexAttention does not work here, so masks are slower ({fault})")
     return not fault
 

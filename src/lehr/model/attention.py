@@ -80,6 +80,8 @@ class Attention(nn.Module):
         if sequence.cos is not None and sequence.sin is not None:
             q = _rotated(q, sequence.cos, sequence.sin)
             k = _rotated(k, sequence.cos, sequence.sin)
+        if sequence.query_factors is not None:
+            q = (q * sequence.query_factors).to(q.dtype)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if cache is not None:
             k, v = cache.extend(k, v)

@@ -21,6 +21,7 @@ class Cache:
 
     mixers: list[Any]
     length: int = 0
+    ids: Tensor | None = None  # the tokens themselves, for a model that may have to read them again
 
 
 def type_of(parameter: Parameter, floating: torch.dtype = torch.float32) -> torch.dtype:

@@ -10,8 +10,9 @@ from lehr.config.run import Kernels
 from lehr.kernels.attention import queries_at_once
 from lehr.kernels.dropout import subkeys
 from lehr.kernels.masks import Mask, MaskInParts, block_mask, dense_mask
+from lehr.model.rope import query_factors, rotation
 from lehr.model.routing import Tally
-from lehr.spec.attention import AttentionSpec, RopeScaling
+from lehr.spec.attention import AttentionSpec
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class SequenceInfo:
     kernels: Kernels = field(default_factory=Kernels)
     counted: Tensor | None = None  # [rows, this rank's positions]: the tokens in the experts' load
     tally: Tally | None = None  # where this layer's router counts them, in training
+    query_factors: Tensor | None = None  # [rows or 1, length, 1, 1], where queries grow with their position
 
     @classmethod
     def of(
@@ -54,14 +56,25 @@ class SequenceInfo:
         window = mixer.window if mixer.window and mixer.window < offset + length else None
         is_masked = bool(starts is not None or window or not mixer.causal)
         can_flex = kernels.masked_attention == "flex" and mixer.causal and not (mixer.dropout or offset)
-        if is_masked and can_flex:
+        is_capped = bool(mixer.cap)  # of the fused kernels, only FlexAttention can cap
+        if (is_masked or is_capped) and can_flex:
             mask = block_mask((places - positions.clamp(max=(window or length) - 1)).expand(rows, -1))
-        elif at_once := queries_at_once(ids.device, mixer.head_dim, length, is_masked or offset > 0):
+        elif at_once := queries_at_once(
+            ids.device, mixer.head_dim, length, is_masked or offset > 0, is_capped
+        ):
             mask = MaskInParts(at_once, documents, window, mixer.causal)
         elif is_masked:
             mask = dense_mask(length, offset + length, ids.device, documents, window, mixer.causal)
-        cos, sin = _rotation(mixer, positions)
-        return cls(positions, documents, mask, cos, sin, kernels=kernels)
+        if mixer.rope_base is None:
+            return cls(positions, documents, mask, kernels=kernels)
+
+        scaling = mixer.rope_scaling
+        lengths = (
+            _document_lengths(documents) if scaling.switch and documents is not None else offset + length
+        )
+        cos, sin = rotation(mixer.rope_base, mixer.rope_dim, scaling, positions, lengths)
+        factors = query_factors(scaling, positions)
+        return cls(positions, documents, mask, cos, sin, kernels=kernels, query_factors=factors)
 
     @property
     def starts(self) -> Tensor | None:
@@ -72,22 +85,7 @@ class SequenceInfo:
         return None if self.keys is None else subkeys(self.keys, ~site)
 
 
-def _rotation(mixer: AttentionSpec, positions: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    if mixer.rope_base is None:
-        return None, None
-    exponents = torch.arange(0, mixer.rope_dim, 2, device=positions.device).float() / mixer.rope_dim
-    frequencies = _scaled(1.0 / mixer.rope_base**exponents, mixer.rope_scaling)
-    angles = positions[:, :, None, None].float() * frequencies
-    cos = angles.cos()
-    sin = angles.sin()
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def _scaled(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
-    low = scaling.low_freq_factor
-    high = scaling.high_freq_factor
-    context = scaling.original_context
-    if not (low and high and context):
-        return frequencies / scaling.factor
-    turns = context * frequencies / (2 * torch.pi)  # within the original context
-    return torch.lerp(frequencies / scaling.factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+def _document_lengths(documents: Tensor) -> Tensor:
+    """That of each position's document."""
+    counts = documents.new_zeros(len(documents), documents.shape[1] + 1)
+    return counts.scatter_add_(1, documents, torch.ones_like(documents)).gather(1, documents)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lehr.kernels.dropout import subkeys
@@ -127,6 +128,7 @@ class Transformer(Network):
         if self.is_last and spec.head_bias:
             self.head_bias = empty(spec.vocab_size)
 
+        self._rope_switches = spec.rope_switches
         self._has_dropout = spec != spec.without_dropout()
         mixers = [block.mixer for block in spec.blocks]
         self._first_alike = {layer: mixers.index(mixers[layer]) for layer in self.layers}
@@ -152,6 +154,10 @@ class Transformer(Network):
         tallies: Mapping[int, Tally] | None = None,
     ) -> Tensor:
         """`counted` marks the tokens that are no padding. Routers count them into `tallies`, by layer."""
+        if cache and self._rope_switches:
+            cache.ids = ids if cache.ids is None else torch.cat([cache.ids, ids], 1)
+            if any(0 < cache.length <= switch < cache.ids.shape[1] for switch in self._rope_switches):
+                return self._read_again(cache.ids, cache)[:, -ids.shape[1] :]
         sequences = self.layouts(ids, starts, keys, cache.length if cache else 0)
         if counted is not None and tallies:
             counted = self.own_positions(counted)
@@ -165,6 +171,14 @@ class Transformer(Network):
         if cache:
             cache.length += ids.shape[1]
         return self.normalise(x) if self.is_last else x
+
+    def _read_again(self, ids: Tensor, cache: Cache) -> Tensor:
+        """Past LongRoPE's switch, nothing that the cache holds is right any more."""
+        fresh = self.new_cache()
+        hidden = self.forward(ids, cache=fresh)
+        cache.mixers = fresh.mixers
+        cache.length = fresh.length
+        return hidden
 
     def layouts(
         self, ids: Tensor, starts: Tensor | None, keys: Tensor | None, offset: int = 0

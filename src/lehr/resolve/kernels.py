@@ -23,9 +23,12 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
     asked = run.kernels
     lengths = [phase.seq_len for phase in plan.phases]
     fusable = [mixer for mixer in dict.fromkeys(spec.attentions) if mixer.causal and not mixer.dropout]
-    masked = [m for m in fusable if run.isolates or (m.window or max(lengths)) < max(lengths)]
+    # Only the kernel for masks can cap.
+    masked = [m for m in fusable if m.cap or run.isolates or (m.window or max(lengths)) < max(lengths)]
     unmasked = [
-        m for m in fusable if not run.isolate_documents and (m.window or min(lengths)) >= min(lengths)
+        m
+        for m in fusable
+        if not (m.cap or run.isolate_documents) and (m.window or min(lengths)) >= min(lengths)
     ]
     chosen: dict[str, Any] = {}
     dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32

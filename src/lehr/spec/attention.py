@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 from lehr.errors import Refusal
 from lehr.spec.layer import (
@@ -19,11 +19,12 @@ from lehr.spec.layer import (
 )
 from lehr.spec.norm import NO_NORM, NormSpec
 from lehr.spec.parameters import BY_INPUTS, BY_OUTPUTS, Split, normal
-from lehr.values import Count, Positive
+from lehr.spec.rope import RopeScaling
 
 USUAL_HEAD_DIM = 64
 LONGEST_DENSE_MASK = 4096  # a longer row's is made in parts, except to train on a CPU
-UNFUSED_QUERIES = 256  # at a time, on a device that has no kernel for attention
+UNFUSED_QUERIES = 256  # at a time, where no kernel computes attention
+CAPPED_SCORE_BYTES = 16  # of each score in such a part, while it goes backward
 
 _KEYS = {
     "heads": "heads",
@@ -44,31 +45,6 @@ _ROPE_KEYS = {key: key for key in ("rope_base", "rope_scaling", "rope_share")}
 
 
 @dataclass(frozen=True)
-class RopeScaling:
-    """Frequencies are divided by `factor`: all of them or, as in Llama 3, only the low ones."""
-
-    shorthand: ClassVar[str] = "factor"
-
-    factor: Positive = 1.0  # what RoPE's frequencies are divided by
-    kind: Literal["linear", "llama3"] = "linear"  # `linear` scales all frequencies, `llama3` the low ones
-    original_context: Count | None = None  # for `llama3`: the context length before the scaling
-    # For `llama3`: a frequency with fewer turns than this in the original context is scaled in full.
-    low_freq_factor: Positive | None = None
-    # For `llama3`: a frequency with more turns than this in the original context is not scaled.
-    high_freq_factor: Positive | None = None
-
-    def __post_init__(self) -> None:
-        for key in ("original_context", "low_freq_factor", "high_freq_factor"):
-            if (getattr(self, key) is None) == (self.kind == "llama3"):
-                raise Refusal("is needed with `kind: llama3`, and has no effect without it.", key)
-        if (self.low_freq_factor or 0) >= (self.high_freq_factor or 1):
-            raise Refusal("must be above low_freq_factor. Raise it.", "high_freq_factor")
-
-    def __str__(self) -> str:
-        return f"{self.factor:g}" if self.kind == "linear" else f"{self.kind} by {self.factor:g}"
-
-
-@dataclass(frozen=True)
 class AttentionSpec(MixerSpec):
     kind = "attention"
 
@@ -77,7 +53,7 @@ class AttentionSpec(MixerSpec):
     head_dim: int
     qk_norm: bool = False
     rope_base: float | None = 10_000.0  # None for no positions
-    rope_scaling: RopeScaling = RopeScaling()
+    rope_scaling: RopeScaling = RopeScaling()  # noqa: RUF009, frozen
     window: int | None = None  # the most tokens that a query sees to one side, itself included
     causal: bool = True
     bias: bool = False
@@ -130,6 +106,8 @@ class AttentionSpec(MixerSpec):
         if self.rope_base and (self.rope_dim % 2 or not self.rope_dim):
             problem = f"this is {self.rope_dim} of a head's {self.head_dim} channels."
             raise Refusal(f"{problem} Choose a share that makes an even number above 0.", "rope_share")
+        if self.rope_base:
+            self.rope_scaling.check(self.rope_base, self.rope_dim)
 
     def parts(self, around: Surroundings) -> Parts:
         width = around.width
@@ -160,6 +138,10 @@ class AttentionSpec(MixerSpec):
         """Counted as if unmasked."""
         return 12 * self.channels(width) * seq_len
 
+    @property
+    def backward_bytes(self) -> int:  # type: ignore[override]
+        return CAPPED_SCORE_BYTES * UNFUSED_QUERIES // self.head_dim if self.cap else 0
+
     def activation_bytes(self, width: int, workload: Workload) -> float:
         itemsize = workload.itemsize
         has_window = self.window is not None and self.window < workload.seq_len
@@ -167,7 +149,7 @@ class AttentionSpec(MixerSpec):
         device = workload.device_type
         is_fused = device == "cuda" and (workload.compiled if is_masked else itemsize == 2)
         is_long = is_masked and workload.seq_len > LONGEST_DENSE_MASK
-        is_in_parts = device == "mps" or (device == "cuda" and is_long)
+        is_in_parts = bool(self.cap) or device == "mps" or (device == "cuda" and is_long)
         queries = self.channels(width)
         keeps_groups = device == "cpu" or is_fused or is_in_parts
         keys = self.kv_heads * self.head_dim if keeps_groups else queries
@@ -178,7 +160,7 @@ class AttentionSpec(MixerSpec):
         if self.gate:
             kept += 2 * itemsize * queries
         if self.dropout:  # every head's scores
-            kept += (2 + 2 * itemsize) * self.heads * workload.seq_len
+            kept += (2 + (3 if self.cap else 2) * itemsize) * self.heads * workload.seq_len
         elif is_masked and not (is_fused or is_in_parts):
             kept += itemsize * workload.seq_len
         return kept

@@ -144,6 +144,11 @@ class ModelSpec:
     def longest_row(self) -> int | None:
         return min(filter(None, (self.context_length, self.position_table)), default=None)
 
+    @property
+    def rope_switches(self) -> set[int]:
+        """The lengths past which a document's earlier positions give other results too."""
+        return {switch for mixer in self.attentions if (switch := mixer.rope_scaling.switch)}
+
     def with_blocks(self, blocks: Sequence[BlockSpec], **changes: Any) -> "ModelSpec":
         kept = {key: getattr(self, key) for key in ("vocab_size", "hidden_size", *MODEL_WIDE)}
         return ModelSpec.of(blocks, self.output_norm, **kept | changes)

@@ -4,29 +4,28 @@ transformers 4 reads `rope_theta` and `rope_scaling`, and version 5 `rope_parame
 """
 
 from collections.abc import Collection
+from dataclasses import fields
 from typing import Any
 
 from lehr.config.schema import to_plain
 from lehr.errors import Refusal
-from lehr.spec.attention import RopeScaling
+from lehr.spec.rope import NEEDED_KEYS, OPTIONAL_KEYS, RopeScaling
 
-KINDS = ("default", "linear", "llama3")
+KINDS = ("default", *NEEDED_KEYS)
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 KEYS = ("rope_parameters", "rope_scaling", _ORIGINAL_CONTEXT)
-_SCALING_KEYS = {
-    "kind": "rope_type",
-    "factor": "factor",
-    "original_context": _ORIGINAL_CONTEXT,
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-}
+# transformers' name for each key of `rope_scaling`. It has `query_growth` only in the family that uses it.
+_SCALING_KEYS = {field.name: field.name for field in fields(RopeScaling) if field.name != "query_growth"}
+_SCALING_KEYS |= {"kind": "rope_type", "original_context": _ORIGINAL_CONTEXT}
 
 
 def write(base: float, scaling: RopeScaling | None) -> dict[str, Any]:
     settings = {"rope_type": "default", "rope_theta": base}
     if scaling in (None, RopeScaling()):
         return {"rope_parameters": settings}
-    settings |= {_SCALING_KEYS[key]: value for key, value in to_plain(scaling).items()}
+    settings |= {
+        _SCALING_KEYS[key]: value for key, value in to_plain(scaling).items() if key in _SCALING_KEYS
+    }
     return {"rope_parameters": settings, "rope_scaling": settings}
 
 
@@ -37,7 +36,13 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise Refusal(f"`{name}` is not a mapping. Restore the file.")
     original = config.get(_ORIGINAL_CONTEXT) or settings.get(_ORIGINAL_CONTEXT)  # in transformers' order
-    return settings | {_ORIGINAL_CONTEXT: original or config.get("max_position_embeddings")}
+    context = config.get("max_position_embeddings")
+    original = original or context
+    settings = settings | {_ORIGINAL_CONTEXT: original}
+    has_contexts = type(context) is type(original) is int and original > 0
+    if kind_of(settings) in ("yarn", "longrope") and settings.get("factor") is None and has_contexts:
+        settings["factor"] = context / original
+    return settings
 
 
 def unknown_in(settings: dict[str, Any], of_family: Collection[str]) -> list[str]:
@@ -54,6 +59,6 @@ def read_scaling(settings: dict[str, Any]) -> dict[str, Any]:
     kind = kind_of(settings)
     if kind == "default":
         return {}
-    keys = _SCALING_KEYS if kind == "llama3" else ["factor"]
-    scaling = {key: settings.get(_SCALING_KEYS[key]) for key in keys}
+    scaling = {key: settings.get(_SCALING_KEYS[key]) for key in ("factor", *NEEDED_KEYS[kind])}
+    scaling |= {key: settings.get(_SCALING_KEYS[key]) for key in OPTIONAL_KEYS[kind] if key in _SCALING_KEYS}
     return {"rope_scaling": scaling | {"kind": kind}}
