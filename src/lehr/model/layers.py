@@ -111,6 +111,11 @@ def make_norm(spec: NormSpec, width: int) -> nn.Module:
     return NORMS[spec.kind](width, spec.eps)
 
 
+def in_product_type(x: Tensor) -> Tensor:
+    """For a product that autocast does not know."""
+    return x.to(_product_type(x))
+
+
 def _product_type(x: Tensor) -> torch.dtype:
     """What autocast would make of x, in a copy for each product."""
     kind = x.device.type
