@@ -3,11 +3,11 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from lehr.spec.attention import RopeScaling
 from lehr.spec.block import FEED_FORWARDS, MIXERS, BlockSpec, NormPosition
 from lehr.spec.experts import Balance, Router
 from lehr.spec.mlp import Activation
 from lehr.spec.norm import NormKind
+from lehr.spec.rope import RopeScaling
 from lehr.values import BelowOne, CodeName, NonNegative, Option, Positive, Share, whole_number
 
 MAX_SIZE = 2**24
