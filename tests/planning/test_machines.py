@@ -160,7 +160,9 @@ def test_the_disk_estimate_covers_what_a_run_leaves(space):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs getrusage")
-@pytest.mark.parametrize(("model", "seq_len"), [("5m", 256), ("40m", 1024), ("hermes/hybrid-tiny", 512)])
+@pytest.mark.parametrize(
+    ("model", "seq_len"), [("5m", 256), ("40m", 1024), ("hermes/hybrid-tiny", 512), ("moe-20m", 256)]
+)
 def test_the_memory_estimate_is_within_a_quarter(space, model, seq_len):
     sizes = {"base": model, "vocab_size": 16_384}
     torch.set_num_threads(2)

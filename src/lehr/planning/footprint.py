@@ -1,5 +1,6 @@
 """What one device holds and sends under a layout, by arithmetic on what the layers say of themselves."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass
 from functools import cache
@@ -10,7 +11,7 @@ from lehr.config import ModelSpec, Run
 from lehr.config.mesh import Mesh, MicroBatches
 from lehr.config.parameter_groups import parameter_groups
 from lehr.config.run import Recompute
-from lehr.config.sharding import SHARDING, Sharding, balanced_stages
+from lehr.config.sharding import SHARDING, Sharding, balanced_stages, expert_axes
 from lehr.config.trainable import all_parameters
 from lehr.engine.schedules import lane_count
 from lehr.engine.user_code import user_code
@@ -19,7 +20,9 @@ from lehr.kernels.head_loss import chunk_rows
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, stack_elements
 from lehr.optim.table import state_bytes
 from lehr.spec.block import BlockSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import Workload
+from lehr.spec.parameters import Parameter
 from lehr.values import Duration
 
 WEIGHT_BYTES = 4  # weights and their gradients are in fp32
@@ -55,8 +58,17 @@ class _Device(NamedTuple):
 
     index_in_pipeline: int
     layers: list[int]
-    blocks: _Weights
+    blocks: _Weights  # without their routed experts
     ends: _Weights  # the tables and the last norm, as far as they are here
+    experts: _Weights  # all of them
+
+
+class _Share(NamedTuple):
+    """Weights of the blocks that a device computes with, and over how many devices FSDP spreads them."""
+
+    weights: _Weights
+    shards: int
+    replicas: int
 
 
 class Footprint:
@@ -69,9 +81,11 @@ class Footprint:
         self._groups = parameter_groups(run, spec)
         self._longest = max(phase.seq_len or 1 for phase in run.phases)
         self._has_user_code = bool(user_code(run))
-        matrices = Counter(
-            (part.shape, part.size) for part in self._parameters.values() if part.role == "hidden"
-        )
+        matrices = Counter[tuple[tuple[int, ...], int]]()
+        for part in self._parameters.values():
+            if part.role == "hidden":
+                size = math.prod(part.shape[-2:])
+                matrices[part.shape[-2:], size] += part.size // size
         self._largest_matrix = max((size for _, size in matrices), default=0)
         largest_stack = max((size * count for (_, size), count in matrices.items()), default=0)
         self._stack = min(MAX_STACK_ELEMENTS, largest_stack)
@@ -110,8 +124,11 @@ class Footprint:
             work = tokens * (waiting * sum(kept[layer % len(cycle)] for layer in device.layers) + passing)
             if device.index_in_pipeline == mesh.pipeline - 1:
                 work += self._head(mesh, tokens, device)
+            experts = self._experts(mesh, device)
             state = (device.blocks.state_bytes + device.ends.state_bytes) / shards
-            gradients = WEIGHT_BYTES * (device.blocks.trained + device.ends.trained) / shards * lanes
+            state += experts.weights.state_bytes / experts.shards
+            trained = (device.blocks.trained + device.ends.trained) / shards
+            gradients = WEIGHT_BYTES * (trained + experts.weights.trained / experts.shards) * lanes
             gathered = self._gathered(mesh, recompute, device) + buffers
             activations = max(lanes * work, self._muon(mesh, device))
             overhead = self._overhead(mesh, state + gradients + gathered + activations, state)
@@ -123,9 +140,10 @@ class Footprint:
         self, mesh: Mesh, recompute: Recompute | None, seq_len: int, cut: MicroBatches
     ) -> dict[str, int]:
         """Bytes in a step, by cause, from the device of the pipeline that has the most weights."""
-        _, layers, blocks, ends = max(
-            self._devices(mesh), key=lambda it: it.blocks.elements + it.ends.elements
+        device = max(
+            self._devices(mesh), key=lambda it: it.blocks.elements + it.ends.elements + it.experts.elements
         )
+        _, layers, blocks, ends, _ = device
         width = self._spec.hidden_size
         itemsize = self._itemsize
         shards = mesh.count(*SHARDING)
@@ -155,7 +173,21 @@ class Footprint:
             "pipeline": between_stages,
             "muon": (4 + itemsize) * blocks.muon / shards / mesh.replicate * away(shards * mesh.tensor),
         }
+        if self._spec.mixtures:
+            experts, shards, replicas = self._experts(mesh, device)
+            sharding = gathers * itemsize * experts.elements + WEIGHT_BYTES * experts.trained
+            sent["shard"] += away(shards) * sharding * (cut.number if mesh.pipeline == 1 else 1)
+            summed = WEIGHT_BYTES * experts.trained + itemsize * experts.muon
+            sent["replicate"] += 2 * away(replicas) * summed / shards
+            copies = sum(spec.active for spec in specs if isinstance(spec, ExpertsSpec))
+            there_and_back = 2 * copies * width * away(mesh.count(*expert_axes(mesh, self._spec)))
+            sent["expert"] = directions * itemsize * tokens / mesh.tensor * there_and_back
         return {cause: int(size) for cause, size in sent.items()}
+
+    def _experts(self, mesh: Mesh, device: _Device) -> _Share:
+        dealt = mesh.count(*expert_axes(mesh, self._spec))
+        own = _Weights(*(amount / dealt for amount in vars(device.experts).values()))
+        return _Share(own, mesh.stride("expert_replicate") // dealt, mesh.expert_replicate)
 
     def _kept(self, block: BlockSpec, mesh: Mesh, recompute: Recompute | None, seq_len: int) -> float:
         """What one block keeps of each of this device's tokens for the backward pass."""
@@ -166,7 +198,7 @@ class Footprint:
         gathered = itemsize * width * (mesh.tensor - 1)  # an input at the positions of the axis's other ranks
         if recompute == "selective":
             products = sum(
-                part.shape[0] for part in block.parameters(width).values() if part.role == "hidden"
+                _outputs(part) for part in block.parameters(width).values() if part.role == "hidden"
             )
             mixed = block.mixer.channels(width) * (1 if mesh.context == 1 else 4)
             return 4 * width + itemsize * (products + mixed) + 2 * gathered
@@ -189,27 +221,36 @@ class Footprint:
         return rows * vocabulary * logit_bytes + gradient
 
     def _gathered(self, mesh: Mesh, recompute: Recompute | None, device: _Device) -> float:
-        _, layers, blocks, ends = device
         itemsize = self._itemsize
-        shards = mesh.count(*SHARDING)
-        if shards * mesh.replicate == 1:  # autocast's copies, which a block that is recomputed does not keep
-            copied = blocks.elements / len(layers) if recompute in ("selective", "full") else blocks.elements
-            return 2 * (copied + ends.elements) if itemsize == 2 else 0
-        tables = WEIGHT_BYTES * (ends.elements + ends.trained)
-        if shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
-            return tables + (3 * itemsize * blocks.elements + (itemsize + 8) * blocks.trained) / len(layers)
-        return tables + itemsize * blocks.elements + WEIGHT_BYTES * blocks.trained
+        layers = len(device.layers)
+        casts = 2 if itemsize == 2 else 0
+
+        def of(share: _Share) -> float:
+            weights = share.weights
+            if share.shards * share.replicas == 1:  # autocast's copies, which recomputation does not keep
+                return casts * weights.elements / (layers if recompute in ("selective", "full") else 1)
+            if share.shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
+                return (3 * itemsize * weights.elements + (itemsize + 8) * weights.trained) / layers
+            return itemsize * weights.elements + WEIGHT_BYTES * weights.trained
+
+        ends = device.ends
+        dense = _Share(device.blocks, mesh.count(*SHARDING), mesh.replicate)
+        has_fsdp = dense.shards * dense.replicas > 1
+        tables = WEIGHT_BYTES * (ends.elements + ends.trained) if has_fsdp else casts * ends.elements
+        return tables + of(dense) + of(self._experts(mesh, device))
 
     def _muon(self, mesh: Mesh, device: _Device) -> float:
+        in_place = 16 * max(self._largest_matrix, min(self._stack, stack_elements(self._hardware.kind)))
+        if mesh.size == 1:
+            return in_place if device.blocks.muon or device.experts.muon else 0
+        experts = self._experts(mesh, device)  # each rank takes its own, a few at a time
+        for_experts = min(in_place, 16 * experts.weights.muon / experts.shards)
         elements = device.blocks.muon
         if not elements:
-            return 0
-        if mesh.size == 1:
-            return 16 * max(self._largest_matrix, min(self._stack, stack_elements(self._hardware.kind)))
+            return for_experts
         owned = min(self._stack, elements * mesh.tensor / mesh.stride("pipeline"))
-        return (8 + 2 * self._itemsize) * elements / mesh.count(*SHARDING) + 20 * max(
-            owned, self._largest_matrix
-        )
+        exchanged = (8 + 2 * self._itemsize) * elements / mesh.count(*SHARDING)
+        return max(for_experts, exchanged + 20 * max(owned, self._largest_matrix))
 
     def _overhead(self, mesh: Mesh, tensors: float, state: float) -> float:
         """Only a CPU's memory is that of the whole process."""
@@ -225,11 +266,12 @@ class Footprint:
             Mesh(mesh.pipeline, tensor=mesh.tensor, stages_per_device=mesh.stages_per_device)
         )
 
-    def _weights_by_layer(self, tensor: int) -> dict[int, _Weights]:
+    def _weights_by_layer(self, tensor: int) -> dict[tuple[int, bool], _Weights]:
+        """By layer, and by whether they are routed experts."""
         sharding = Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest)
-        layers: dict[int, _Weights] = defaultdict(_Weights)
+        layers: dict[tuple[int, bool], _Weights] = defaultdict(_Weights)
         for name, parameter in self._parameters.items():
-            weights = layers[self._spec.layer_of(name)]
+            weights = layers[self._spec.layer_of(name), parameter.is_stack]
             size = parameter.size if sharding.tensor_dim(name) is None else parameter.size / tensor
             weights.elements += size
             weights.state_bytes += size * WEIGHT_BYTES
@@ -240,8 +282,8 @@ class Footprint:
         return layers
 
     def _weights_by_device(self, mesh: Mesh) -> list[_Device]:
-        def added(layers: list[int]) -> _Weights:
-            each = (astuple(self._by_layer(mesh.tensor)[layer]) for layer in layers)
+        def added(layers: list[int], experts: bool = False) -> _Weights:
+            each = (astuple(self._by_layer(mesh.tensor)[layer, experts]) for layer in layers)
             return _Weights(*map(sum, zip(*each, strict=True)))
 
         devices = []
@@ -252,8 +294,13 @@ class Footprint:
                 ends.append(-1)
             if is_last:
                 ends.append(self._spec.layers)
-            devices.append(_Device(index, layers, added(layers), added(ends)))
+            devices.append(_Device(index, layers, added(layers), added(ends), added(layers, experts=True)))
         return devices
+
+
+def _outputs(matrix: Parameter) -> int:
+    """For one token."""
+    return matrix.active_experts * matrix.shape[1] if matrix.is_stack else matrix.shape[0]
 
 
 def _waiting(mesh: Mesh, index: int, micro_batches: int) -> float:

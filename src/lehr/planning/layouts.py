@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.mesh import AXES, Mesh, meshes
 from lehr.config.run import Recompute
-from lehr.config.sharding import misfit
+from lehr.config.sharding import expert_axes, misfit
 from lehr.engine.user_code import closed_axes
 from lehr.errors import Refusal
 from lehr.hardware import Hardware
@@ -30,7 +30,7 @@ NETWORK = 50e9  # bytes a second from each GPU to other nodes
 LINK_SHARE = 0.6  # of a link's speed that collectives reach
 HOP_SECONDS = 10e-6  # for each device that a collective passes through
 SPLIT_COST = 1.03  # of each halving of the pieces that a layer's work is cut into
-MARGINS = {"shard": 0.02, "tensor": 0.02, "context": 0.04, "pipeline": 0.06}
+MARGINS = {"shard": 0.02, "tensor": 0.02, "context": 0.04, "pipeline": 0.06, "expert": 0.02}
 EXAMPLES = 4
 
 
@@ -93,8 +93,8 @@ def options(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[O
         closed = closed_axes(run)
         candidates = [
             mesh
-            for mesh in meshes(hardware.count)
-            if mesh.tensor <= hardware.per_node and mesh.count(*closed) == 1 and not misfit(mesh, spec)
+            for mesh in _fitting(spec, hardware.count)
+            if mesh.tensor <= hardware.per_node and mesh.count(*closed) == 1
         ]
     judge = _Judge(run, spec, plan, hardware)
     return sorted(map(judge.best, candidates), key=Option.order)
@@ -114,6 +114,7 @@ def slowdown(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> float
 class _Judge:
     def __init__(self, run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> None:
         self._run = run
+        self._spec = spec
         self._hardware = hardware
         self._footprint = Footprint(run, spec, hardware)
         self._phase = phase = max(plan.phases, key=lambda phase: phase.seq_len)
@@ -181,8 +182,20 @@ class _Judge:
         hops = 3 * (mesh.count("shard", "context") - 1) * gathers + 2 * (mesh.replicate - 1)
         beside += HOP_SECONDS * hops * max(layers)
         between = sending("tensor") + sending("context") + sending("pipeline")
+        if sent.get("expert"):
+            between += sent["expert"] / self._exchange_speed(mesh)
         hidden = 0.8 * min(beside, seconds / 2) if mesh.pipeline == 1 else 0.0
         return (seconds + between) * bubble + beside - hidden + sending("muon", "shard", "context", "tensor")
+
+    def _exchange_speed(self, mesh: Mesh) -> float:
+        """Unlike a ring, an all-to-all sends each device's tokens for other nodes over its own link."""
+        hardware = self._hardware
+        span = mesh.expert * mesh.stride("expert")
+        ranks = mesh.count(*expert_axes(mesh, self._spec))
+        if mesh.expert == 1 or span <= hardware.per_node:
+            return LINK_SHARE * hardware.link
+        leaving = (1 - hardware.per_node / span) / (1 - 1 / ranks)
+        return LINK_SHARE * min(hardware.link, NETWORK / leaving)
 
     def _speed(self, mesh: Mesh, axes: tuple[str, ...]) -> float:
         """A ring that leaves a node uses the network links of all its members there."""
@@ -193,15 +206,21 @@ class _Judge:
         )
 
 
+def _fitting(spec: ModelSpec, devices: int) -> list[Mesh]:
+    experts = math.gcd(*(mixture.experts for mixture in spec.mixtures.values())) or 1
+    return [mesh for mesh in meshes(devices, experts) if not misfit(mesh, spec)]
+
+
 def _working(spec: ModelSpec, devices: int, asked: Mesh) -> str:
     """The layouts that are most like the asked one, and plain sharding, which always works."""
     if devices == 1:
         return "no `parallel` key."
 
     def distance(mesh: Mesh) -> tuple[int, int]:
-        used = sum((mesh.count(axis) > 1) != (asked.count(axis) > 1) for axis in AXES)
-        return used, sum(abs(mesh.count(axis) - asked.count(axis)) for axis in AXES)
+        axes = (*AXES, "expert")
+        used = sum((mesh.count(axis) > 1) != (asked.count(axis) > 1) for axis in axes)
+        return used, sum(abs(mesh.count(axis) - asked.count(axis)) for axis in axes)
 
-    nearest = sorted((mesh for mesh in meshes(devices) if not misfit(mesh, spec)), key=distance)
+    nearest = sorted(_fitting(spec, devices), key=distance)
     examples = dict.fromkeys([*nearest[: EXAMPLES - 1], Mesh(shard=devices)])
     return f"a layout that works on {devices}: {', '.join(map(str, examples))}."
