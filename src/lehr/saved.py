@@ -1,5 +1,6 @@
 """A trained model wherever it lies and whoever wrote it, with the tables of the formats in and out."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,11 +18,14 @@ from lehr.formats import hf_folder, hf_hub, run_folder
 from lehr.formats.heritage import Heritage
 from lehr.formats.reader import Reader
 from lehr.plugins import NO_PLUGINS, Plugins
+from lehr.spec.general import is_general
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from lehr.model.network import Network
+
+log = logging.getLogger(__name__)
 
 # The first that knows a path reads it.
 READERS: tuple[type[Reader], ...] = (
@@ -105,10 +109,14 @@ class SavedModel:
 
     def settled(self) -> "SavedModel":
         """Only the weights tell whether a model is as tied as its config says, so a hub's are fetched."""
-        if not (self.is_on_hub and self.spec.tie_embeddings):
+        if not (self.is_on_hub and (self.spec.tie_embeddings or is_general(self.spec))):
             return self
         hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
         return replace(self, reader=SavedModel.open(self.reference, self.plugins).reader)
+
+    def tell_notices(self) -> None:
+        for notice in self.reader.notices:
+            log.warning(f"{self.reference}: {notice}")
 
     def with_tokenizer(self, reference: str | None) -> "SavedModel":
         if not reference:
@@ -142,6 +150,7 @@ class SavedModel:
         from lehr.model.build import build_network, materialise
 
         saved = self.settled()
+        saved.tell_notices()
         model = build_network(saved.spec, self.context_length, self.plugins)
         materialise(model, torch.device(device))
         weights = model.requires_grad_(False).weights()

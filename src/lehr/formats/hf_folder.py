@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 from lehr.config.run import Export
 from lehr.errors import Refusal
 from lehr.formats import hf_hub
+from lehr.formats.general import open_refused
 from lehr.formats.hf_config import mismatch, read_config
 from lehr.formats.hf_files import has_own_head
-from lehr.formats.reader import Reader
+from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from lehr.saved import SavedModel
-
-USUAL_CONTEXT_LENGTH = 2048
 
 
 class HuggingFaceReader(Reader):
@@ -33,7 +32,10 @@ class HuggingFaceReader(Reader):
             reference = str(path.parent)
         else:
             raise Refusal(f"{path} is a file. Name the model's folder, which holds its config.json.")
-        spec, config = read_config(path)
+        try:
+            spec, config = read_config(path)
+        except Refusal as refusal:
+            return open_refused(reference, path, refusal)
         if spec.tie_embeddings and has_own_head(path.parent):
             spec = replace(spec, tie_embeddings=False)
         context_length = spec.position_table or config.get("max_position_embeddings") or USUAL_CONTEXT_LENGTH

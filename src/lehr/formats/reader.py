@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +16,8 @@ from lehr.formats.heritage import MAX_CARD_MB, Heritage, read_heritage
 if TYPE_CHECKING:
     from torch import Tensor
 
+USUAL_CONTEXT_LENGTH = 2048
+
 
 @dataclass(frozen=True)
 class Reader(ABC):
@@ -26,6 +28,7 @@ class Reader(ABC):
     spec: ModelSpec
     context_length: int
     packing: dict[str, Any]  # `separators` and `isolate_documents`, if lehr trained it
+    notices: tuple[str, ...] = field(default=(), kw_only=True)  # on how it is read, for whoever runs it
 
     dtype: ClassVar[str | None] = None  # of every tensor, where that is known without reading them
     keeps_tokenizer_apart: ClassVar[bool] = False  # so it has one, though there is none in the folder

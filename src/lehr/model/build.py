@@ -3,9 +3,11 @@
 import torch
 
 from lehr.model.custom import CustomModel, build_module
+from lehr.model.general.network import GeneralModel
 from lehr.model.network import Network
 from lehr.model.transformer import Transformer
 from lehr.plugins import NO_PLUGINS, Plugins
+from lehr.spec.general import GeneralSpec
 from lehr.spec.model import ModelSpec
 from lehr.spec.module import ModuleSpec
 
@@ -17,7 +19,9 @@ def build_network(
     seed: int = 0,
     layers: range | None = None,
 ) -> Network:
-    """lehr's own weights are on the meta device, until `materialise`. A plain module's have their values."""
+    """Its weights are on the meta device, until `materialise`. Only a plain module's have their values."""
+    if isinstance(spec, GeneralSpec):
+        return GeneralModel(spec)
     if isinstance(spec, ModuleSpec):
         return CustomModel(spec, build_module(spec, plugins, seed), longest_row)
     with torch.device("meta"):

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from lehr.errors import Refusal
 from lehr.model.custom import CustomModel, build_layer, build_module, logits_in
+from lehr.model.general.describe import described_general
 from lehr.model.network import distinct_weights
 from lehr.model.seeding import seeded
 from lehr.plugins import Plugins, refusal_for
 from lehr.spec.custom import CustomFeedForwardSpec, CustomLayerSpec
+from lehr.spec.general import is_general
 from lehr.spec.layer import LayerSpec
 from lehr.spec.model import LABELS, ModelSpec
 from lehr.spec.module import ModuleSpec
@@ -37,7 +39,7 @@ def described(spec: ModelSpec, plugins: Plugins) -> ModelSpec:
         return spec
     if isinstance(spec, ModuleSpec):
         try:
-            found = _described_module(spec, plugins)
+            found = described_general(spec) if is_general(spec) else _described_module(spec, plugins)
             return replace(found, **{label: getattr(spec, label) for label in LABELS})
         except Exception as error:
             raise refusal_for(error, f"`{spec.module.name}`", "model.module") from error

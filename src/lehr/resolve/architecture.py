@@ -18,6 +18,7 @@ from lehr.model.describe import described
 from lehr.planning import sizing
 from lehr.plugins import Plugins
 from lehr.saved import SavedModel
+from lehr.spec.general import names_transformers
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ def choose_model(run: Run, listings: Listings, hardware: Hardware, is_begun: boo
         model = continuing(model, base, run)
         if base.is_on_hub and not is_begun:
             model = replace(model, base=base.reference)  # with its commit
+    if names_transformers(model.module, model.module_options) and not model.pretrained:
+        raise Refusal("a model of transformers starts from trained weights. Name them with `base`.", "model")
     if model.module:
         return _from_module(model, base, run.plugins)
     return ChosenModel(model, described(model.spec(), run.plugins), base, most_tokens=None)
@@ -127,6 +130,7 @@ def open_base(reference: str, run: Run, may_fetch: bool = True) -> SavedModel:
         base = SavedModel.open(reference, run.plugins)
         if may_fetch:
             base = base.settled()
+    base.tell_notices()
     if (base.folder / STATE).exists() and not run.take_over:
         log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")
     return base

@@ -47,8 +47,9 @@ class CustomLayerSpec(LayerSpec):
 
     def activation_bytes(self, width: int, workload: Workload) -> float:
         """A rough figure: each matrix's input, its output and a function of that."""
-        shapes = [part.shape for part in self.described.values() if part.role in ("hidden", "head")]
-        return workload.itemsize * sum(inputs + 2 * outputs for outputs, inputs in shapes)
+        matrices = (part for part in self.described.values() if part.role in ("hidden", "head"))
+        values = ((part.shape[-1] + 2 * part.shape[-2]) * (part.active_experts or 1) for part in matrices)
+        return workload.itemsize * sum(values)
 
     def traffic(self, width: int, tensor: int, context: int) -> Traffic:
         return Traffic()

@@ -1,0 +1,183 @@
+"""A Hugging Face folder that no family of lehr's reads, in and out through transformers itself."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lehr.errors import Refusal
+from lehr.files import read_json
+from lehr.formats import hf_hub
+from lehr.formats.families import FAMILIES
+from lehr.formats.families.family import REQUIRED, Family
+from lehr.formats.families.harmless import is_harmless
+from lehr.formats.hf_config import OWN_TYPE
+from lehr.formats.hf_files import has_own_head, weight_files
+from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
+from lehr.spec.general import Config, GeneralSpec, config_of, undescribed
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GeneralReader(Reader):
+    """Unlike the other kinds, it needs torch to open."""
+
+    spec: GeneralSpec
+
+    @classmethod
+    def open(cls, reference: str, path: Path) -> Reader:
+        """`path` is the config."""
+        from lehr.model.general import library
+        from lehr.model.general.describe import described_general, failure_of, positions_in
+
+        given = read_json(path)
+        _check(given)
+        own = given.pop("lehr", None) or {}
+        config = library.cleaned(given)
+        if has_own_head(path.parent):
+            for part in (config, config.get("text_config") or {}):
+                part["tie_word_embeddings"] = False
+        try:
+            config = library.text_config(config)
+            model = library.outline(config)
+            vocab_size = library.text_settings(model).vocab_size
+        except Exception as error:
+            raise failure_of(error, config["model_type"]) from error
+        config["architectures"] = [type(model).__name__]
+        spec = described_general(undescribed(config, vocab_size))
+        trained_length = own.pop("context_length", None) or positions_in(model) or USUAL_CONTEXT_LENGTH
+        notices = []
+        if config["model_type"] != given["model_type"]:
+            notices.append("Only its text model is read.")
+        if "auto_map" in given:
+            notices.append(
+                f"The code that `auto_map` names is not run, but transformers' {spec.architecture}."
+            )
+        return cls(
+            reference, path.parent, spec, spec.position_table or trained_length, own, notices=tuple(notices)
+        )
+
+    def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+        """They stay mapped from their files, but for those that transformers fuses."""
+        import torch
+
+        from lehr.formats.tensors import reading
+        from lehr.model.general import library
+        from lehr.model.network import distinct_weights
+
+        folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
+        stored = {}
+        for path in weight_files(folder):
+            with reading(path) as file:
+                stored |= file.get_tensors()
+        types = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
+        if any(dtype.itemsize == 1 for dtype in types):
+            raise Refusal(f"{folder} has quantized weights. Choose a model in 16 or 32 bits.")
+        dtype = types.pop() if len(types) == 1 else torch.float32
+        try:
+            model, report = library.loaded(config_of(self.spec), stored, dtype)
+        except RuntimeError:
+            problem = f"transformers cannot make a {self.spec.architecture} of the tensors in {folder}."
+            raise Refusal(f"{problem} Check the config, or download or copy them again.") from None
+        weights = distinct_weights(model)
+        _check_report(folder, report, self.spec)
+        if apart := sorted(weights.keys() ^ self.spec.parameters().keys()):
+            problem = f"config.json ties `{apart[0]}` to another tensor, and they differ in {folder}."
+            raise Refusal(f"{problem} Set `tie_word_embeddings` to false.")
+        return ((name, tensor.detach()) for name, tensor in weights.items())
+
+
+def open_refused(reference: str, path: Path, refusal: Refusal) -> Reader:
+    """The model of a config that lehr's own reading has refused, if transformers computes all of it."""
+    config = read_json(path)
+    model_type = str(config.get("model_type"))
+    family = FAMILIES.get(model_type)
+    is_familys = family or any(model_type == each.multimodal_type for each in FAMILIES.values())
+    if model_type == OWN_TYPE or (family and _lacks_keys(family, config)):
+        raise refusal
+    from lehr.model.general import library
+
+    if not library.is_installed():
+        if is_familys:
+            raise Refusal(f"{refusal} transformers may compute it. {library.INSTALL}")
+        problem = f"lehr has no `{model_type}` architecture of its own, and takes others from transformers."
+        raise Refusal(f"{path}: {problem} {library.INSTALL}")
+    if not is_familys:
+        try:
+            return GeneralReader.open(reference, path)
+        except Refusal as general:
+            raise Refusal(f"{path}: {general}") from None
+    if not library.has_causal_model(model_type) or _has_foreign_keys(config):
+        raise refusal
+    try:
+        reader = GeneralReader.open(reference, path)
+    except Refusal:
+        raise refusal from None
+    reason = str(refusal).removeprefix(f"{path}: ").partition(". ")[0]
+    return replace(reader, notices=(f"transformers computes this model, as {reason}.", *reader.notices))
+
+
+def exported_config(spec: GeneralSpec, context_length: int, packing: dict[str, Any]) -> Config:
+    """The base's. Its positions and its padding token may be a part of what it computes, so they stay."""
+    return config_of(spec) | {"lehr": packing | {"context_length": context_length}}
+
+
+def _lacks_keys(family: Family, config: Config) -> bool:
+    """transformers would put its defaults in the place of what a damaged file has lost."""
+    return any(key.default is REQUIRED and config.get(key.name) is None for key in family.keys.values())
+
+
+def _has_foreign_keys(config: Config) -> bool:
+    """Whether it asks for something that transformers would pass over, as it was meant for other code."""
+    from lehr.model.general import library
+
+    text = config.get("text_config") or config
+    model_type = str(text.get("model_type"))
+    if model_type not in FAMILIES:
+        return False
+    declared = library.declared_keys(model_type)
+    return any(key not in declared and not is_harmless(key) for key in FAMILIES[model_type].unread(text))
+
+
+def _check(config: Config) -> None:
+    from lehr.model.general import library
+
+    model_type = str(config.get("model_type"))
+    if not library.has_causal_model(model_type):
+        problem = f"neither lehr nor transformers {library.version()} has a causal `{model_type}` model"
+        if "auto_map" in config:
+            raise Refusal(f"{problem}, and lehr runs no code that comes with a model. Choose another.")
+        raise Refusal(f"{problem}. Upgrade transformers, or choose another model.")
+    parts = (config, config.get("text_config"))
+    if any(isinstance(part, dict) and part.get("quantization_config") is not None for part in parts):
+        raise Refusal(f"this `{model_type}` model has a `quantization_config`. Choose one in 16 or 32 bits.")
+
+
+def _check_report(folder: Path, report: dict[str, Any], spec: GeneralSpec) -> None:
+    """transformers only warns, and draws what it lacks."""
+    from lehr.model.general.stand_in import in_any_layer
+
+    for key, stored, expected in sorted(report["mismatched_keys"]):
+        raise Refusal(
+            f"{folder}: `{key}` is {tuple(stored)}; config.json says {tuple(expected)}. "
+            "Use the config and tokenizer that these weights were trained with."
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise Refusal(
+            f"{folder} lacks the tensor `{missing[0]}`. Check the config, or download or copy it again."
+        )
+    surplus = sorted(report["unexpected_keys"])
+    known = set(map(in_any_layer, spec.parameters()))
+    if further := [key for key in surplus if in_any_layer(key) in known]:
+        raise Refusal(f"{folder} holds `{further[0]}`, for which config.json has no place.")
+    if surplus:
+        log.warning(
+            f"{spec.architecture} does not read {len(surplus):,} of the tensors, such as `{surplus[0]}`."
+        )
+    if (folder / "adapter_config.json").is_file():
+        log.warning(f"The adapter in {folder} is not applied. If the weights lack it, merge it with peft.")

@@ -1,0 +1,81 @@
+"""How a model of transformers is called: up to its head, on packed rows, and with its own cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lehr.model.general.library import Model, contained
+from lehr.model.layers import extend
+
+_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+
+
+class Tapped(nn.Module):
+    """Extends a head. While `inputs` is a list, it puts its input there and computes nothing.
+
+    So the model's own `forward` does all that comes before the head, wherever its author put that.
+    """
+
+    inputs: list[Tensor] | None
+    out_features: int
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.inputs is None:
+            return super().forward(hidden)
+        self.inputs.append(hidden)
+        return hidden.new_zeros(len(hidden), 1, self.out_features)
+
+
+@dataclass
+class OwnCache:
+    """What the model has returned for the tokens so far, as the argument by which it takes it back."""
+
+    takes_positions: bool
+    arguments: dict[str, Any] | None = None
+    length: int = 0
+
+
+class Caller:
+    """With `taps_head` it gives the head's input, and else the logits."""
+
+    def __init__(self, model: Model, taps_head: bool) -> None:
+        self._model = model
+        self.head = model.get_output_embeddings() if taps_head else None
+        if self.head is not None and not isinstance(self.head, Tapped):
+            extend(self.head, Tapped, inputs=None)
+
+    def plain(self, ids: Tensor) -> Tensor:
+        return self._call(ids, use_cache=False)[0]
+
+    def packed(self, ids: Tensor, starts: Tensor) -> Tensor:
+        """transformers' masks keep documents apart where positions start anew."""
+        places = torch.arange(ids.shape[1], device=ids.device)
+        positions = places - (places * starts).cummax(1).values
+        return self._call(ids, use_cache=False, position_ids=positions)[0]
+
+    def cached(self, ids: Tensor, cache: OwnCache) -> Tensor:
+        """After the prompt a token at a time, which is all that some recurrent layers take."""
+        if cache.length and ids.shape[1] > 1:
+            return torch.cat([self.cached(token, cache) for token in ids.split(1, 1)], 1)
+        arguments = dict(cache.arguments or {})
+        if cache.takes_positions:
+            arguments["position_ids"] = cache.length + torch.arange(ids.shape[1], device=ids.device)[None]
+        hidden, output = self._call(ids, use_cache=True, **arguments)
+        cache.arguments = {name: output[name] for name in _CACHE_NAMES if name in output}
+        cache.length += ids.shape[1]
+        return hidden
+
+    def _call(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        with contained():
+            if self.head is None:
+                output = self._model(input_ids=ids, **arguments)
+                return output.logits, output
+            self.head.inputs = []
+            try:
+                output = self._model(input_ids=ids, **arguments)
+                (hidden,) = self.head.inputs
+                return hidden, output
+            finally:
+                self.head.inputs = None

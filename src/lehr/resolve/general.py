@@ -1,0 +1,31 @@
+"""What a run must know of a model that transformers computes, and what it cannot ask of one."""
+
+import logging
+
+from lehr.config import Run
+from lehr.engine.setup import Setup
+from lehr.errors import Refusal
+from lehr.spec.general import GeneralSpec
+
+log = logging.getLogger(__name__)
+
+
+def check_general(run: Run, spec: GeneralSpec, setup: Setup) -> None:
+    name = spec.architecture
+    for key, value in {"padding_id": run.padding_id, "init.std": run.init.std}.items():
+        if value is not None:
+            raise Refusal(f"has no effect on {name}, which transformers computes. Remove it.", key)
+    if not spec.block_names and setup.execution.recompute != "none":
+        log.warning(f"`recompute` has no effect, as {name} has no list of separate layers.")
+    if not spec.fuses_head:
+        log.warning(
+            f"The fused head does not give the logits of {name}, so its own are used. "
+            "That is slower, and takes more memory."
+        )
+    if run.isolates and not spec.packs:
+        log.warning(
+            f"{name} does not keep packed samples or documents apart, so each gets a row of its own. "
+            "That is slower."
+        )
+    for notice in spec.notices:
+        log.warning(f"{name}: {notice}")
