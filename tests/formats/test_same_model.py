@@ -60,8 +60,8 @@ def test_keys_that_published_models_have_give_transformerss_logits(name, keys):
 def test_every_key_of_transformers_is_known_and_no_other(family):
     config = transformers.AutoConfig.for_model(family.model_type, **family.fixed).to_dict()
     assert family.read(config, Path("config.json")).hidden_size >= 768
-    with pytest.raises(Refusal, match="does not know `final_logit_softcapping`"):
-        family.read(config | {"final_logit_softcapping": 30.0}, Path("config.json"))
+    with pytest.raises(Refusal, match="does not know `value_residual`"):
+        family.read(config | {"value_residual": 0.5}, Path("config.json"))
 
 
 @pytest.mark.parametrize(

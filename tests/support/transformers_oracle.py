@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from lehr.formats.hf_weights import read_weights
 from tests.support.inputs import BYTES
+from tests.support.tensors import assert_close_gradients
 
 DENSE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = DENSE | {"num_key_value_heads": 2}
@@ -84,3 +87,16 @@ def assert_equal_logits(ours, theirs, length=64):
     ids = torch.randint(ours.spec.vocab_size, (2, length))
     with torch.no_grad():
         assert_close(ours.logits(ours(ids)), theirs(ids).logits, rtol=0, atol=1e-4)
+
+
+def assert_equal_gradients(ours, theirs, length=64):
+    """`theirs` is spent: it is saved with its gradients for weights, which lehr reads under its own names."""
+    ids = torch.randint(ours.spec.vocab_size, (2, length))
+    theirs.get_input_embeddings().padding_idx = None  # lehr trains that row like any other
+    for logits in (ours.requires_grad_().logits(ours(ids)), theirs(ids, use_cache=False).logits):
+        F.cross_entropy(logits.flatten(0, 1), ids.roll(1).flatten()).backward()
+    for weight in theirs.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    theirs.save_pretrained("gradients")
+    gradients = dict(read_weights(Path("gradients"), ours.spec))
+    assert_close_gradients(ours, {name: gradients[name] for name, _ in ours.named_parameters()})

@@ -3,8 +3,9 @@
 Throughout, `config` is transformers' config.json and `keys` are those of the run file's `model`.
 """
 
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ _USUAL = {
     "attention_bias": False,
     "mlp_bias": False,
     "bias": False,
+    "lm_head_bias": False,
+    "use_bidirectional_attention": False,
     "hidden_dropout": 0,
 }
 
@@ -55,28 +58,40 @@ class Prefix(NamedTuple):
     signs: tuple[str, ...]
 
 
+# Of a text model that was saved out of a multimodal one.
+TEXT_MODEL_PREFIX = Prefix("model.", "model.language_model.", signs=("model.language_model.",))
+
+
 @dataclass(frozen=True)
 class FamilyNaming(Naming):
     """With what else a Hugging Face folder may hold, and how the Trainer lists the parameters."""
 
-    # By default that of a text model which was saved out of a multimodal one.
-    other_prefix: Prefix = Prefix("model.", "model.language_model.", signs=("model.language_model.",))  # noqa: RUF009
+    other_prefixes: tuple[Prefix, ...] = (TEXT_MODEL_PREFIX,)
     derived: str = r"inv_freq$"  # buffers that follow from the config
     left_out: str | None = None  # parts besides the text model, which are passed over with a notice
     # The order in which a layer's modules hold their parameters, which numbers the optimizer's state.
     module_order: tuple[str, ...] = ()
     undecayed: str = r"bias|layernorm|[._]norm\."  # those in the Trainer's second parameter group
 
-    def as_stored(self, names: Iterable[str]) -> "FamilyNaming":
+    def as_stored(self, names: Collection[str]) -> "FamilyNaming":
         """For the files that hold these tensors."""
-        prefix = self.other_prefix
-        if any(name.startswith(prefix.signs) for name in names):
-            return replace(self, renames=(*self.renames, (f"^{re.escape(prefix.usual)}", prefix.stored)))
-        return self
+        found = (each for each in self.other_prefixes if any(name.startswith(each.signs) for name in names))
+        renames = [(f"^{re.escape(prefix.usual)}", prefix.stored) for prefix in found]
+        return replace(self, renames=(*self.renames, *renames))
 
 
 def has_only_attention(spec: ModelSpec) -> bool:
     return set(spec.layer_kinds) == {"attention"}
+
+
+def heads_divide_width(spec: ModelSpec) -> bool:
+    """transformers wants that of some families, whatever the size of a head."""
+    return not any(spec.hidden_size % mixer.heads for mixer in spec.attentions)
+
+
+def _with_inner_keys(config: Config) -> Config:
+    inner = config.get("text_config")
+    return config | (inner if isinstance(inner, dict) else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +99,10 @@ class Family:
     model_type: str
     architecture: str
     multimodal_type: str | None = None  # of the models that have this one as their `text_config`
+    # From such a model's config, that of its text model. None if that is of another family.
+    read_text_config: Callable[[Config], Config | None] = _with_inner_keys
     keys: Mapping[str, ConfigKey]  # by lehr's key
+    defaults: Config = field(default_factory=dict)  # transformers' own, for what a file may leave out
     implied: Keys = field(default_factory=dict)  # what it always has
     fixed: Config = field(default_factory=dict)  # its settings that lehr has in one form only
     other_keys: tuple[str, ...] = ()  # that `read_rest` reads, or that have no bearing on its logits
@@ -94,6 +112,16 @@ class Family:
     # What `keys` cannot say. Each gets the result so far, and returns the whole.
     write_rest: Callable[[ModelSpec, Config], Config] = lambda spec, config: config
     read_rest: Callable[[Config, Keys], Keys] = lambda config, keys: keys
+    rope_settings: Callable[[Config], Config] = rope.settings_in
+
+    def config_in(self, file: Config) -> Config | None:
+        """With its defaults, if the file describes a model of this family, alone or in a multimodal one."""
+        if file.get("model_type") == self.model_type:
+            return self.defaults | file
+        is_multimodal = self.multimodal_type and file.get("model_type") == self.multimodal_type
+        if is_multimodal and (config := self.read_text_config(file)) is not None:
+            return self.defaults | config | {"model_type": self.model_type}
+        return None
 
     def write(self, spec: ModelSpec, context_length: int) -> Config:
         """What this family lacks is lost, which only reading back shows."""
@@ -103,12 +131,12 @@ class Family:
         config |= self.fixed
         if "rope_base" in self.keys:
             config |= rope.write(keys["rope_base"], keys.get("rope_scaling"))
-        config = self.write_rest(spec, config)
         if not spec.position_table:
             config["max_position_embeddings"] = context_length
-        return config | {"dtype": "float32", "torch_dtype": "float32"}
+        return self.write_rest(spec, config) | {"dtype": "float32", "torch_dtype": "float32"}
 
     def read(self, config: Config, path: Path) -> ModelSpec:
+        config = self.defaults | config
         try:
             keys = self.read_rest(config, self._read_keys(config))
         except Refusal as refusal:
@@ -116,9 +144,9 @@ class Family:
         return build_spec(keys, path)
 
     def _read_keys(self, config: Config) -> Keys:
-        rope_settings = rope.settings_in(config)
+        rope_settings = self.rope_settings(config)
         if unsupported := self._unsupported(config, rope_settings):
-            raise Refusal(f"lehr's model does not have `{unsupported}`. Choose a model without it.")
+            raise lacking(unsupported)
         if unknown := self._unknown(config) + rope.unknown_in(rope_settings, self.other_keys):
             raise Refusal(
                 f"lehr does not know `{'`, `'.join(unknown):.300}` in a `{self.model_type}` model, and might "
@@ -158,6 +186,18 @@ class Family:
         ]
 
 
+def lacking(setting: str) -> Refusal:
+    return Refusal(f"lehr's model does not have `{setting}`. Choose a model without it.")
+
+
+def positive_number(config: Config, name: str) -> float:
+    """For a setting that is computed with before the model's keys are checked."""
+    value = config.get(name)
+    if type(value) not in (int, float) or not 0 < config[name] < math.inf:
+        raise Refusal(f"`{name}` is not a number above 0. Restore the file.")
+    return config[name]
+
+
 def build_spec(keys: Any, path: Path) -> ModelSpec:
     """A refusal names `path` as the place of the keys."""
     document = Document(origins={(): Origin(str(path), path.parent)})
@@ -172,5 +212,4 @@ def _keys_of_model(spec: ModelSpec) -> Keys:
     keys |= {key: getattr(spec, key) for key in ("vocab_size", "hidden_size", "layers", *MODEL_WIDE)}
     keys["activation"] = _ACTIVATIONS_OUT.get(keys["activation"], keys["activation"])
     keys["ffn_size"] = keys.get("ffn_size") or 1
-    keys["window"] = keys.get("window") or None
-    return keys
+    return keys | {key: keys.get(key) or None for key in ("window", "attention_cap", "logit_cap")}

@@ -43,7 +43,7 @@ _NAMING = FamilyNaming(
     ),
     transposed=r"\.c_\w+\.weight",
     # The first GPT-2s were saved without their head's wrapper, and with their causal masks.
-    other_prefix=Prefix(usual="transformer.", stored="", signs=("wte.", "h.")),
+    other_prefixes=(Prefix(usual="transformer.", stored="", signs=("wte.", "h.")),),
     derived=r"\.attn\.(masked_)?bias$",
     module_order=("ln_1", "attn.", "ln_2", "mlp"),
     undecayed=r"bias|\.ln_",

@@ -2,7 +2,15 @@
 
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
-from lehr.formats.families.family import Config, ConfigKey, Family, FamilyNaming, Keys, has_only_attention
+from lehr.formats.families.family import (
+    Config,
+    ConfigKey,
+    Family,
+    FamilyNaming,
+    Keys,
+    has_only_attention,
+    heads_divide_width,
+)
 from lehr.formats.families.patterns import FULL, layer_count, layer_types_in
 from lehr.formats.names import Renames
 
@@ -25,6 +33,8 @@ ROTARY_KEYS = DENSE_KEYS | {
     "rope_base": ConfigKey("rope_theta", None),
 }
 
+BIAS_KEYS = {"attention_bias": ConfigKey("attention_bias", False), "ffn_bias": ConfigKey("mlp_bias", False)}
+
 ATTENTION_RENAMES: Renames = (
     (r"\.mixer\.([qk]_norm)\.", r".self_attn.\1."),
     (r"\.mixer\.([qkvo])(ut)?\.", r".self_attn.\1_proj."),
@@ -45,9 +55,12 @@ NAMING = FamilyNaming(
 
 
 def _can_describe(spec: ModelSpec) -> bool:
-    """transformers wants a Llama's heads to divide its width, whatever their size."""
-    heads_divide = not any(spec.hidden_size % mixer.heads for mixer in spec.attentions)
-    return has_only_attention(spec) and heads_divide and spec.family in (None, "llama")
+    return has_only_attention(spec) and heads_divide_width(spec) and spec.family != "mistral"
+
+
+def may_be_a_variant(spec: ModelSpec) -> bool:
+    """For the families that can also be a plain Llama. A model that asks to be one is none of them."""
+    return has_only_attention(spec) and spec.family != "llama"
 
 
 def _check_has_no_window(config: Config, keys: Keys) -> Keys:
@@ -64,11 +77,7 @@ def _check_has_no_window(config: Config, keys: Keys) -> Keys:
 FAMILY = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    keys={
-        **ROTARY_KEYS,
-        "attention_bias": ConfigKey("attention_bias", False),
-        "ffn_bias": ConfigKey("mlp_bias", False),
-    },
+    keys=ROTARY_KEYS | BIAS_KEYS,
     other_keys=("layer_types", "sliding_window", "max_window_layers"),
     naming=NAMING,
     can_describe=_can_describe,

@@ -2,12 +2,8 @@
 
 from lehr.config import ModelSpec
 from lehr.formats.families import llama, mistral
-from lehr.formats.families.family import Config, Family, has_only_attention
+from lehr.formats.families.family import Config, Family
 from lehr.formats.families.patterns import window_types
-
-
-def _can_describe(spec: ModelSpec) -> bool:
-    return has_only_attention(spec) and spec.family == "mistral"
 
 
 def _write_layers(spec: ModelSpec, config: Config) -> Config:
@@ -20,7 +16,7 @@ FAMILY = Family(
     keys=mistral.FAMILY.keys,
     other_keys=mistral.FAMILY.other_keys,
     naming=llama.NAMING,
-    can_describe=_can_describe,
+    can_describe=llama.may_be_a_variant,
     write_rest=_write_layers,
     read_rest=mistral.read_windows,
 )

@@ -1,13 +1,8 @@
 """Mistral: a Llama without biases, and with one sliding window for all layers."""
 
-from lehr.config import ModelSpec
-from lehr.formats.families import llama
-from lehr.formats.families.family import Config, ConfigKey, Family, Keys, has_only_attention
+from lehr.formats.families import llama, multimodal
+from lehr.formats.families.family import Config, ConfigKey, Family, Keys
 from lehr.formats.families.patterns import FULL, SLIDING, layer_count, layer_types_in, with_windows
-
-
-def _can_describe(spec: ModelSpec) -> bool:
-    return has_only_attention(spec) and spec.family in (None, "mistral")
 
 
 def read_windows(config: Config, keys: Keys) -> Keys:
@@ -20,12 +15,18 @@ def read_windows(config: Config, keys: Keys) -> Keys:
     return keys
 
 
+def _read_text_config(config: Config) -> Config | None:
+    return multimodal.text_config(config, "mistral", usual_type="mistral")
+
+
 FAMILY = Family(
     model_type="mistral",
     architecture="MistralForCausalLM",
+    multimodal_type="mistral3",
+    read_text_config=_read_text_config,
     keys=llama.ROTARY_KEYS | {"window": ConfigKey("sliding_window", 4096)},
     other_keys=("layer_types",),
-    naming=llama.NAMING,
-    can_describe=_can_describe,
+    naming=multimodal.with_images(llama.NAMING),
+    can_describe=llama.may_be_a_variant,
     read_rest=read_windows,
 )
