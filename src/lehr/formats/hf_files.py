@@ -10,6 +10,7 @@ from lehr.files import read_json, tensor_spans
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
+HEADS = (HEAD, f"language_model.{HEAD}")  # the second in a multimodal model
 EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "backbone.embeddings.weight")
 _BLOCK_BYTES = 1 << 20
 
@@ -30,9 +31,10 @@ def has_own_head(folder: Path) -> bool:
     try:
         places = {key: place for path in weight_files(folder) for key, place in _places(path)}
         embedding = next((key for key in places if key.endswith(EMBEDDINGS)), None)
-        if HEAD not in places or embedding is None:
+        head = next((key for key in HEADS if key in places), None)
+        if head is None or embedding is None:
             return False
-        pairs = zip_longest(_blocks(*places[HEAD]), _blocks(*places[embedding]))
+        pairs = zip_longest(_blocks(*places[head]), _blocks(*places[embedding]))
         return any(left != right for left, right in pairs)
     except (Refusal, OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return False  # files that are missing or damaged are refused when the weights are read
