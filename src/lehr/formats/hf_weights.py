@@ -16,21 +16,47 @@ from lehr.checkpoint.seals import CARD
 from lehr.checkpoint.shards import write_in_turn
 from lehr.config import ModelSpec
 from lehr.config.run import Export
+from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.data.tokenizer_folder import TEMPLATE_FILE, TEMPLATE_FOLDER, write_template_files
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, write_json, write_text, writing_folder
+from lehr.formats.families.mixtures import OWN_KEYS
 from lehr.formats.heritage import Heritage, write_generation, write_licence
 from lehr.formats.hf_config import family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, INDEX, has_own_head, weight_files
 from lehr.formats.names import Naming, matches
-from lehr.formats.tensors import Names, shapes_in
+from lehr.formats.tensors import Names, shapes_in, tensor_in
 from lehr.model.network import type_of
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.")  # after the last, to predict a further token
+
+
+class _KeepingLast(Mapping[str, Tensor]):
+    """So that a stack is fetched once for all its experts."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self._last: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._last:
+            self._last.clear()
+            self._last[name] = self._weights[name]
+        return self._last[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._weights
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
 
 
 def export(
@@ -50,6 +76,7 @@ def export(
     """`packing` is how documents were joined in training, which `lehr eval` does likewise."""
     family = None if own_format else family_of(spec)
     names = Names(spec, family.naming if family else Naming())
+    weights = _KeepingLast(weights)
     outline = _outline(names, weights, dtype)
 
     def fetch(key: str) -> Tensor:
@@ -100,11 +127,14 @@ def _token_ids(generation: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
 
 def _outline(names: Names, weights: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
     """Each tensor's shape and type in the export, without its values."""
-    outline = {}
+    outline: dict[str, Tensor] = {}
     for key, parts in names.parts.items():
-        if parts[0] not in weights:
+        if parts[0] in weights:
+            stored_as = DTYPES[dtype] if dtype else weights[parts[0]].dtype
+        elif names.is_padded(key):
+            stored_as = next(iter(outline.values())).dtype
+        else:
             continue
-        stored_as = DTYPES[dtype] if dtype else weights[parts[0]].dtype
         if stored_as not in DTYPES.values():
             stored_as = torch.float32
         stored_as = type_of(names.parameters[parts[0]], stored_as)
@@ -122,27 +152,71 @@ def _write_shards(
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
+class StoredWeights(Mapping[str, Tensor]):
+    """A folder's tensors under lehr's names, each read when it is asked for.
+
+    A missing, surplus or misshapen one is refused at once.
+    """
+
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        paths = weight_files(folder)
+        keys = {key for path in paths for key in shapes_in(path)}
+        naming = read_naming(folder).as_stored(keys)
+        if spec.tie_embeddings and HEAD in keys and not any(key.endswith(EMBEDDINGS) for key in keys):
+            # Of a tensor with two names, safetensors' `save_model` keeps the first in the alphabet.
+            naming = replace(naming, renames=((r"^embedding\.weight$", HEAD), *naming.renames))
+        self._folder = folder
+        self._parameters = spec.parameters()
+        self._names = Names.as_found(spec, naming, keys)
+        self._files = self._names.check(paths)
+        drafts = tuple(match[1] for key in keys if (match := _DRAFT_LAYER.match(key)))
+        self._left_out = {key for key in keys if matches(naming.left_out, key) or key.startswith(drafts)}
+        for key in sorted(keys - self._names.parts.keys() - self._left_out):
+            is_tied_copy = key == HEAD and spec.tie_embeddings and not has_own_head(folder)
+            if not is_tied_copy and not matches(naming.derived, key):
+                raise Refusal(f"{self._files[key]} holds `{key}`, for which config.json has no place.")
+        for key in filter(self._names.is_padded, self._names.parts):
+            if not matches(naming.derived, key):
+                self._check_padding(key)
+
+    def _check_padding(self, key: str) -> None:
+        tensor = tensor_in(self._files[key], key)
+        kept = sum(part.count_nonzero() for _, part in self._names.split(key, tensor))
+        if tensor.count_nonzero() != kept:
+            raise Refusal(
+                f"{self._files[key]}: `{key}` has values where lehr's export had zeros. "
+                f"To read it whole, remove `{OWN_KEYS}` from config.json."
+            )
+
+    def warn_of_the_rest(self) -> None:
+        if (self._folder / "adapter_config.json").is_file():
+            log.warning(
+                f"The adapter in {self._folder} is not applied. If the weights lack it, merge it with peft."
+            )
+        if count := len(self._left_out):
+            log.warning(f"Only the text model is read: {count:,} tensors for images and drafts are left out.")
+
+    def shard(self, name: str, shard: Shard) -> Tensor:
+        return self._names.read_one(self._files, name, shard)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.shard(name, ())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+
 def read_weights(
     folder: Path, spec: ModelSpec, only: Collection[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each of the spec's tensors under lehr's name. A missing, surplus or misshapen one is refused."""
-    paths = weight_files(folder)
-    keys = [key for path in paths for key in shapes_in(path)]
-    naming = read_naming(folder).as_stored(keys)
-    if spec.tie_embeddings and HEAD in keys and not any(key.endswith(EMBEDDINGS) for key in keys):
-        # Of a tensor with two names, safetensors' `save_model` keeps the first in the alphabet.
-        naming = replace(naming, renames=((r"^embedding\.weight$", HEAD), *naming.renames))
-    names = Names(spec, naming)
-    files = names.check(paths)
-    left_out = {key for key in files if matches(naming.left_out, key)}
-    for key in sorted(files.keys() - names.parts.keys() - left_out):
-        is_tied_copy = key == HEAD and spec.tie_embeddings and not has_own_head(folder)
-        if not is_tied_copy and not matches(naming.derived, key):
-            raise Refusal(f"{files[key]} holds `{key}`, for which config.json has no place.")
-    if only is None and (folder / "adapter_config.json").is_file():
-        log.warning(f"The adapter in {folder} is not applied. If the weights lack it, merge it with peft.")
-    if left_out and only is None:
-        log.warning(
-            f"Only the text model is read: {len(left_out):,} tensors for images and drafts are left out."
-        )
-    return names.read(files, only)
+    """Each of the spec's tensors in turn."""
+    weights = StoredWeights(folder, spec)
+    if only is None:
+        weights.warn_of_the_rest()
+    return ((name, weights[name]) for name in weights if only is None or name in only)

@@ -1,10 +1,16 @@
 """Parameters' names in other programs, as substitutions that are applied in turn."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from lehr.spec.model import ModelSpec
+from lehr.spec.parameters import Parameters
 
 Renames = Sequence[tuple[str, str]]
+
+EACH_EXPERT = "*"  # in the name of a stack that is stored as one tensor for each expert, with its number
 
 # The names in Mamba's published code, which other programs follow but for `a_log` and `skip`.
 PUBLISHED_MAMBA: Renames = (
@@ -26,6 +32,13 @@ class Naming:
     # Regular expressions that are searched for in the other program's names.
     transposed: str | None = None  # stored as [inputs, outputs]
     fused_by_head: str | None = None  # the parts take turns within each head
+    # Further renames, any of which a file may follow. With all, the names are those of transformers' modules.
+    variants: tuple[Renames, ...] = ()
+    # Parameters that the other program has larger than this model, or in addition. Zeros fill them up.
+    padded: Callable[[ModelSpec], Parameters] = lambda spec: {}
+
+    def with_variants(self, *variants: Renames) -> Self:
+        return replace(self, renames=(*self.renames, *(pair for variant in variants for pair in variant)))
 
 
 def renamed(name: str, renames: Renames) -> str:

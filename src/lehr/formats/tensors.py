@@ -14,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lehr.config import ModelSpec
+from lehr.config.sharding import Shard
 from lehr.errors import Refusal
 from lehr.files import explaining_map
-from lehr.formats.names import Naming, matches, renamed
+from lehr.formats.names import EACH_EXPERT, Naming, matches, renamed
 
 _LAYER = re.compile(r"blocks\.(\d+)\.")
 
@@ -38,10 +39,31 @@ class Names:
     def __init__(self, spec: ModelSpec, naming: Naming) -> None:
         self._spec = spec
         self._naming = naming
-        self.parameters = spec.parameters()
+        self._own = spec.parameters()
+        self.parameters = self._own | naming.padded(spec)  # as they are stored
         self.parts: dict[str, list[str]] = {}  # the names that each key holds
-        for name in self.parameters:
-            self.parts.setdefault(self._key_of(name), []).append(name)
+        self.expert_of: dict[str, int] = {}  # for the keys that hold one matrix of a stack
+        self._keys: dict[str, list[str]] = {}  # by name
+        for name, parameter in self.parameters.items():
+            keys = [self._key_of(name)]
+            if parameter.is_stack and EACH_EXPERT in keys[0]:
+                keys = [keys[0].replace(EACH_EXPERT, str(expert)) for expert in range(parameter.shape[0])]
+                self.expert_of |= {key: expert for expert, key in enumerate(keys)}
+            self._keys[name] = keys
+            for key in keys:
+                self.parts.setdefault(key, []).append(name)
+
+    @classmethod
+    def as_found(cls, spec: ModelSpec, naming: Naming, keys: Collection[str]) -> "Names":
+        """With each variant of the naming under which more of the parameters are among `keys`."""
+        best = cls(spec, naming)
+        for variant in naming.variants:
+            trial = cls(spec, best._naming.with_variants(variant))
+            best = max(best, trial, key=lambda names: names._count_among(keys))
+        return best
+
+    def _count_among(self, keys: Collection[str]) -> int:
+        return sum(any(key in keys for key in own) for own in self._keys.values())
 
     def _key_of(self, name: str) -> str:
         if self._naming.mixer_renames and (mixer := self._mixer_of(name)):
@@ -53,33 +75,67 @@ class Names:
         return self._spec.block(int(layer[1])).mixer if layer else None
 
     def shape(self, key: str) -> tuple[int, ...]:
-        shapes = [self.parameters[name].shape for name in self.parts[key]]
+        shapes = self._shapes(key)
         shape = shapes[0]
         if len(shapes) > 1:
-            shape = (sum(part[0] for part in shapes), *shape[1:])
+            rows = self._row_axis(key)
+            shape = (*shape[:rows], sum(part[rows] for part in shapes), *shape[rows + 1 :])
         return shape[::-1] if matches(self._naming.transposed, key) else shape
+
+    def _shapes(self, key: str) -> list[tuple[int, ...]]:
+        """Of its parts."""
+        shapes = [self.parameters[name].shape for name in self.parts[key]]
+        return [shape[1:] for shape in shapes] if key in self.expert_of else shapes
+
+    def _row_axis(self, key: str) -> int:
+        return 1 if self.parameters[self.parts[key][0]].is_stack and key not in self.expert_of else 0
+
+    def is_padded(self, key: str) -> bool:
+        return any(self.parameters[name] is not self._own.get(name) for name in self.parts[key])
 
     def join(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         present = (key for key, names in self.parts.items() if any(name in weights for name in names))
         return {key: self.joined(key, weights) for key in present}
 
     def joined(self, key: str, weights: Mapping[str, Tensor]) -> Tensor:
-        parts = [weights[name].detach().cpu() for name in self.parts[key] if name in weights]
+        present = (name for name in self.parts[key] if name in weights or name not in self._own)
+        parts = [self._part(key, name, weights) for name in present]
         tensor = parts[0]
         if len(parts) > 1:
-            groups = self._groups(key)
-            tensor = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+            rows = self._row_axis(key)
+            grouped = [part.unflatten(rows, (self._groups(key), -1)) for part in parts]
+            tensor = torch.cat(grouped, rows + 1).flatten(rows, rows + 1)
         return self._transposed(key, tensor).contiguous()
 
+    def _part(self, key: str, name: str, weights: Mapping[str, Tensor]) -> Tensor:
+        shape = self.parameters[name].shape
+        if name not in self._own:
+            return torch.zeros(shape)
+        tensor = weights[name].detach()
+        if key in self.expert_of:
+            return tensor[self.expert_of[key]].cpu()
+        if not self.is_padded(key):
+            return tensor.cpu()
+        padded = torch.zeros(shape, dtype=tensor.dtype)
+        padded[self._unpadded(name)] = tensor
+        return padded
+
+    def _unpadded(self, name: str) -> Shard:
+        return tuple(slice(size) for size in self._own[name].shape)
+
     def split(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """The inverse of `joined`."""
+        """The inverse of `joined`. So of a stack it may give one expert's matrix."""
         names = self.parts[key]
         parts = [self._transposed(key, tensor)]
         if len(names) > 1:
+            rows = self._row_axis(key)
             groups = self._groups(key)
-            rows = [self.parameters[name].shape[0] // groups for name in names]
-            parts = [part.flatten(0, 1) for part in parts[0].unflatten(0, (groups, -1)).split(rows, 1)]
-        return zip(names, parts, strict=True)
+            sizes = [shape[rows] // groups for shape in self._shapes(key)]
+            grouped = parts[0].unflatten(rows, (groups, -1)).split(sizes, rows + 1)
+            parts = [part.flatten(rows, rows + 1) for part in grouped]
+        for name, part in zip(names, parts, strict=True):
+            if name in self._own:
+                yield name, part[self._unpadded(name)] if self.is_padded(key) else part
 
     def _groups(self, key: str) -> int:
         """Of a fused tensor's rows. In each group, all parts have their turn."""
@@ -106,15 +162,31 @@ class Names:
             )
         return files
 
-    def read(
-        self, files: Mapping[str, Path], only: Collection[str] | None = None
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Under lehr's names. A file is opened anew for each, so that what has been read leaves memory."""
-        for key, names in self.parts.items():
-            if only is not None and not any(name in only for name in names):
-                continue
-            with reading(files[key]) as file:
-                yield from self.split(key, file.get_tensor(key))
+    def read(self, files: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
+        """Under lehr's names."""
+        return ((name, self.read_one(files, name)) for name in self._own)
+
+    def read_one(self, files: Mapping[str, Path], name: str, shard: Shard = ()) -> Tensor:
+        """Of a stack, only the experts in `shard` are read."""
+
+        def part_in(key: str) -> Tensor:
+            return dict(self.split(key, tensor_in(files[key], key)))[name]
+
+        keys = self._keys[name]
+        if keys[0] not in self.expert_of:
+            return part_in(keys[0])[shard]
+        wanted = keys[shard[0]] if shard else keys
+        first = part_in((wanted or keys)[0])[shard[1:]]  # a rank may have none
+        stack = first.new_empty(len(wanted), *first.shape)
+        for place, key in enumerate(wanted):
+            stack[place] = part_in(key)[shard[1:]]
+        return stack
+
+
+def tensor_in(path: Path, key: str) -> Tensor:
+    """The file is opened anew for each, so that what has been read leaves memory."""
+    with reading(path) as file:
+        return file.get_tensor(key)
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.files import read_json
-from lehr.formats.hf_config import read_naming
+from lehr.formats.hf_config import read_config, read_naming
 from lehr.formats.names import matches
 from lehr.formats.pickled import load_plain
 from lehr.formats.tensors import Names
@@ -56,6 +56,10 @@ class TrainerCheckpoint:
         """Of the parameter group that decays, with the next step's learning rate. Checks the moments too."""
         return self._read(spec).settings
 
+    @property
+    def adds_balance_loss(self) -> bool:
+        return bool(read_config(self.path / "config.json")[1].get("output_router_logits"))
+
     def moments(self, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
         """Under the keys of lehr's optimizer state."""
         file = self._read(spec)
@@ -83,8 +87,12 @@ class TrainerCheckpoint:
                 f"{path} does not hold the state of torch's AdamW, without AMSGrad. {_WAY_OUT}"
             ) from None
         naming = read_naming(self.path)
-        names = Names(spec, naming)
-        keys = _in_module_order(list(names.parts), naming.module_order)
+        names = Names(spec, naming.with_variants(*naming.variants))
+        trained = [key for key, parts in names.parts.items() if names.parameters[parts[0]].role != "buffer"]
+        keys = _in_module_order(trained, naming.module_order)
+        if spec.mixtures and len(states) > len(keys):
+            problem = "has moments for each expert apart, as transformers 4 keeps them, and not for stacks."
+            raise Refusal(f"{path} {problem} {_WAY_OUT}")
         if len(groups) > 1:
             keys.sort(key=lambda key: matches(naming.undecayed, key))
         if len(groups) > 2 or shapes != [{names.shape(key)} for key in keys]:

@@ -85,11 +85,13 @@ def _with_frozen(run: Run, spec: ModelSpec) -> Run:
     """`freeze_hf` becomes a part of `freeze`."""
     if not run.freeze_hf:
         return run
-    parts = Names(spec, nearest_family(spec).naming).parts
+    naming = nearest_family(spec).naming
+    parameters = spec.parameters()
+    parts = Names(spec, naming.with_variants(*naming.variants)).parts  # as transformers' modules have them
     frozen = set()
     for text in run.freeze_hf:
-        found = {name for key, names in parts.items() if text in key for name in names}
+        found = {name for key, names in parts.items() if text in key for name in names} & parameters.keys()
         if not found:
             log.warning(f"No parameter's name contains `{text}`, so that freezes nothing.")
         frozen |= found
-    return replace(run, freeze=(*run.freeze, *condensed(frozen, spec.parameters())), freeze_hf=())
+    return replace(run, freeze=(*run.freeze, *condensed(frozen, parameters)), freeze_hf=())

@@ -78,12 +78,27 @@ def handover(run: Run, take_over: TakeOver, asked: Run, spec: ModelSpec, plan: P
             notes.append(f"optimizer.{key}: {theirs[key]} → {ours}")
     if theirs["norm_decay"] != (ours := parameter_groups(run, spec).get("norm.weight", FROZEN).weight_decay):
         notes.append(f"the decay of norms: {theirs['norm_decay']} → {ours}")
+    notes += _balance_notes(checkpoint, spec)
     heading = f"Taking over after step {step:,}, with AdamW's moments. From here the data order differs."
     log.warning("\n  ".join([f"{heading} So do these settings:", *notes]) if notes else heading)
     log.warning(
         f"Gradients are clipped at {run.optimizer.clip:g}. Check that against the Trainer's max_grad_norm."
     )
     return Handover(checkpoint, step)
+
+
+def _balance_notes(checkpoint: TrainerCheckpoint, spec: ModelSpec) -> list[str]:
+    """The Trainer moves no bias, and adds the auxiliary loss only on request."""
+    mixture = next(iter(spec.mixtures.values()), None)
+    if mixture is None:
+        return []
+    if mixture.balance == "bias":
+        return [f"model.balance_rate: 0 → {mixture.balance_rate:g}"] if mixture.balance_rate else []
+    if not mixture.balance_weight:
+        return []
+    if checkpoint.adds_balance_loss:
+        return ["the balance loss: of each micro-batch, over all layers → of the step, in each layer"]
+    return [f"model.balance_weight: 0 → {mixture.balance_weight:g}"]
 
 
 def _opened(take_over: TakeOver) -> TrainerCheckpoint:

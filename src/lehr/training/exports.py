@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from lehr.config import ModelSpec
 from lehr.engine.engine import Engine
 from lehr.engine.placement import Fetch
 from lehr.errors import Failure, Refusal
@@ -62,7 +64,7 @@ def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedMode
         saved = SavedModel.open(str(path), job.run.plugins)
         tokenizer = job.corpus.tokenizer
         agrees = {
-            "architecture or tying": saved.spec.without_dropout() == job.spec.without_dropout(),
+            "architecture or tying": _as_scored(saved.spec) == _as_scored(job.spec),
             "context length": saved.context_length == context_length,
             "tokenizer": not tokenizer or saved.tokenizer().fingerprint == tokenizer.fingerprint,
             "weights": all(torch.equal(x, as_exported(name)) for name, x in saved.tensors()),
@@ -72,6 +74,17 @@ def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedMode
     if wrong := [name for name, same in agrees.items() if not same]:
         raise Failure(f"The export in {path} has the wrong {wrong[0]}. Run the command again to rewrite it.")
     return saved
+
+
+def _as_scored(spec: ModelSpec) -> ModelSpec:
+    """Without what acts only in training, which an export may lose."""
+    spec = spec.without_dropout()
+    if not spec.mixtures:
+        return spec
+    blocks = spec.blocks
+    for layer, mixture in spec.mixtures.items():
+        blocks[layer] = replace(blocks[layer], ffn=replace(mixture, balance_rate=0.0, balance_weight=0.0))
+    return spec.with_blocks(blocks)
 
 
 def _sample(job: Job, engine: Engine, saved: SavedModel) -> str:

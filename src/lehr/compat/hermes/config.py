@@ -10,6 +10,7 @@ from lehr.config.model import differences
 from lehr.errors import Refusal
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.block import BlockSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.module import ModuleSpec
@@ -60,6 +61,8 @@ def _block_config(block: BlockSpec) -> dict[str, Any]:
     mixer = block.mixer
     if not block.ffn:
         raise _inexpressible("every block of hermes has a feed-forward part.")
+    if isinstance(block.ffn, ExpertsSpec):
+        raise _inexpressible("hermes has no `experts`.")
     if not isinstance(block.ffn, FeedForwardSpec):
         raise _inexpressible(f"hermes has no `ffn: {block.ffn.kind}`.")
     if not isinstance(mixer, AttentionSpec | MambaSpec):
