@@ -62,7 +62,7 @@ def try_architecture(name: str, folder: Path, overrides: Sequence[str] = ()) -> 
     samples = [[*rng.integers(FIRST_WORD, VOCABULARY, length - 1).tolist(), END] for length in LENGTHS]
     try:
         tiny_model(name).save_pretrained(folder / "base")
-        reference = train_reference(load_whole(folder / "base"), samples)
+        reference = train_reference(load_whole(folder / "base", may_leave_out=True), samples)
     except Exception as error:
         return Verdict(UNTRAINABLE, describe(error))
     try:
@@ -85,8 +85,10 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__} in {Path(place.filename).name}:{place.lineno}: {text}"
 
 
-def load_whole(folder: Path) -> PreTrainedModel:
+def load_whole(folder: Path, may_leave_out: bool = False) -> PreTrainedModel:
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    if may_leave_out:
+        del report["unexpected_keys"]
     if faults := {kind: sorted(names)[:3] for kind, names in report.items() if names}:
         raise Mismatch(f"transformers loads {folder.name}/ with {faults}")
     return model

@@ -9,7 +9,14 @@ import re
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 VOCABULARY = 128
 FIRST_WORD = 32  # the ids below are for special tokens
@@ -86,6 +93,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dots3_note_text": {f"swa_{key}": SIZES[key] for key in _LATENT.split()}
     | {"swa_num_key_value_heads": HEADS},
     "dots3_note_vision_encoder": {"adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+    "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4, "<|visual token 000000|>": 5}},
     "gemma3n_text": _SHARED_CACHE | {"intermediate_size": 96},
     "gemma4_text": _SHARED_CACHE | {"global_head_dim": 2 * HEAD},
     "gemma4_unified_text": {"global_head_dim": 2 * HEAD},
@@ -165,7 +173,13 @@ def _layer_lists(usual: PreTrainedConfig) -> dict[str, list]:
 def tiny_model(name: str) -> PreTrainedModel:
     """At its own initial weights a model hardly attends, and its gains and biases are all alike."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(name), dtype=torch.float32)
+    config = tiny_config(name)
+    # Such a model is published with its part for images, which a causal class may leave out.
+    is_composite = (
+        "text_config" in config.sub_configs and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    builder = AutoModelForImageTextToText if is_composite else AutoModelForCausalLM
+    model = builder.from_config(config, dtype=torch.float32)
     for weight in model.parameters():
         if not weight.requires_grad:  # like a table of sines, which is not saved
             continue
