@@ -174,6 +174,14 @@ class Family:
             return f"rope scaling: {rope.kind_of(rope_settings)}"
         return "quantization_config" if config.get("quantization_config") is not None else None
 
+    def unread(self, config: Config) -> list[str]:
+        """The keys that it has no place for, and that may ask for something."""
+        rope_settings = rope.settings_in(config)
+        given = config | rope_settings
+        unusual = [name for name, only in _USUAL.items() if given.get(name) not in (None, only)]
+        unknown = self._unknown(config) + rope.unknown_in(rope_settings, self.other_keys)
+        return [name for name in unusual if name not in self._known] + unknown
+
     @property
     def _known(self) -> set[str]:
         return {*(theirs.name for theirs in self.keys.values()), *self.fixed, *self.other_keys}
