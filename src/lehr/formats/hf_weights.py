@@ -22,12 +22,15 @@ from lehr.data.tokenizer_folder import TEMPLATE_FILE, TEMPLATE_FOLDER, write_tem
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, write_json, write_text, writing_folder
 from lehr.formats.families.mixtures import OWN_KEYS
+from lehr.formats.general import exported_config
 from lehr.formats.heritage import Heritage, write_generation, write_licence
 from lehr.formats.hf_config import family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, INDEX, has_own_head, weight_files
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, shapes_in, tensor_in
+from lehr.model.general import library
 from lehr.model.network import type_of
+from lehr.spec.general import GeneralSpec
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +92,13 @@ def export(
             raise Failure(f"`{key}` is not finite, so no model is written. Take an earlier checkpoint.")
         return tensor
 
-    config = family.write(spec, context_length) if family else own_config(spec, context_length)
     heritage = heritage or {}
-    config = heritage.get("config", {}) | config | {"lehr": packing}
+    general = spec if isinstance(spec, GeneralSpec) and not own_format else None
+    if general:
+        config = exported_config(general, context_length, packing)
+    else:
+        config = family.write(spec, context_length) if family else own_config(spec, context_length)
+        config = heritage.get("config", {}) | config | {"lehr": packing}
     if tokenizer and config["model_type"] == "qwen2" and not tokenizer.has_qwen2_steps:
         log.warning(
             f"Load the tokenizer of {path} with `PreTrainedTokenizerFast`. For a qwen2 model, transformers 5 "
@@ -102,12 +109,15 @@ def export(
 
     with explaining_write(path):
         with writing_folder(path) as folder:
-            _write_shards(folder, outline, fetch, shard_bytes)
+            if general:
+                library.write_weights(config, {key: fetch(key) for key in outline}, folder, shard_bytes)
+            else:
+                _write_shards(folder, outline, fetch, shard_bytes)
             if tokenizer:
                 tokenizer.save(folder)
                 write_template_files(folder, tokenizer.chat_templates)
             generation = write_generation(folder, heritage, tokenizer)
-            write_json(folder / "config.json", config | _token_ids(generation, spec))
+            write_json(folder / "config.json", config if general else config | _token_ids(generation, spec))
             write_licence(folder, heritage)
             if card:
                 write_text(folder / CARD, card)
