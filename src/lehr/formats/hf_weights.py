@@ -25,7 +25,7 @@ from lehr.formats.families.mixtures import OWN_KEYS
 from lehr.formats.general import exported_config
 from lehr.formats.heritage import Heritage, write_generation, write_licence
 from lehr.formats.hf_config import family_of, own_config, read_naming
-from lehr.formats.hf_files import EMBEDDINGS, HEAD, INDEX, has_own_head, weight_files
+from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, weight_files
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, shapes_in, tensor_in
 from lehr.model.general import library
@@ -182,7 +182,7 @@ class StoredWeights(Mapping[str, Tensor]):
         drafts = tuple(match[1] for key in keys if (match := _DRAFT_LAYER.match(key)))
         self._left_out = {key for key in keys if matches(naming.left_out, key) or key.startswith(drafts)}
         for key in sorted(keys - self._names.parts.keys() - self._left_out):
-            is_tied_copy = key == HEAD and spec.tie_embeddings and not has_own_head(folder)
+            is_tied_copy = key in HEADS and spec.tie_embeddings and not has_own_head(folder)
             if not is_tied_copy and not matches(naming.derived, key):
                 raise Refusal(f"{self._files[key]} holds `{key}`, for which config.json has no place.")
         for key in filter(self._names.is_padded, self._names.parts):
