@@ -39,7 +39,8 @@ def adapted(lora: Lora | None, spec: ModelSpec) -> list[str]:
     """The linear layers that get an adapter."""
     if not lora:
         return []
-    matrices = {name: part for name, part in spec.parameters().items() if part.role == "hidden"}
+    parameters = spec.parameters().items()
+    matrices = {name: part for name, part in parameters if part.role == "hidden" and part.takes_adapter}
     if lora.targets:
         _refuse_routers(lora.targets, spec)
         chosen = _all_matching(matrices, lora.targets, "lora.targets")

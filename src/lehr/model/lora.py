@@ -42,21 +42,33 @@ class AdaptedStack(StackedLinear):
         return super().forward(x, counts) + grouped_linear(narrow, self.lora_b, counts)
 
 
+class AdaptedTransposed(nn.Module):
+    """Extends a layer whose weight is [inputs, outputs], as transformers' Conv1D. The pair lies likewise."""
+
+    lora_a: Tensor
+    lora_b: Tensor
+    lora_scale: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + (x @ self.lora_b * self.lora_scale) @ self.lora_a
+
+
 def add_adapters(model: Network, lora: Lora) -> None:
     names = set(adapted(lora, model.spec))
     for name, layer in model.module.named_modules():
-        if name in names and isinstance(layer, nn.Linear | StackedLinear):
-            *experts, outputs, inputs = layer.weight.shape
-            with layer.weight.device:
-                lora_a = empty(*experts, lora.rank, inputs)
-                lora_b = empty(*experts, outputs, lora.rank)
-            extend(
-                layer,
-                AdaptedStack if experts else Adapted,
-                lora_a=lora_a,
-                lora_b=lora_b,
-                lora_scale=lora.scale,
-            )
+        if name in names:
+            weight = layer.get_parameter("weight")
+            *experts, rows, columns = weight.shape
+            with weight.device:
+                lora_a = empty(*experts, lora.rank, columns)
+                lora_b = empty(*experts, rows, lora.rank)
+            extend(layer, _mixin_for(layer), lora_a=lora_a, lora_b=lora_b, lora_scale=lora.scale)
+
+
+def _mixin_for(layer: nn.Module) -> type:
+    if isinstance(layer, StackedLinear):
+        return AdaptedStack
+    return Adapted if isinstance(layer, nn.Linear) else AdaptedTransposed
 
 
 class MergedWeights(Mapping[str, Tensor]):
