@@ -4,17 +4,19 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 from safetensors.torch import save_file
 
 from lehr import Refusal
 from lehr.config.model import Model
 from lehr.formats import hf_weights
+from lehr.formats.families.patterns import FULL, SLIDING
 from lehr.formats.hf_config import family_of, read_config
 from lehr.saved import SavedModel
 from lehr.spec.rope import RopeScaling
 from tests.support.inputs import BYTES
 from tests.support.models import random_model
-from tests.support.published import FULL, MULTIMODAL, PUBLISHED, SLIDING, save_published
+from tests.support.published import MULTIMODAL, PUBLISHED, save_published, write_config
 from tests.support.tensors import assert_same_tensors
 from tests.support.transformers_oracle import (
     assert_equal_gradients,
@@ -51,10 +53,10 @@ def test_a_published_model_has_transformerss_logits_and_gradients(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED | MULTIMODAL)
 def test_the_config_that_transformers_writes_is_the_same_model(name):
-    theirs = save_published(name)
-    published, _ = read_config(Path("hf/config.json"))
-    theirs.save_pretrained("hf")
-    assert read_config(Path("hf/config.json"))[0] == published
+    file = write_config(name)
+    published, _ = read_config(file)
+    transformers.AutoConfig.from_pretrained("hf").save_pretrained("hf")
+    assert read_config(file)[0] == published
 
 
 @pytest.mark.slow
@@ -154,10 +156,8 @@ def test_a_multimodal_models_tensors_have_two_spellings(name, as_published):
     ],
 )
 def test_a_setting_that_lehr_would_not_compute_is_refused_by_name(name, changes, message):
-    file = Path("config.json")
-    file.write_text(json.dumps((PUBLISHED | MULTIMODAL)[name] | changes))
     with pytest.raises(Refusal, match=message):
-        read_config(file)
+        read_config(write_config(name, **changes))
 
 
 GEMMA = {"norm": "rms_offset", "norm_position": "sandwich", "embedding_scale": 8}

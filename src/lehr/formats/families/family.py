@@ -176,7 +176,10 @@ class Family:
 
     def unread(self, config: Config) -> list[str]:
         """The keys that it has no place for, and that may ask for something."""
-        rope_settings = rope.settings_in(config)
+        try:
+            rope_settings = self.rope_settings(config)
+        except Refusal:  # they are in a form that only transformers may follow
+            rope_settings = {}
         given = config | rope_settings
         unusual = [name for name, only in _USUAL.items() if given.get(name) not in (None, only)]
         unknown = self._unknown(config) + rope.unknown_in(rope_settings, self.other_keys)
