@@ -16,6 +16,7 @@ from lehr.errors import Refusal
 from lehr.files import check_format, read_json
 from lehr.formats.families import FAMILIES
 from lehr.formats.families.family import Config, Family, FamilyNaming, build_spec
+from lehr.spec.general import is_general
 
 OWN_TYPE = "lehr"
 OWN_FORMAT = 1
@@ -76,6 +77,8 @@ def nearest_family(spec: ModelSpec) -> Family:
 
 def mismatch(spec: ModelSpec) -> str | None:
     """Why transformers has no architecture for this model, if it has none."""
+    if is_general(spec):
+        return None
     if spec.custom_layers:
         return f"transformers has no architecture with `{spec.custom_layers[0].name}`."
     trial = _nearest_trial(spec)

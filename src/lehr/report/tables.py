@@ -9,6 +9,7 @@ from rich.table import Table
 from lehr.report import terminal
 from lehr.report.metrics import Metrics
 from lehr.report.terminal import count, duration, loss, size
+from lehr.spec.general import names_transformers
 from lehr.text import printable
 
 
@@ -154,6 +155,8 @@ def print_sources(plan: dict[str, Any]) -> None:
 
 
 def model_line(spec: dict[str, Any], parameters: int, kinds: Sequence[str] = ()) -> str:
+    if names_transformers(spec.get("module"), spec.get("module_options")):
+        return f"{parameters:,} parameters: {''.join(kinds[:1])}, computed by transformers"
     if "module" in spec:
         return f"{parameters:,} parameters: the plugin `{spec['module']}`"
     facts = [f"{spec['layers']} layers of width {spec['hidden_size']}"]

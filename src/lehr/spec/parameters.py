@@ -55,6 +55,7 @@ class Parameter:
         None  # torch's name for that of a buffer of whole numbers, which no export rounds
     )
     active_experts: int = 0  # in a stack of [experts, outputs, inputs]: the matrices that one token meets
+    takes_adapter: bool = True  # not where another program's code multiplies by it in a way of its own
 
     @property
     def size(self) -> int:
