@@ -23,6 +23,11 @@ MAX_PARAMETERS = 10**13
 USUAL_VOCABULARY = 32_000
 
 Depth = Annotated[int, whole_number(1, MAX_LAYERS)]
+# Those of transformers' architectures that can compute the same as another.
+FamilyName = Literal[
+    "llama", "mistral", "ministral3", "phi3", "olmo3", "granite", "smollm3",
+    "mixtral", "qwen2_moe", "glm4_moe", "mimo_v2_flash", "hy_v3",
+]  # fmt: skip
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "ffn_dropout", "dropout")
 _LLAMA_KEYS = ("heads", "kv_heads", "head_dim", "ffn_size", "qk_norm", "rope_base", "norm_eps")
@@ -57,7 +62,7 @@ class Model(Block, _Outline):
     context_length: Size | None = None  # the longest seq_len that the model allows
     name: str | None = None  # a label of the model, for exports that have a place for it
     description: str | None = None  # a sentence about the model, for exports that have a place for it
-    family: Literal["llama", "mistral"] | None = None  # the architecture of an export, where several fit
+    family: FamilyName | None = None  # the architecture of an export, where several fit
     pattern: tuple[Block, ...] | None = None  # blocks that are repeated over the layers, as in a hybrid
     _: KW_ONLY
     module: Annotated[str, CodeName()] | None = None  # a whole `nn.Module`, in place of lehr's own model

@@ -43,7 +43,8 @@ class _Trial:
 def _trials(spec: ModelSpec) -> Iterator[_Trial]:
     if spec.custom_layers:
         return
-    for family in FAMILIES.values():
+    asked_for_first = sorted(FAMILIES.values(), key=lambda family: family.model_type != spec.family)
+    for family in asked_for_first:
         if not family.can_describe(spec):
             continue
         try:
@@ -127,12 +128,8 @@ def read_naming(folder: Path) -> FamilyNaming:
 
 
 def _text_config(config: Config) -> Config:
-    """A multimodal model has its language model's keys beside those of its other parts."""
-    for family in FAMILIES.values():
-        if family.multimodal_type and family.multimodal_type == config.get("model_type"):
-            inner = config.get("text_config")
-            return config | (inner if isinstance(inner, dict) else {}) | {"model_type": family.model_type}
-    return config
+    """With its family's defaults. Of a multimodal model, that of its language model."""
+    return next(filter(None, (family.config_in(config) for family in FAMILIES.values())), config)
 
 
 def _family_in(config: Config, path: Path) -> Family | None:
