@@ -2,23 +2,25 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from lehr.errors import Refusal
 from lehr.files import read_json
 from lehr.formats import hf_hub
-from lehr.formats.families import FAMILIES
-from lehr.formats.families.family import REQUIRED, Family
-from lehr.formats.families.harmless import is_harmless
-from lehr.formats.hf_config import OWN_TYPE
+from lehr.formats.heritage import Heritage, read_processors
 from lehr.formats.hf_files import has_own_head, weight_files
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
+from lehr.formats.tensors import reading
+from lehr.model.general import library
+from lehr.model.general.describe import described_general, failure_of, positions_in
+from lehr.model.general.stand_in import in_any_layer
+from lehr.model.network import distinct_weights
 from lehr.spec.general import Config, GeneralSpec, config_of, undescribed
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +34,6 @@ class GeneralReader(Reader):
     @classmethod
     def open(cls, reference: str, path: Path) -> Reader:
         """`path` is the config."""
-        from lehr.model.general import library
-        from lehr.model.general.describe import described_general, failure_of, positions_in
-
         given = read_json(path)
         _check(given)
         own = given.pop("lehr", None) or {}
@@ -62,14 +61,12 @@ class GeneralReader(Reader):
             reference, path.parent, spec, spec.position_table or trained_length, own, notices=tuple(notices)
         )
 
-    def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
+    def heritage(self) -> Heritage:
+        processors = read_processors(self.folder)
+        return super().heritage() | library.cleaned(processors)  # they too may name code
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """They stay mapped from their files, but for those that transformers fuses."""
-        import torch
-
-        from lehr.formats.tensors import reading
-        from lehr.model.general import library
-        from lehr.model.network import distinct_weights
-
         folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
         stored = {}
         for path in weight_files(folder):
@@ -92,62 +89,16 @@ class GeneralReader(Reader):
         return ((name, tensor.detach()) for name, tensor in weights.items())
 
 
-def open_refused(reference: str, path: Path, refusal: Refusal) -> Reader:
-    """The model of a config that lehr's own reading has refused, if transformers computes all of it."""
-    config = read_json(path)
-    model_type = str(config.get("model_type"))
-    family = FAMILIES.get(model_type)
-    is_familys = family or any(model_type == each.multimodal_type for each in FAMILIES.values())
-    if model_type == OWN_TYPE or (family and _lacks_keys(family, config)):
-        raise refusal
-    from lehr.model.general import library
-
-    if not library.is_installed():
-        if is_familys:
-            raise Refusal(f"{refusal} transformers may compute it. {library.INSTALL}")
-        problem = f"lehr has no `{model_type}` architecture of its own, and takes others from transformers."
-        raise Refusal(f"{path}: {problem} {library.INSTALL}")
-    if not is_familys:
-        try:
-            return GeneralReader.open(reference, path)
-        except Refusal as general:
-            raise Refusal(f"{path}: {general}") from None
-    if not library.has_causal_model(model_type) or _has_foreign_keys(config):
-        raise refusal
-    try:
-        reader = GeneralReader.open(reference, path)
-    except Refusal:
-        raise refusal from None
-    reason = str(refusal).removeprefix(f"{path}: ").partition(". ")[0]
-    return replace(reader, notices=(f"transformers computes this model, as {reason}.", *reader.notices))
-
-
 def exported_config(spec: GeneralSpec, context_length: int, packing: dict[str, Any]) -> Config:
     """The base's. Its positions and its padding token may be a part of what it computes, so they stay."""
     return config_of(spec) | {"lehr": packing | {"context_length": context_length}}
 
 
-def _lacks_keys(family: Family, config: Config) -> bool:
-    """transformers would put its defaults in the place of what a damaged file has lost."""
-    return any(key.default is REQUIRED and config.get(key.name) is None for key in family.keys.values())
-
-
-def _has_foreign_keys(config: Config) -> bool:
-    """Whether it asks for something that transformers would pass over, as it was meant for other code."""
-    from lehr.model.general import library
-
-    text = config.get("text_config") or config
-    model_type = str(text.get("model_type"))
-    if model_type not in FAMILIES:
-        return False
-    declared = library.declared_keys(model_type)
-    return any(key not in declared and not is_harmless(key) for key in FAMILIES[model_type].unread(text))
-
-
 def _check(config: Config) -> None:
-    from lehr.model.general import library
-
     model_type = str(config.get("model_type"))
+    if not library.is_installed():
+        problem = f"lehr has no `{model_type}` architecture of its own, and takes others from transformers."
+        raise Refusal(f"{problem} {library.INSTALL}")
     if not library.has_causal_model(model_type):
         problem = f"neither lehr nor transformers {library.version()} has a causal `{model_type}` model"
         if "auto_map" in config:
@@ -160,8 +111,6 @@ def _check(config: Config) -> None:
 
 def _check_report(folder: Path, report: dict[str, Any], spec: GeneralSpec) -> None:
     """transformers only warns, and draws what it lacks."""
-    from lehr.model.general.stand_in import in_any_layer
-
     for key, stored, expected in sorted(report["mismatched_keys"]):
         raise Refusal(
             f"{folder}: `{key}` is {tuple(stored)}; config.json says {tuple(expected)}. "

@@ -19,6 +19,7 @@ from lehr.formats.families.harmless import LICENCE_KEYS
 
 # Each key is optional. `generation` is generation_config.json, `licence` has a model card's keys on it,
 # `config` has those of them that stood in config.json, and `files` has the licence's texts by their names.
+# `processors` has the settings by which a multimodal model reads images and sound, by their files' names.
 Heritage = dict[str, Any]
 
 MAX_CARD_MB = 16
@@ -28,6 +29,7 @@ LICENCE_FILES = tuple(
     for word in ("license", "licence", "model_license", "copying", "notice", "use_policy")
     for spelling in (word.upper(), word.capitalize(), word)
 )
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
@@ -51,6 +53,17 @@ def write_licence(folder: Path, heritage: Heritage) -> None:
     for name, text in heritage.get("files", {}).items():
         if _is_licence(name):
             (folder / name).write_bytes(text.encode(errors="surrogateescape"))
+
+
+def read_processors(folder: Path) -> Heritage:
+    found = {name: read_json(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()}
+    return {"processors": found} if found else {}
+
+
+def write_processors(folder: Path, heritage: Heritage) -> None:
+    for name, settings in heritage.get("processors", {}).items():
+        if name in PROCESSOR_FILES:
+            write_json(folder / name, settings)
 
 
 def write_generation(folder: Path, heritage: Heritage, tokenizer: Tokenizer | None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from lehr.config.run import Export
 from lehr.errors import Refusal
 from lehr.formats import hf_hub
-from lehr.formats.general import open_refused
 from lehr.formats.hf_config import mismatch, read_config
 from lehr.formats.hf_files import has_own_head
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
@@ -35,6 +34,8 @@ class HuggingFaceReader(Reader):
         try:
             spec, config = read_config(path)
         except Refusal as refusal:
+            from lehr.formats.fallback import open_refused  # which needs torch
+
             return open_refused(reference, path, refusal)
         if spec.tie_embeddings and has_own_head(path.parent):
             spec = replace(spec, tie_embeddings=False)

@@ -10,7 +10,7 @@ from typing import Any
 from lehr.checkpoint.seals import CARD
 from lehr.data.tokenizer_folder import TEMPLATE_FILE, TEMPLATE_FOLDER
 from lehr.errors import Refusal
-from lehr.formats.heritage import LICENCE_FILES
+from lehr.formats.heritage import LICENCE_FILES, PROCESSOR_FILES
 
 SETTINGS = [
     "config.json",
@@ -23,6 +23,7 @@ SETTINGS = [
     f"{TEMPLATE_FOLDER}/*.jinja",
     CARD,
     *LICENCE_FILES,
+    *PROCESSOR_FILES,
 ]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "weights.safetensors"]
 

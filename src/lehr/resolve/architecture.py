@@ -18,7 +18,7 @@ from lehr.model.describe import described
 from lehr.planning import sizing
 from lehr.plugins import Plugins
 from lehr.saved import SavedModel
-from lehr.spec.general import names_transformers
+from lehr.spec.general import is_general, names_transformers
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +130,9 @@ def open_base(reference: str, run: Run, may_fetch: bool = True) -> SavedModel:
         base = SavedModel.open(reference, run.plugins)
         if may_fetch:
             base = base.settled()
+    if run.take_over and is_general(base.spec):
+        problem = "lehr reads the Trainer's optimizer only for its own families."
+        raise Refusal(f"{problem} Remove this key, and name the checkpoint as `model`.", "take_over")
     base.tell_notices()
     if (base.folder / STATE).exists() and not run.take_over:
         log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")

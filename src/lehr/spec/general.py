@@ -75,6 +75,8 @@ class GeneralSpec(ModuleSpec):
     fuses_head: bool  # its logits are its head's, with `logit_scale` and `logit_cap`
     packs: bool  # positions that start anew keep the documents of a row apart
     caching: Caching
+    steady_positions: int  # beyond which its RoPE follows the longest row of a call, or 0
+    drops_layers: bool  # at random, in training
     notices: tuple[str, ...]  # for whoever trains it
 
     def layer_of(self, name: str) -> int:

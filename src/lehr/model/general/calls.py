@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from lehr.model.general.library import Model, contained
 from lehr.model.layers import extend
+from lehr.plugins import accepts
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and architecture
 
 
 class Tapped(nn.Module):
@@ -30,10 +31,10 @@ class Tapped(nn.Module):
 
 @dataclass
 class OwnCache:
-    """What the model has returned for the tokens so far, as the argument by which it takes it back."""
+    """What the model has returned for the tokens so far."""
 
     takes_positions: bool
-    arguments: dict[str, Any] | None = None
+    kept: Any = None
     length: int = 0
 
 
@@ -59,11 +60,12 @@ class Caller:
         """After the prompt a token at a time, which is all that some recurrent layers take."""
         if cache.length and ids.shape[1] > 1:
             return torch.cat([self.cached(token, cache) for token in ids.split(1, 1)], 1)
-        arguments = dict(cache.arguments or {})
+        name = next(name for name in _CACHE_NAMES if accepts(self._model.forward, name))
+        arguments = {name: cache.kept}
         if cache.takes_positions:
             arguments["position_ids"] = cache.length + torch.arange(ids.shape[1], device=ids.device)[None]
         hidden, output = self._call(ids, use_cache=True, **arguments)
-        cache.arguments = {name: output[name] for name in _CACHE_NAMES if name in output}
+        cache.kept = next(output[name] for name in _CACHE_NAMES if name in output)
         cache.length += ids.shape[1]
         return hidden
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 
+import torch
 from torch import nn
 
 from lehr.errors import Refusal
@@ -14,12 +15,13 @@ from lehr.model.general.stand_in import stand_in
 from lehr.model.seeding import seeded
 from lehr.spec.block import BlockSpec
 from lehr.spec.custom import CustomMixerSpec
-from lehr.spec.general import GeneralLayerSpec, GeneralSpec, config_of, in_block
+from lehr.spec.general import Config, GeneralLayerSpec, GeneralSpec, config_of, in_block
 from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NO_NORM
 from lehr.spec.parameters import Parameters
 
 _POSITION_COUNTS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_LAYER_DROPS = ("layerdrop", "decoder_layerdrop")
 
 
 @lru_cache(maxsize=4)  # a run asks several times as it is resolved
@@ -30,7 +32,7 @@ def described_general(spec: ModuleSpec) -> GeneralSpec:
     except (ValueError, TypeError, KeyError, AttributeError):
         raise Refusal("its `config` is not the text of a config.json. Name the model with `base`.") from None
     try:
-        with seeded("trial"), warnings.catch_warnings(action="ignore"):
+        with torch.device("cpu"), seeded("trial"), warnings.catch_warnings(action="ignore"):
             return _described(spec, stand_in(config), name)
     except (Refusal, MemoryError):
         raise
@@ -84,6 +86,8 @@ def _described(spec: ModuleSpec, model: Model, name: str) -> GeneralSpec:
         fuses_head=bend is not None,
         packs=trials.packs(model, caller),
         caching=trials.caching_of(model, caller),
+        steady_positions=_steady_positions(model),
+        drops_layers=any(getattr(text_settings(model), name, 0) for name in _LAYER_DROPS),
         notices=tuple(_notices(model, parameters)),
     )
 
@@ -108,12 +112,25 @@ def positions_in(model: Model) -> int:
 
 def _most_positions(model: Model) -> int:
     """0 where RoPE goes on without end. Any other kind of position may be looked up in a table."""
-    if getattr(text_settings(model), "rope_parameters", None):
-        return 0
+    if ropes := _ropes(model):
+        # Beyond its positions the dynamic kind remembers earlier calls, which no checkpoint holds.
+        return positions_in(model) if any(rope.get("rope_type") == "dynamic" for rope in ropes) else 0
     for name, table in model.named_modules():
         if name.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx:
             return table.num_embeddings - table.padding_idx - 1  # RoBERTa counts on from its padding
     return positions_in(model)
+
+
+def _steady_positions(model: Model) -> int:
+    switching = (rope for rope in _ropes(model) if rope.get("rope_type") == "longrope")
+    return min((rope["original_max_position_embeddings"] for rope in switching), default=0)
+
+
+def _ropes(model: Model) -> list[Config]:
+    """One for all layers, or one for each type."""
+    settings = getattr(text_settings(model), "rope_parameters", None) or {}
+    by_type = [rope for rope in settings.values() if isinstance(rope, dict)]
+    return by_type or ([settings] if settings else [])
 
 
 def _notices(model: Model, parameters: Parameters) -> Iterator[str]:

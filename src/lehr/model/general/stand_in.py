@@ -7,16 +7,28 @@ With these, what is found depends on the config alone, so every launch finds the
 import re
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.model.general import library
 from lehr.model.general.library import Model
+from lehr.model.layers import extend
 from lehr.spec.general import Config
 
 # Spans of positions. They are made so short that a few tokens reach beyond them.
 _SPANS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "floor_scale")
 SPAN = 4
+RANK = 32
+_GAIN = 0.7  # of a product
 _DRAWN = 1_000_003  # numbers, which a larger tensor repeats; a prime, so that its rows differ
+
+
+class Narrowed(nn.Linear):
+    """Extends a large linear layer to one of low rank, so that trying a large model takes seconds."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = F.linear(x, self.weight[:RANK]) * (self.in_features / RANK) ** 0.5 / _GAIN
+        return F.linear(narrow, self.weight[:, :RANK], self.bias)
 
 
 def stand_in(config: Config) -> Model:
@@ -32,6 +44,10 @@ def stand_in(config: Config) -> Model:
             made[weight] = nn.Parameter(values[key], weight.requires_grad)
         path, _, own_name = name.rpartition(".")
         model.get_submodule(path).register_parameter(own_name, made[weight])
+    for layer in model.modules():
+        is_large = type(layer) is nn.Linear and min(layer.weight.shape) > 4 * RANK
+        if is_large and layer is not model.get_output_embeddings():
+            extend(layer, Narrowed)
     return model
 
 
@@ -46,7 +62,7 @@ def _drawn(name: str, weight: Tensor) -> Tensor:
         return torch.zeros(weight.shape, dtype=weight.dtype)
     noise = torch.randn(min(_DRAWN, weight.numel()), dtype=weight.dtype)
     if weight.ndim > 1:
-        noise *= 0.7 * weight.shape[-1] ** -0.5
+        noise *= _GAIN * weight.shape[-1] ** -0.5
     else:
         noise = 0.1 * noise + (0 if name.endswith("bias") else 0.5)
     repeats = -(-weight.numel() // _DRAWN)

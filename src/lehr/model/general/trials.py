@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lehr.model.general.calls import Caller, OwnCache
 from lehr.model.general.library import Model, text_settings
+from lehr.model.general.stand_in import Narrowed
 from lehr.spec.general import Caching
 
 LENGTH = 12
@@ -54,7 +55,7 @@ def use_of(model: Model) -> Use:
     linear = {}
 
     def note(name: str, layer: nn.Linear, inputs: tuple[Tensor, ...], output: Any) -> None:
-        is_plain = type(layer).forward is nn.Linear.forward
+        is_plain = type(layer).forward in (nn.Linear.forward, Narrowed.forward)
         linear[name] = is_plain or _holds(lambda: _agree(output, nn.Linear.forward(layer, *inputs)))
 
     versions = {name: weight._version for name, weight in model.named_parameters()}
