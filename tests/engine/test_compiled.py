@@ -15,6 +15,7 @@ from lehr.objectives.head import HeadKernels
 from tests.support.models import HYBRID, TINY
 
 DEEP = {"layers": 4, "hidden_size": 64}
+CAPPED = TINY | {"attention_cap": 0.5, "logit_cap": 0.5, "logit_scale": 2, "norm_position": "sandwich"}
 ISOLATED = "isolate_documents=true"
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -47,6 +48,8 @@ def results(engine, batch):
         # The first block's input needs no gradient.
         slow(TINY, ["lora={rank: 2}", "model=base/final"], {}, True, 2, id="lora"),
         slow(TINY, [ISOLATED, "recompute=selective"], {}, False, 1, id="in-parts"),
+        slow(CAPPED, ["z_loss=0.1"], {"masked_attention": "flex"}, True, 1, id="capped-flex"),
+        slow(CAPPED, ["precision=bf16"], {}, True, 1, id="capped-in-parts"),
     ],
 )
 def test_a_gpus_branches_give_the_cpus_results_from_one_graph_for_each_kind_of_block(
@@ -65,7 +68,9 @@ def test_a_gpus_branches_give_the_cpus_results_from_one_graph_for_each_kind_of_b
     monkeypatch.setattr(attention, "_is_cpu", lambda _: False)
     monkeypatch.setattr(attention, "has_fused_kernel", lambda *_: has_kernel)
     monkeypatch.setattr(attention, "UNFUSED_QUERIES", 96)
-    engine.placement.stages[0].head_kernels = HeadKernels.of("cuda", engine.execution.dtype).compiled()
+    engine.placement.stages[0].head_kernels = HeadKernels.of(
+        "cuda", engine.execution.dtype, trainer.run.z_loss
+    ).compiled()
     engine.execute_as(replace(engine.execution, compile=True, kernels=Kernels(**kernels)))
     found = results(engine, batches[1])
     tolerance = 5e-2 if engine.execution.precision == "bf16" else 3e-4

@@ -29,15 +29,16 @@ def test_attention_in_parts_equals_the_whole():
         if documents is not None:
             visible = visible & (documents[:, None, -queries:, None] == documents[:, None, None, :])
         mask = MaskInParts(random.choice([1, 5, 32]), documents, window, causal)
+        cap = random.choice([0, 0.7])
         shapes = [(2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 8)]
         inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
         outer = torch.randn_like(inputs[0])
         found, expected = (
             (output, *torch.autograd.grad(output, inputs, outer))
-            for output in (attention(*inputs, mask), plain_attention(*inputs, visible))
+            for output in (attention(*inputs, mask, cap=cap), plain_attention(*inputs, visible, cap=cap))
         )
         assert_close(found, expected)
-        assert torch.equal(plain_attention(*inputs, mask), expected[0])
+        assert torch.equal(plain_attention(*inputs, mask, cap=cap), expected[0])
 
 
 @pytest.mark.parametrize("sizes", [{}, {"window": 7}, {"causal": False}])

@@ -15,6 +15,8 @@ KINDS = {
     "window": {"window": 5, "rope_scaling": 2, "norm": "layer", "norm_position": "post"},
     "hybrid": HYBRID,
     "mamba": MAMBA | {"mamba_norms": True, "conv_size": 1},
+    "capped": {"attention_cap": 1.5, "attention_scale": 0.6, "pattern": [{"window": 5}, {"window": 0}]},
+    "yarn": {"rope_scaling": {"kind": "yarn", "factor": 4, "original_context": 8, "query_growth": 0.5}},
 }
 
 
@@ -58,7 +60,7 @@ def test_cached_decoding_equals_a_full_pass(kind):
 
 
 @pytest.mark.parametrize(("bf16", "length"), [(False, 30), (True, 30), (True, 270)])  # each attention path
-@pytest.mark.parametrize("kind", ["llama", "window", "hybrid"])
+@pytest.mark.parametrize("kind", ["llama", "window", "hybrid", "capped"])
 def test_isolated_documents_do_not_see_each_other(bf16, length, kind):
     model, ids = random_model(**KINDS[kind]), torch.randint(300, (1, length))
     starts = torch.zeros(1, length, dtype=torch.bool)

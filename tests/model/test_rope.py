@@ -1,6 +1,7 @@
 """YaRN and LongRoPE against transformers, and LongRoPE's switch in batches, packed rows and generation."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,18 @@ def test_angles_equal_those_of_transformers_as_read_and_as_written(model_type, r
     for length in (SWITCH, SWITCH + 1, 40):
         for theirs in (config, written):
             assert_close(our_rotation(spec, length), their_rotation(theirs, length), rtol=0, atol=1e-5)
+
+
+def test_queries_grow_only_past_the_original_context():
+    yarn = {"kind": "yarn", "factor": 4, "original_context": SWITCH}
+    usual = random_model(layers=1, rope_scaling=yarn)
+    growing = random_model(layers=1, rope_scaling=yarn | {"query_growth": 0.5})
+    sharper = random_model(layers=1, rope_scaling=yarn, attention_scale=(1 + 0.5 * math.log(2)) / 8**0.5)
+    growing.load_state_dict(usual.state_dict())
+    sharper.load_state_dict(usual.state_dict())
+    ids = torch.randint(300, (2, 2 * SWITCH))
+    expected = torch.cat([usual(ids)[:, :SWITCH], sharper(ids)[:, SWITCH:]], 1)
+    assert_close(growing(ids), expected, rtol=0, atol=1e-4)
 
 
 @torch.no_grad()

@@ -65,9 +65,41 @@ def test_a_model_that_gives_logits_has_the_same_loss(z_loss):
     assert_close(Head(table, bias, kernels).logits(hidden), F.linear(hidden, table, bias))
 
 
-def test_the_tokens_losses_never_need_all_logits():
+@CASES
+@pytest.mark.parametrize("z_loss", [None, ZLoss(0.1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 4e-2)])
+def test_logits_are_scaled_and_then_capped(monkeypatch, device_type, target_share, z_loss, dtype, tolerance):
+    monkeypatch.setattr(head_loss, "CPU_CHUNK", 1)
+    labels, tensors = inputs(target_share)
+    weights = torch.rand(3, 111)
+    kernels = HeadKernels.of(device_type, dtype, z_loss)
+
+    def results(head, hidden):
+        total = head.loss(hidden, labels, weights).total / 100
+        return total + head.token_losses(hidden, labels).mean(1) + head.logits(hidden).square().mean()
+
+    assert_twins(
+        lambda hidden, table, bias: results(Head(table, bias, kernels, scale=0.6, cap=3.0), hidden),
+        lambda *tensors: results(Head(None, None, kernels), 3 * torch.tanh(0.6 * F.linear(*tensors) / 3)),
+        tensors,
+        tolerance,
+    )
+
+
+def test_a_cap_holds_for_targets_that_are_too_unlikely_for_the_quick_way():
+    labels, (hidden, table, _) = inputs(1.0)
+    kernels = HeadKernels.of("cpu", torch.float32)
+    assert_twins(
+        lambda hidden, table: Head(table, None, kernels, scale=20.0, cap=100.0).loss(hidden, labels).total,
+        lambda hidden, table: plain_head_loss(hidden, table, labels, scale=20.0, cap=100.0),
+        [hidden, table],
+    )
+
+
+@pytest.mark.parametrize("cap", [0.0, pytest.param(30.0, marks=pytest.mark.slow)])
+def test_the_tokens_losses_never_need_all_logits(cap):
     hidden = torch.randn(4, 1024, 8, requires_grad=True)
-    head = Head(torch.randn(8192, 8, requires_grad=True), None, HeadKernels.of("cpu", torch.float32))
+    head = Head(torch.randn(8192, 8, requires_grad=True), None, HeadKernels.of("cpu", torch.float32), cap=cap)
     with largest_tensor() as largest:
         head.token_losses(hidden, torch.randint(8192, (4, 1024))).square().sum().backward()
-    assert 0 < largest.size <= 4 * 1024 * 8192 / 8
+    assert 0 < largest.size <= 4 * 1024 * 8192 / (16 if cap else 8)  # a cap holds a chunk twice

@@ -19,13 +19,19 @@ MODEL_DEFAULTS = {
     "final_norm": None,
     "final_norm_eps": None,
     "head_bias": False,
+    "logit_scale": 1,
+    "logit_cap": 0,
     "mixer": "attention",
     "norm": "rms",
     "norm_eps": 1e-5,
     "norm_position": "pre",
     "residual": True,
+    "residual_scale": 1,
     "head_dim": None,
     "qk_norm": False,
+    "qk_norm_across_heads": False,
+    "attention_scale": None,
+    "attention_cap": 0,
     "positions": "rope",
     "rope_base": 10_000,
     "rope_share": 1,
@@ -96,13 +102,16 @@ class PlainModel:
         if model.head_bias:
             logits = logits + self.weight("head_bias", model.vocab_size)
         assert self.used == self.weights.keys()
-        return logits
+        return capped(logits * model.logit_scale, model.logit_cap)
 
     def part(self, name, compute, x, block):
         norm = partial(self.norm, f"{name}_norm", kind=block.norm, eps=block.norm_eps)
-        change = compute(name, norm(x) if block.norm_position == "pre" else x, block)
+        change = compute(name, norm(x) if block.norm_position in ("pre", "sandwich") else x, block)
+        if block.norm_position in ("output", "sandwich"):
+            change = self.norm(f"{name}_out_norm", change, block.norm, block.norm_eps)
+        change = change * block.residual_scale
         x = x + change if block.residual else change
-        return x if block.norm_position == "pre" else norm(x)
+        return norm(x) if block.norm_position == "post" else x
 
     def feed_forward(self, name, x, block):
         activate = ACTIVATIONS[block.activation]
@@ -118,6 +127,8 @@ class PlainModel:
 
         def heads(letter, count):
             y = self.linear(f"{name}.{letter}", x, count * size, block.attention_bias)
+            if block.qk_norm_across_heads and letter != "v":
+                y = self.norm(f"{name}.{letter}_norm", y, block.norm, block.norm_eps)
             y = y.view(len(x), count, size).repeat_interleave(block.heads // count, 1).transpose(0, 1)
             if letter == "v":
                 return y
@@ -125,7 +136,8 @@ class PlainModel:
                 y = self.norm(f"{name}.{letter}_norm", y, block.norm, block.norm_eps)
             return rotated(y, block) if block.positions == "rope" else y
 
-        scores = heads("q", block.heads) @ heads("k", block.kv_heads).mT / math.sqrt(size)
+        scores = heads("q", block.heads) @ heads("k", block.kv_heads).mT
+        scores = capped(scores * (block.attention_scale or 1 / math.sqrt(size)), block.attention_cap)
         distance = torch.arange(len(x))[:, None] - torch.arange(len(x))
         if block.causal:
             scores = scores.masked_fill(distance < 0, -math.inf)
@@ -163,6 +175,10 @@ class PlainModel:
         return self.linear(
             f"{name}.out", y * F.silu(self.linear(f"{name}.z", x, channels)), block.hidden_size
         )
+
+
+def capped(x, cap):
+    return cap * torch.tanh(x / cap) if cap else x
 
 
 def rotated(x, block):

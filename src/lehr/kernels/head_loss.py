@@ -178,7 +178,7 @@ class _HeadLoss(torch.autograd.Function):
         loss_of = kernel.loss_of
         exact_loss_of: ChunkLoss = chunk_loss
         if cap:
-            rows //= 2  # as each has its logits twice
+            rows //= 2 if hidden.is_cpu else 1  # a CPU's loss works in place, and now has its logits twice
             loss_of = partial(kernel.with_cap, loss_of, cap)
             exact_loss_of = partial(chunk_loss_with_cap, chunk_loss, cap)
         rows = max(1, min(rows, len(hidden)))

@@ -24,7 +24,7 @@ from lehr.spec.rope import RopeScaling
 USUAL_HEAD_DIM = 64
 LONGEST_DENSE_MASK = 4096  # a longer row's is made in parts, except to train on a CPU
 UNFUSED_QUERIES = 256  # at a time, where no kernel computes attention
-CAPPED_SCORE_BYTES = 16  # of each score in such a part, while it goes backward
+CAPPED_SCORE_BYTES = 8  # of each score in a part that goes backward, beyond what its block has freed by then
 
 _KEYS = {
     "heads": "heads",

@@ -111,6 +111,8 @@ class BlockSpec:
         """What it keeps of each token for the backward pass."""
         copies = 2.5 if workload.itemsize == 2 and not workload.compiled else 1  # autocast's, one a product
         mask = 2 if self.dropout else 0
-        norms = 2 if self.norm_position == "sandwich" else 1
-        inputs = (4 * norms + copies * workload.itemsize + mask) * width
+        norms = 0 if self.norm_position == "output" else 4
+        if self.output_norm != NO_NORM:
+            norms += workload.itemsize if workload.compiled else 8
+        inputs = (norms + copies * workload.itemsize + mask) * width
         return int(sum(inputs + layer.activation_bytes(width, workload) for layer in self.layers.values()))
