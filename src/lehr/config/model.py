@@ -10,6 +10,7 @@ from lehr.errors import Refusal, suggest
 from lehr.spec.block import MIXERS, BlockSpec
 from lehr.spec.custom import CustomMixerSpec, frozen_options
 from lehr.spec.experts import ExpertsSpec
+from lehr.spec.general import names_transformers
 from lehr.spec.model import LABELS, MODEL_WIDE, ModelSpec
 from lehr.spec.module import ModuleSpec
 from lehr.spec.norm import NormKind, NormSpec
@@ -87,8 +88,12 @@ class Model(Block, _Outline):
         if self.base and not self.pretrained:
             raise Refusal("a preset has no effect on a plugin's model. Remove it.", "base")
         for key in self.given:
-            if key not in _MODULE_KEYS:
-                raise Refusal("has no effect on a plugin's model. Move it to `module_options`.", key)
+            if key in _MODULE_KEYS:
+                continue
+            if names_transformers(self.module, self.module_options):
+                problem = "has no effect on a model that transformers computes."
+                raise Refusal(f"{problem} Remove it, or change a copy of the model's config.json.", key)
+            raise Refusal("has no effect on a plugin's model. Move it to `module_options`.", key)
 
     @property
     def pretrained(self) -> str | None:
