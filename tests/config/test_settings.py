@@ -35,6 +35,8 @@ MODEL_CASES = {
     "model.final_norm": "none",
     "model.final_norm_eps": 0.5,
     "model.head_bias": True,
+    "model.logit_scale": 0.3,
+    "model.logit_cap": 2,
 }
 # Likewise, once for all layers and once in `model.pattern` for the first alone.
 BLOCK_CASES = {
@@ -60,6 +62,10 @@ BLOCK_CASES = {
     "model.norm_eps": 0.5,
     "model.norm_position": "post",
     "model.residual": False,
+    "model.residual_scale": 0.3,
+    "model.qk_norm_across_heads": True,
+    "model.attention_scale": 0.1,
+    "model.attention_cap": 0.5,
 }
 MAMBA_CASES = {
     "model.state_size": 3,
@@ -210,6 +216,17 @@ SHOWN_BY = {
         "model.rope_scaling.low_freq_factor",
         "model.rope_scaling.high_freq_factor",
     ],
+    "test_angles_equal_those_of_transformers_as_read_and_as_written": [
+        "model.rope_scaling.attention_factor",
+        "model.rope_scaling.beta_fast",
+        "model.rope_scaling.beta_slow",
+        "model.rope_scaling.mscale",
+        "model.rope_scaling.mscale_all_dim",
+        "model.rope_scaling.truncate",
+        "model.rope_scaling.short_factor",
+        "model.rope_scaling.long_factor",
+    ],
+    "test_queries_grow_only_past_the_original_context": ["model.rope_scaling.query_growth"],
     "test_the_keys_size_the_mixer": [
         "model.key_heads",
         "model.value_heads",

@@ -13,6 +13,7 @@ from tests.support.meta_gpu import meta_gpu, planned
 from tests.support.models import HYBRID, QWEN3_5, TINY
 
 ONE_LAYER = TINY | {"layers": 1}
+CAPPED = {"attention_cap": 50, "logit_cap": 30, "norm_position": "sandwich"}
 ISOLATED = "isolate_documents=true"
 
 
@@ -109,8 +110,9 @@ def test_without_an_attention_kernel_a_step_never_holds_all_scores():
         ({"base": "100m", "pattern": ["mamba", "deltanet"]}, 2048, 8, ["optimizer=adamw"], "cuda"),
         ({"base": "100m"}, 1024, 8, ["precision=fp32", "optimizer=adamw"], "mps"),
         ({"base": "8b", "vocab_size": 128_256}, 4096, 1, ["lora={rank: 8}", "recompute=full"], "cuda"),
+        ({"base": "100m", "layers": 4} | CAPPED, 2048, 8, ["optimizer=adamw"], "cuda"),
     ],
-    ids=["100m", "isolated", "recurrent", "apple", "8b-lora"],
+    ids=["100m", "isolated", "recurrent", "apple", "8b-lora", "capped"],
 )
 def test_the_memory_estimate_holds_at_full_size(model, seq_len, rows, settings, kind):
     sizes = sized({"vocab_size": 32_000} | model, seq_len, 2 * rows, micro_batch=rows)
