@@ -3,6 +3,7 @@
     python benchmarks/many_devices.py speed [RUN]   two one-thread ranks beside one, in alternating rounds
     python benchmarks/many_devices.py memory        what a rank holds with 4-way sharding, beside one process
     python benchmarks/many_devices.py trace         one rank of the 8B model on 512 devices, with fake tensors
+    python benchmarks/many_devices.py trace-moe     the same of the 30B mixture on 64
 
 RUN is a run file. Without one, the 5M model trains on made-up text.
 """
@@ -33,6 +34,7 @@ TRACED = [
     "{replicate: 8, shard: 8, tensor: 4, context: 2}",
     "{shard: 64, tensor: 8}",
 ]
+TRACED_MIXTURES = ["{shard: 64, expert: 8}", "{replicate: 2, shard: 16, tensor: 2, expert: 32}"]
 
 
 def speed(run: Path, folder: Path, rounds: int, steps: int) -> None:
@@ -91,15 +93,17 @@ def rank(path: Path, overrides: list[str]) -> None:
     (output / f"rank-{trainer.team.rank}.json").write_text(json.dumps(held))
 
 
-def trace(layout: str, rank: int = 511) -> None:
+def trace(model: str, devices: int, layout: str) -> None:
+    """Of the last rank."""
     import numpy as np
-    from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from torch.utils.flop_counter import FlopCounterMode
 
     from lehr.cli.outline import outlined
     from lehr.data.batch import Batch
     from lehr.distributed.axes import Groups
+    from lehr.distributed.experts import SplitMixture
     from lehr.distributed.placement import MeshPlacement
     from lehr.distributed.team import Team
     from lehr.engine.engine import Engine
@@ -108,27 +112,42 @@ def trace(layout: str, rank: int = 511) -> None:
     from lehr.objectives.next_token import NextToken
     from lehr.plugins import NO_PLUGINS
 
-    asked = lehr.load_run(
-        None, f"parallel={layout}", "tokens_per_step=2097152", "compile=false", data=".", model="8b"
-    )
-    run, spec, plan, _ = outlined(asked, 512, "h100")
+    dispatch = SplitMixture.dispatch
+
+    def evenly(mixture: SplitMixture, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """Fake counts have no values, so every rank is taken to get as many tokens as any other."""
+        sizes = [len(x) // mixture.axis.size] * mixture.axis.size
+        with mock.patch.object(FakeTensor, "tolist", lambda _: [sizes, sizes]):
+            return dispatch(mixture, x, counts)
+
+    grouped = {
+        torch.ops.lehr.grouped_product: lambda x, matrices, *_, **__: 2 * x.numel() * matrices[2],
+        torch.ops.lehr.grouped_outer: lambda a, b, *_, **__: 2 * a.numel() * b[1],
+    }
+    tokens = f"tokens_per_step={4096 * devices}"
+    asked = lehr.load_run(None, f"parallel={layout}", tokens, "compile=false", data=".", model=model)
+    run, spec, plan, _ = outlined(asked, devices, "h100")
     (phase,) = plan.phases
     started = time.perf_counter()
     setup = Setup.of(replace(run, device="cpu"), spec)
     gpu_head = HeadKernels.of("cuda", setup.execution.dtype, setup.z_loss)
     ids = np.zeros((run.mesh.own_rows(phase.rows_per_step), phase.seq_len), np.int64)
     dist.init_process_group(
-        "fake", timeout=timedelta(seconds=60), store=FakeStore(), rank=rank, world_size=512
+        "fake", timeout=timedelta(seconds=60), store=FakeStore(), rank=devices - 1, world_size=devices
     )
-    Groups.for_sharding = unset_fake_temporarily()(Groups.for_sharding)  # a mesh reads its ranks
     with FakeTensorMode(allow_non_fake_inputs=True):
         with (
+            # A mesh reads its ranks.
+            mock.patch.object(Groups, "for_sharding", unset_fake_temporarily()(Groups.for_sharding)),
             mock.patch("weakref.getweakrefs", lambda _: []),  # the mode's own would stop `to_empty`
             mock.patch.object(HeadKernels, "of", return_value=gpu_head),
         ):
             engine = Engine(setup, MeshPlacement(setup, NO_PLUGINS, Team()))
         built = time.perf_counter()
-        with FlopCounterMode(display=False) as flops:
+        with (
+            FlopCounterMode(display=False, custom_mapping=grouped) as flops,
+            mock.patch.object(SplitMixture, "dispatch", evenly),
+        ):
             totals = engine.accumulate(Batch(ids, ids, None), phase.tokens_per_step, NextToken(), number=1)
             engine.update(totals, 1e-3, number=1)
     held = sum(weight.numel() for weight in engine.weights().values())
@@ -142,7 +161,7 @@ def trace(layout: str, rank: int = 511) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory", "trace", "rank"])
+    parser.add_argument("what", choices=["speed", "memory", "trace", "trace-moe", "rank"])
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=3)
@@ -161,9 +180,12 @@ def main() -> None:
             memory(folder)
         elif arguments.what == "rank":
             rank(arguments.run, arguments.overrides)
-        else:
+        elif arguments.what == "trace":
             for layout in TRACED:
-                trace(layout)
+                trace("8b", 512, layout)
+        else:
+            for layout in TRACED_MIXTURES:
+                trace("moe-30b", 64, layout)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from lehr.cli import main
+from lehr.config.mesh import Mesh, Parallel
 from tests.support import forks
 from tests.support.processes import Result
 
 needs_ranks = pytest.mark.skipif(
     sys.platform != "linux" or not dist.is_available(), reason="forks after importing torch.distributed"
 )
-AXES = ("replicate", "shard", "tensor", "pipeline", "context")
+AXES = ("replicate", "shard", "tensor", "pipeline", "context", "expert")
 WEIGHT_OF_A_NICE_LEVEL = 1.25  # in Linux's scheduler
 
 
@@ -78,7 +79,7 @@ class Launch:
 
 def size_of(layout):
     settings = dict(word.split("=") for word in layout.split())
-    return math.prod(int(settings.get(axis, 1)) for axis in AXES)
+    return Mesh.of(Parallel(**{axis: int(settings[axis]) for axis in AXES if axis in settings})).size
 
 
 def overrides_of(layout):

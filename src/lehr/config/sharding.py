@@ -132,6 +132,11 @@ class Sharding:
     def of(cls, run: Run, spec: ModelSpec) -> "Sharding":
         return cls(run.mesh, spec, all_parameters(run, spec), max(phase.seq_len or 1 for phase in run.phases))
 
+    @property
+    def has_experts_apart(self) -> bool:
+        """Whether the experts lie on the ranks otherwise than the rest of their block does."""
+        return self.mesh.count("expert", "tensor") > 1 and bool(_expert_counts(self.spec))
+
     def stage_of(self, name: str) -> int:
         """The one that trains and saves it. The last stage has a copy of a tied table."""
         layer = min(self.spec.layer_of(name), self.spec.layers - 1)

@@ -9,8 +9,7 @@ import torch.distributed._functional_collectives  # gives the operators below th
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from lehr.config.mesh import AXES, Mesh
-from lehr.config.sharding import SHARDING
+from lehr.config.mesh import Mesh, grid_of
 
 # torch renames the functions around these between versions. A compiler can trace them.
 collectives = torch.ops._c10d_functional
@@ -43,6 +42,8 @@ class Axis:
         return collectives.wait_tensor(collectives.reduce_scatter_tensor(parts, "sum", self.size, self.group))
 
     def sum(self, x: Tensor) -> Tensor:
+        if self.size == 1:
+            return x
         return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", self.group))
 
     def exchange(self, x: Tensor, split: int, join: int) -> Tensor:
@@ -51,8 +52,13 @@ class Axis:
             return x
         parts = x.unflatten(split, (self.size, -1)).movedim(split, 0).contiguous()
         one_each = [1] * self.size
-        received = collectives.all_to_all_single(parts, one_each, one_each, self.group)
-        return collectives.wait_tensor(received).movedim(0, join).flatten(join, join + 1)
+        return self.deal(parts, one_each, one_each).movedim(0, join).flatten(join, join + 1)
+
+    def deal(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """So many along the first dimension go to each device, and so many come from each."""
+        return collectives.wait_tensor(
+            collectives.all_to_all_single(x.contiguous(), received, sent, self.group)
+        )
 
 
 class Groups:
@@ -66,7 +72,7 @@ class Groups:
         self._made: dict[tuple[str, ...], dist.ProcessGroup] = {}
 
     def __call__(self, *axes: str) -> dist.ProcessGroup:
-        key = tuple(axis for axis in AXES if axis in axes and self.mesh.count(axis) > 1)
+        key = tuple(axis for axis in grid_of(*axes) if axis in axes and self.mesh.count(axis) > 1)
         if key not in self._made:
             backend = "nccl" if self._device.type == "cuda" and dist.get_backend() != "fake" else None
             groups = self.mesh.groups(*key)
@@ -79,13 +85,13 @@ class Groups:
         size = self.mesh.count(*axes)
         return Axis(self.mesh.index(self.rank, *axes), size, self(*axes).group_name) if size > 1 else Axis()
 
-    def for_sharding(self) -> DeviceMesh:
-        """Replicas by shards. The devices of the context axis shard the weights too."""
-        if self.mesh.replicate == 1:
-            return DeviceMesh.from_group(self(*SHARDING), self._device.type, mesh_dim_names=("shard",))
-        ranks = next(group for group in self.mesh.groups("replicate", *SHARDING) if self.rank in group)
-        grid = torch.tensor(ranks).view(self.mesh.replicate, -1)
-        groups = [self("replicate"), self(*SHARDING)]
+    def for_sharding(self, replicas: str, shards: tuple[str, ...]) -> DeviceMesh:
+        """Along these axes."""
+        if self.mesh.count(replicas) == 1:
+            return DeviceMesh.from_group(self(*shards), self._device.type, mesh_dim_names=("shard",))
+        ranks = next(group for group in self.mesh.groups(replicas, *shards) if self.rank in group)
+        grid = torch.tensor(ranks).view(self.mesh.count(replicas), -1)
+        groups = [self(replicas), self(*shards)]
         return DeviceMesh.from_group(groups, self._device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 

@@ -2,6 +2,7 @@
 
 Each Muon matrix has one owner among the ranks of its stage, who gets the shards, orthogonalises the whole
 matrix and sends the shards back. The owner's replica then shares the result with the other replicas.
+`expert_muon.py` does the like for stacks of experts.
 """
 
 import heapq
@@ -17,8 +18,10 @@ from torch import Tensor
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, extent
 from lehr.distributed.axes import Groups, sum_in_place
+from lehr.distributed.expert_muon import ExpertExchange
 from lehr.engine.setup import Setup
 from lehr.kernels.newton_schulz import orthogonalise
+from lehr.optim.expert_muon import ExpertMuon
 from lehr.optim.muon import Muon
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, Optimizer
 from lehr.optim.update import Form
@@ -152,6 +155,7 @@ class ShardedOptimizer(Optimizer):
         owned = deal(matrices, mesh.count("replicate", *REPLICA))[self._replicas.rank() :: mesh.replicate]
         rounds = zip_longest(*map(in_rounds, owned), fillvalue=())
         self._rounds = [Round(each, sharding, replica) for each in rounds]
+        self._experts = ExpertExchange(sharding, groups, dtype) if setup.spec.mixtures else None
 
     def _form(self, name: str) -> Form:
         sharding = self._sharding
@@ -166,8 +170,16 @@ class ShardedOptimizer(Optimizer):
 
     def _update(self, gradients: dict[str, Tensor], rate: float, accepted: Tensor) -> None:
         for multiple, group in self.groups:
-            if not isinstance(group, Muon):
+            if not isinstance(group, Muon | ExpertMuon):
                 group.step([gradients[name] for name in group.parameters], rate * multiple, accepted)
+        if self._experts:
+            muons = [
+                (rate * multiple, group) for multiple, group in self.groups if isinstance(group, ExpertMuon)
+            ]
+            self._experts.step(muons, gradients, accepted)
+        self._update_matrices(gradients, rate, accepted)
+
+    def _update_matrices(self, gradients: dict[str, Tensor], rate: float, accepted: Tensor) -> None:
         muons = [muon for _, muon in self._muons]
         directions = [
             muon.directions([gradients[name] for name in muon.parameters], accepted) for muon in muons

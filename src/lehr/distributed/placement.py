@@ -1,7 +1,7 @@
 """One rank of a mesh. It stores its own shards, and gathers what a micro-batch needs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as CutAlong
 from torch.utils._pytree import tree_leaves
 
 from lehr.config.mesh import AXES
@@ -27,6 +28,7 @@ from lehr.engine.stage import Stage
 from lehr.hardware import keep_freed_memory
 from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
+from lehr.model.experts import Experts
 from lehr.model.network import type_of
 from lehr.model.transformer import Transformer
 from lehr.objectives.head import HeadKernels
@@ -50,11 +52,13 @@ class MeshPlacement:
         self._sharding = Sharding(mesh, setup.spec, setup.parameters, setup.longest_row)
         self._groups = Groups(mesh, self.device, timedelta(seconds=execution.timeout.seconds))
         self._rank = self._groups.rank
-        self._axes = ModelAxes.of(self._groups, execution.dtype)
+        self._axes = ModelAxes.of(self._groups, self._sharding, execution.dtype)
         self._everyone = self._groups(*AXES)
         self.data_rank = DataRank(mesh.index(self._rank, *DATA_AXES), mesh.count(*DATA_AXES), rows_together)
+        self._expert_shards = mesh.count(*self._sharding.expert_sharding) if setup.spec.mixtures else 1
+        self._has_shards = mesh.count(*SHARDING) > 1 or self._expert_shards > 1
         # Between replicas FSDP only overlaps the sums, and would hide the blocks' weights from a user's loss.
-        self._uses_fsdp = mesh.count(*SHARDING) > 1 or (mesh.replicate > 1 and not setup.has_user_code)
+        self._uses_fsdp = self._has_shards or (mesh.replicate > 1 and not setup.has_user_code)
 
         indices = range(mesh.index(self._rank, "pipeline"), mesh.stages, mesh.pipeline)
         self.stages = [self._build_stage(index, plugins) for index in indices]
@@ -81,7 +85,7 @@ class MeshPlacement:
 
     def _build_stage(self, index: int, plugins: Plugins) -> Stage:
         model = trainable_network(self._setup, plugins, self._sharding.stages[index])
-        if isinstance(model, Transformer) and self._axes.both.size > 1:
+        if isinstance(model, Transformer) and self._mesh.count("context", "tensor", "expert") > 1:
             split_model(model, self._sharding, self._rank, self._axes)
         if not isinstance(model, Transformer):  # each rank's program may have drawn its own weights
             self._broadcast(list(model.to(self.device).weights().values()))
@@ -112,16 +116,34 @@ class MeshPlacement:
     def _shard(self, stage: Stage) -> None:
         """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes."""
         model = stage.model
-        devices = self._groups.for_sharding()
-        vectors = {x for name, x in model.module.named_parameters() if not self._sharding.is_matrix(name)}
-        lets_go = self._mesh.pipeline == 1 and self._mesh.count(*SHARDING) > 1  # a pipeline gathers once
+        mesh = self._mesh
+        sharding = self._sharding
+        names = {x: name for name, x in model.module.named_parameters()}
+        left_alone = {x for x, name in names.items() if not sharding.is_matrix(name)}
         dtype = torch.float32 if model.spec.custom_layers else self._setup.execution.dtype
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        for block in model.own_blocks():
-            fully_shard(
-                block, mesh=devices, reshard_after_forward=lets_go, mp_policy=policy, ignored_params=vectors
-            )
-        fully_shard(stage, mesh=devices, reshard_after_forward=False, ignored_params=vectors)
+
+        def shard_each(units: Iterable[nn.Module], replicas: str, shards: tuple[str, ...]) -> None:
+            devices = self._groups.for_sharding(replicas, shards)
+            for unit in units:
+                fully_shard(
+                    unit,
+                    mesh=devices,
+                    reshard_after_forward=mesh.pipeline == 1 and mesh.count(*shards) > 1,  # else once a step
+                    shard_placement_fn=lambda x: CutAlong(sharding.shard_dim(names[x])),
+                    mp_policy=policy,
+                    ignored_params=left_alone,
+                )
+
+        if sharding.has_experts_apart:
+            experts = [module for module in stage.modules() if isinstance(module, Experts)]
+            if mesh.expert_replicate * self._expert_shards > 1:
+                shard_each(experts, "expert_replicate", sharding.expert_sharding)
+            else:  # no other rank has a part or a copy of them
+                left_alone.update(x for module in experts for x in module.parameters())
+        shard_each(model.own_blocks(), "replicate", SHARDING)
+        devices = self._groups.for_sharding("replicate", SHARDING)
+        fully_shard(stage, mesh=devices, reshard_after_forward=False, ignored_params=left_alone)
         for module in stage.modules():
             if isinstance(module, FSDPModule):  # the loss is divided by the step's count already
                 module.set_gradient_divide_factor(1.0)
@@ -135,16 +157,16 @@ class MeshPlacement:
                 self.stages, self._mesh, self._groups("pipeline"), self.device, self.data_rank.together
             )
         if self._uses_fsdp:
-            return InTurnWithFsdp(self.stages[0], has_shards=self._mesh.count(*SHARDING) > 1)
+            return InTurnWithFsdp(self.stages[0], self._has_shards)
         return InTurn(self.stages[0])
 
     def _sums_left(self) -> dict[dist.ProcessGroup, list[str]]:
         """Those that FSDP does not make. Every rank asks for every group, as they are made together."""
         sums: dict[dist.ProcessGroup, list[str]] = defaultdict(list)
         for name in self._setup.groups:
-            axes = set(self._sharding.copied_along(name))
+            axes = self._sharding.copied_along(name)
             if self._uses_fsdp and self._sharding.is_matrix(name):
-                axes.remove("replicate")
+                axes = axes[1:]
             group = self._groups(*axes)
             if name in self._trained:
                 sums[group].append(name)

@@ -1,4 +1,4 @@
-"""Tensor and context parallelism: a model's layers are extended to work on a part of each micro-batch.
+"""Tensor, context and expert parallelism: a model's layers are extended to do a part of the work.
 
 Between layers, a row's positions are dealt out over the context axis, and each part again over the tensor
 axis (sequence parallelism). What looks across positions gets all of them, for some heads or channels.
@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from lehr.config.optimizer import ZLoss
 from lehr.config.sharding import Sharding, cut, extent
 from lehr.distributed.axes import Axis, Groups
+from lehr.distributed.experts import CompiledInParts, SplitMixture
 from lehr.kernels.dropout import dropout
 from lehr.kernels.head_loss import z_terms
 from lehr.model.attention import Attention
 from lehr.model.deltanet import DeltaNet
-from lehr.model.layers import Dropout, Embedding, Linear, extend
+from lehr.model.experts import Mixture
+from lehr.model.layers import Dropout, Embedding, Linear, RMSNorm, extend
 from lehr.model.mamba import Mamba
 from lehr.model.mlp import FeedForward
 from lehr.model.sequence import SequenceInfo
@@ -29,6 +31,7 @@ from lehr.model.transformer import Transformer
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.custom import CustomFeedForwardSpec
 from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import LayerSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
@@ -40,11 +43,16 @@ class ModelAxes:
     tensor: Axis
     context: Axis
     both: Axis
+    experts: Axis
     dtype: torch.dtype  # of products
 
     @classmethod
-    def of(cls, groups: Groups, dtype: torch.dtype) -> "ModelAxes":
-        return cls(groups.axis("tensor"), groups.axis("context"), groups.axis("context", "tensor"), dtype)
+    def of(cls, groups: Groups, sharding: Sharding, dtype: torch.dtype) -> "ModelAxes":
+        tensor = groups.axis("tensor")
+        context = groups.axis("context")
+        return cls(
+            tensor, context, groups.axis("context", "tensor"), groups.axis(*sharding.expert_axes), dtype
+        )
 
     def padded(self, x: Tensor, value: int = 0) -> Tensor:
         """To a number of positions that divides. What looks across positions never sees the padding."""
@@ -108,6 +116,17 @@ class SplitAttention(Attention):
         q, k, v = [axes.context.exchange(x, split=2, join=1)[:, :length] for x in (q, k, v)]
         mixed = super().attend(q, k, v, sequence, cache)
         return axes.context.exchange(axes.padded(mixed), split=1, join=2)
+
+
+class SplitNorm(RMSNorm):
+    """Across all heads, of which this rank has some."""
+
+    tensor: Axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        mean_square = self.tensor.sum(wide.square().sum(-1, keepdim=True)) / len(self.weight)
+        return (wide * (mean_square + self.eps).rsqrt() * self.tensor.own(self.gain, 0)).to(x.dtype)
 
 
 class SplitMamba(Mamba):
@@ -213,6 +232,10 @@ def _split_attention(attention: Attention, spec: AttentionSpec, axes: ModelAxes)
     extend(attention.dropout, SplitDropout, piece=axes.tensor.index * axes.context.size + axes.context.index)
     if axes.tensor.size > 1:
         extend(attention.out, RowParallel, axes=axes)
+    if axes.tensor.size > 1 and spec.norm_across_heads:
+        extend(attention.q_norm, SplitNorm, tensor=axes.tensor)
+        if not has_all_keys:
+            extend(attention.k_norm, SplitNorm, tensor=axes.tensor)
 
 
 def _split_mamba(mamba: Mamba, spec: MambaSpec, axes: ModelAxes) -> None:
@@ -233,6 +256,13 @@ def _split_mlp(mlp: FeedForward, spec: FeedForwardSpec, axes: ModelAxes) -> None
         extend(mlp.down, RowParallel, axes=axes)
 
 
+def _split_mixture(mixture: Mixture, spec: ExpertsSpec, axes: ModelAxes) -> None:
+    """Each rank routes its own positions."""
+    extend(mixture, SplitMixture, axis=axes.experts)
+    if mixture.shared and spec.shared:
+        _split_mlp(mixture.shared, spec.shared, axes)
+
+
 def _keep_whole(layer: nn.Module, spec: LayerSpec, axes: ModelAxes) -> None:
     """It treats each position alone, so each rank runs all of it on its own positions."""
 
@@ -242,6 +272,7 @@ SPLITTERS: dict[type[LayerSpec], Callable[[Any, Any, ModelAxes], None]] = {
     MambaSpec: _split_mamba,
     DeltaNetSpec: _split_deltanet,
     FeedForwardSpec: _split_mlp,
+    ExpertsSpec: _split_mixture,
     CustomFeedForwardSpec: _keep_whole,
 }
 
@@ -249,10 +280,12 @@ SPLITTERS: dict[type[LayerSpec], Callable[[Any, Any, ModelAxes], None]] = {
 def split_model(model: Transformer, sharding: Sharding, rank: int, axes: ModelAxes) -> None:
     """Of a model whose own weights are on the meta device."""
     for name, weight in list(model.named_parameters()):
-        if sharding.tensor_dim(name) is not None:
+        shape = extent(sharding.gathered(name, rank))
+        if shape != weight.shape:
             path, _, key = name.rpartition(".")
-            own = weight.new_empty(extent(sharding.gathered(name, rank)))
-            setattr(model.get_submodule(path), key, nn.Parameter(own, weight.requires_grad))
+            setattr(
+                model.get_submodule(path), key, nn.Parameter(weight.new_empty(shape), weight.requires_grad)
+            )
     extend(model, SplitTransformer, axes=axes)
     extend(model.dropout, SplitDropout, piece=axes.both.index)
     if model.is_first and axes.tensor.size > 1:
@@ -264,6 +297,8 @@ def split_model(model: Transformer, sharding: Sharding, rank: int, axes: ModelAx
         extend(block.dropout, SplitDropout, piece=axes.both.index)
         for name, spec in model.spec.block(layer).layers.items():
             SPLITTERS[type(spec)](block.get_submodule(name), spec, axes)
+        if isinstance(block.ffn, Mixture) and sharding.has_experts_apart:
+            extend(block, CompiledInParts)
 
 
 def _repeats(heads: int, key_heads: int, ranks: int) -> int:
