@@ -46,7 +46,17 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def unknown_in(settings: dict[str, Any], of_family: Collection[str]) -> list[str]:
-    known = {"type", "rope_theta", "partial_rotary_factor", *_SCALING_KEYS.values(), *of_family}
+    """With those of `yarn` and `longrope` under another kind."""
+    kind = str(kind_of(settings))
+    ours = (
+        "kind",
+        "factor",
+        *NEEDED_KEYS["llama3"],
+        *NEEDED_KEYS.get(kind, ()),
+        *OPTIONAL_KEYS.get(kind, ()),
+    )
+    theirs = (name for key, name in _SCALING_KEYS.items() if key in ours)
+    known = {"type", "rope_theta", "partial_rotary_factor", *theirs, *of_family}
     return [key for key, value in settings.items() if value is not None and key not in known]
 
 
