@@ -43,10 +43,12 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--device", required=True)
+    parser.add_argument("--experts", help="transformers' implementation of them")
     options = parser.parse_args()
 
     set_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.folder, use_cache=False))
+    config = AutoConfig.from_pretrained(options.folder, use_cache=False)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation=options.experts)
     rows, clock = torch.from_numpy(np.load(options.folder / "rows.npy")), Clock(options.stop_after)
     arguments = TrainingArguments(
         str(options.folder / "trainer"),

@@ -13,6 +13,7 @@ from lehr.kernels import head_loss as head
 from lehr.kernels import pointwise
 from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.native import functions, library, scan
+from lehr.kernels.newton_schulz import orthogonalise_in_place, plain_orthogonalise
 from lehr.kernels.scan import plain_scan, selective_scan
 from tests.support.processes import NO_COMPILER
 from tests.support.tensors import assert_twins
@@ -59,6 +60,19 @@ def test_rms_norm(twins, dtype, shape):
         partial(pointwise.plain_rms_norm, eps=0.1),
     )
     twins("rms_norm_backward", fast, plain, [torch.randn(shape), torch.randn(shape[-1])], TOLERANCES[dtype])
+
+
+@each_type
+@pytest.mark.parametrize("shape", [(96, 64), (37, 70), (1, 5)])
+def test_orthogonalisation(called, monkeypatch, dtype, shape):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    matrices = torch.randn(4, *shape) * torch.tensor([1, 0, 1e-9, 1e6])[:, None, None]
+    expected = [plain_orthogonalise(matrix.double()) for matrix in matrices]
+    with library.using():
+        orthogonalise_in_place(matrices, dtype)
+    assert called == {"orthogonalise"}
+    for found, plain in zip(matrices, expected, strict=True):
+        assert (found - plain).norm() <= 2 * TOLERANCES[dtype] * plain.norm()
 
 
 @each_type

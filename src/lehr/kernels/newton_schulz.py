@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lehr.kernels.native import functions as native
+from lehr.kernels.native.library import takes
 from lehr.kernels.products import add_product, product
 
 A = 3.4445
@@ -10,6 +12,7 @@ B = -4.775
 C = 2.0315
 STEPS = 5
 EPS = 1e-7
+MOST_NATIVE_ELEMENTS = 2**20  # in a matrix. A core has it to itself, so it must stay in the cache.
 
 
 def plain_orthogonalise(matrix: Tensor) -> Tensor:
@@ -36,6 +39,17 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
         factor = add_product(gram, gram, gram, B, C)
         x = add_product(x, x, factor, A) if tall else add_product(x, factor, x, A)
     return x
+
+
+def orthogonalise_in_place(matrices: Tensor, dtype: torch.dtype) -> None:
+    """For a great many, as experts are. The native kernel computes only half of each symmetric product."""
+    fits = matrices.is_contiguous() and matrices.shape[1] * matrices.shape[2] <= MOST_NATIVE_ELEMENTS
+    has_matrix_units = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()  # only torch uses them
+    if takes(matrices) and fits and not has_matrix_units:
+        most_joined = STEPS - STEPS // 2 if dtype == torch.float32 else 1  # as in `orthogonalise`
+        native.orthogonalise(matrices, dtype, STEPS, most_joined, A, B, C, EPS)
+    else:
+        matrices.copy_(orthogonalise(matrices, dtype))
 
 
 def _iterate_on_gram(x: Tensor, steps: int) -> Tensor:

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from lehr.kernels.grouped import grouped_linear
 from lehr.kernels.permute import permuted
-from lehr.model import layers
-from lehr.model.layers import empty
+from lehr.model.layers import empty, in_product_type
 from lehr.model.mlp import FeedForward, activated
 from lehr.model.routing import Projection, Router
 from lehr.model.sequence import SequenceInfo
@@ -65,9 +64,7 @@ class Mixture(nn.Module):
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.new_zeros(self.spec.experts).scatter_add_(0, chosen.flatten(), torch.ones_like(order))
         inverse = order.argsort()
-        outputs = self.dispatch(
-            permuted(tokens.to(layers._product_type(tokens)), order, inverse, self.spec.active), counts
-        )
+        outputs = self.dispatch(permuted(in_product_type(tokens), order, inverse, self.spec.active), counts)
         by_token = permuted(outputs, inverse, order).unflatten(0, chosen.shape)
         return (by_token * weights[..., None]).sum(1)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lehr.kernels.newton_schulz import orthogonalise
+from lehr.kernels.newton_schulz import orthogonalise_in_place
 from lehr.optim.muon import momentum_after, nesterov, rate_factor
 from lehr.optim.update import Members
 
@@ -40,7 +40,7 @@ class ExpertMuon:
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         for directions in self.directions(gradients, accepted):
-            directions.values.copy_(orthogonalise(directions.values, self.dtype))
+            orthogonalise_in_place(directions.values, self.dtype)
             self.apply(directions, rate, accepted)
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Iterator[Directions]:

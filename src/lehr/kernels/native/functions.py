@@ -72,6 +72,13 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return losses
 
 
+def orthogonalise(
+    matrices: Tensor, dtype: torch.dtype, steps: int, most_joined: int, *constants: float
+) -> None:
+    """In place."""
+    call("orthogonalise", dtype, *matrices.shape, steps, most_joined, *constants, matrices)
+
+
 class Attention(torch.autograd.Function):
     """Of [rows, length, heads, size]."""
 

@@ -1,5 +1,7 @@
 #include "numbers.h"
+#include "products.h"
 
 #include "attention.h"
+#include "newton_schulz.h"
 #include "pointwise.h"
 #include "scan.h"
