@@ -93,3 +93,12 @@ def test_a_gemma_gets_one_start_token_and_learns_to_end_its_turn(space):
     assert ids.count(theirs.bos_token_id) == 1
     stops = load_strictly("out/final").generation_config.eos_token_id
     assert theirs.convert_tokens_to_ids("<end_of_turn>") in stops
+
+
+@pytest.mark.parametrize(("answer", "trains_table"), [("Lehr.", False), ("Lehr.<|end|>", True)])
+def test_a_token_past_the_bases_table_is_new_only_if_it_is_used(space, answer, trains_table):
+    save_published("gemma-3-1b", vocab_size=261)
+    write_tokenizer(GEMMA)
+    write_jsonl("chats.jsonl", [chat("Kiln?", answer)] * 8)
+    write_run(space, "chats.jsonl", lora=2)
+    assert bool(space.trainer().run.lora.train) == trains_table
