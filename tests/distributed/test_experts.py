@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import lehr
+from lehr import hardware
 from lehr.config.mesh import Mesh, Parallel
 from lehr.config.model import Model
 from lehr.distributed import expert_muon
@@ -155,15 +156,15 @@ def test_gradients_are_those_of_one_process(space, parallel, sends_all_to_one):
 
 def count_experts(rank):
     counts = []
-    orthogonalise = expert_muon.orthogonalise
+    orthogonalise = expert_muon.orthogonalise_in_place
 
     def counting(stack, dtype):
         counts.append(len(stack))
         ranks.note(rank, matrices=sum(counts), shape=sorted(stack.shape[1:]))
         return orthogonalise(stack, dtype)
 
-    expert_muon.orthogonalise = counting
-    expert_muon.MAX_STACK_ELEMENTS = 1000  # so that it takes several rounds
+    expert_muon.orthogonalise_in_place = counting
+    expert_muon.MAX_STACK_ELEMENTS = 2000  # so that it takes several rounds
 
 
 @pytest.mark.slow
@@ -206,6 +207,30 @@ def test_a_mixture_is_imported_in_parts_adapted_and_exported(space):
     assert_layouts_agree(space, ["shard=4 expert=2", "expert=2 tensor=2"])
     space.lehr("export", "shard4-expert2/checkpoints/step-3", "exported")
     assert_same_tensors(load_file("exported/model.safetensors"), space.weights("shard4-expert2"))
+
+
+def take_bf16(rank):
+    hardware.cpu_has_bf16 = lambda: True
+
+
+@pytest.mark.slow
+def test_bf16_agrees_to_its_own_rounding(space, bf16_cpu):
+    write(space, "bias", precision="bf16", compile=False, phases=[{"steps": 4, "seq_len": 17}])
+    space.train("output=one")
+    ranks.train("shard=4 expert=2", plant=take_bf16)
+    assert space.column("loss") == pytest.approx(space.column("loss", "one"), rel=3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "how"),
+    [("expert=2", "selective"), ("shard=4 expert=2", "full"), ("tensor=2", "none"), ("shard=2", "selective")],
+)
+def test_compiled_blocks_agree(space, layout, how):
+    write(space, "bias", tokens_per_step=8 * 17, phases=[{"steps": 3, "seq_len": 17}])
+    space.train("output=one")
+    assert "does not work" not in ranks.train(layout, "compile=true", f"recompute={how}").err
+    assert_agree(space, "out", "one")
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lehr.config.sharding import Sharding, cut
 from lehr.distributed.axes import Groups, sum_in_place
-from lehr.kernels.newton_schulz import orthogonalise
+from lehr.kernels.newton_schulz import orthogonalise_in_place
 from lehr.optim.expert_muon import Directions, ExpertMuon
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, stack_elements
 
@@ -67,8 +67,8 @@ class ExpertExchange:
         return shards.deal(torch.cat(self._whole(whole).chunk(shards.size, dim)), received, sent)
 
     def _whole(self, stack: Tensor) -> Tensor:
-        updates = torch.empty_like(stack, dtype=self._dtype)
+        """It uses `stack` as working memory."""
         size = max(1, stack_elements(stack.device.type) // stack.shape[1:].numel())
         for first in range(0, len(stack), size):
-            updates[first : first + size] = orthogonalise(stack[first : first + size], self._dtype)
-        return updates
+            orthogonalise_in_place(stack[first : first + size], self._dtype)
+        return stack.to(self._dtype)

@@ -28,6 +28,7 @@ from lehr.engine.stage import Stage
 from lehr.hardware import keep_freed_memory
 from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
+from lehr.model.custom import CustomModel
 from lehr.model.experts import Experts
 from lehr.model.network import type_of
 from lehr.model.transformer import Transformer
@@ -87,7 +88,7 @@ class MeshPlacement:
         model = trainable_network(self._setup, plugins, self._sharding.stages[index])
         if isinstance(model, Transformer) and self._mesh.count("context", "tensor", "expert") > 1:
             split_model(model, self._sharding, self._rank, self._axes)
-        if not isinstance(model, Transformer):  # each rank's program may have drawn its own weights
+        if isinstance(model, CustomModel):  # each rank's program may have drawn its own weights
             self._broadcast(list(model.to(self.device).weights().values()))
         stage = Stage(model, self._head_kernels(), index)
         if self._uses_fsdp:

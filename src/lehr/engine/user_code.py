@@ -8,12 +8,13 @@ from lehr.model.custom import PLAIN_FEED_FORWARDS
 from lehr.objectives.table import OBJECTIVES
 from lehr.optim.table import OPTIMIZERS
 from lehr.spec.block import FEED_FORWARDS, MIXERS
+from lehr.spec.general import TRANSFORMERS, names_transformers
 
 
 class Named(NamedTuple):
     """A name that a run uses for code."""
 
-    kind: Literal["model", "layer", "optimizer", "objective", "loss term"]
+    kind: Literal["model", "model of", "layer", "optimizer", "objective", "loss term"]
     name: str
     key: str
     built_in: Collection[str] = ()  # lehr's own names for this key
@@ -22,10 +23,16 @@ class Named(NamedTuple):
     def is_built_in(self) -> bool:
         return self.name in self.built_in
 
+    @property
+    def is_plugin(self) -> bool:
+        return not self.is_built_in and self.kind != "model of"
+
 
 def named_code(run: Run) -> Iterator[Named]:
     if run.model:
-        if run.model.module:
+        if names_transformers(run.model.module, run.model.module_options):
+            yield Named("model of", TRANSFORMERS, "model")
+        elif run.model.module:
             yield Named("model", run.model.module, "model.module")
         pattern = {f"model.pattern.{index}": block for index, block in enumerate(run.model.pattern or ())}
         for key, block in {"model": run.model, **pattern}.items():
