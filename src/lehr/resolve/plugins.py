@@ -15,7 +15,9 @@ from lehr.model.describe import try_longest_row
 from lehr.objectives.table import build_objective
 from lehr.optim.torch_optimizer import TorchOptimizer, rehearse
 from lehr.plugins import accepts, refusal_for
+from lehr.resolve.general import check_general
 from lehr.spec.custom import CustomLayerSpec
+from lehr.spec.general import GeneralSpec
 from lehr.spec.module import ModuleSpec
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ def check_names(run: Run) -> None:
     for named in named_code(run):
         if named.is_built_in:
             run.plugins.check_not_hidden(named.name, named.key)
-        else:
+        elif named.is_plugin:
             run.plugins.find(named.name, named.key, named.built_in)
     if run.optimizer.options and not any(named.kind == "optimizer" for named in user_code(run)):
         raise Refusal("has no effect on lehr's own optimizers. Remove it.", "optimizer.options")
@@ -75,7 +77,9 @@ def check_user_code(run: Run, setup: Setup, plan: Plan) -> None:
     for named in user_code(run):
         if named.kind == "optimizer":
             _rehearse_optimizer(run, setup, named.name, named.key)
-    if isinstance(setup.spec, ModuleSpec):
+    if isinstance(setup.spec, GeneralSpec):
+        check_general(run, setup.spec, setup)
+    elif isinstance(setup.spec, ModuleSpec):
         try_longest_row(setup.spec, run.plugins, setup.longest_row)
         for key, value in {"padding_id": run.padding_id, "init.std": run.init.std}.items():
             if value is not None:
@@ -84,7 +88,7 @@ def check_user_code(run: Run, setup: Setup, plan: Plan) -> None:
         log.warning(
             f"{mismatch(setup.spec)} Its exports are in lehr's own format, and open only with the plugin."
         )
-    if run.plugins and not setup.has_user_code:
+    if run.plugins and not any(named.is_plugin for named in user_code(run)):
         log.warning("The run names nothing that the plugins offer, so they have no effect.")
 
 
@@ -115,7 +119,7 @@ def _rehearse_optimizer(run: Run, setup: Setup, name: str, key: str) -> None:
 
 
 def digests(run: Run) -> dict[str, str]:
-    return {named.name: run.plugins.find(named.name).digest for named in user_code(run)}
+    return {named.name: run.plugins.find(named.name).digest for named in user_code(run) if named.is_plugin}
 
 
 def warn_of_changes(recorded: dict[str, str], found: dict[str, str], step: int) -> None:

@@ -112,7 +112,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     model = choose_model(carried, listings, hardware, is_begun=past is not None)
 
     # What is trained. A layout that cannot work is refused before any text is prepared.
-    layout = choose_layout(carried, model.draft, hardware.count, past)
+    layout = choose_layout(replace(carried, model=model.model), model.draft, hardware.count, past)
     if layout.misfit and inputs.purpose != "read" and not (past and past.finished):
         raise layout.misfit
     request = fill_request(replace(carried, parallel=layout.parallel), asked, model, listings, folder, past)

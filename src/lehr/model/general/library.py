@@ -7,6 +7,7 @@ pickle or adapter there to follow.
 import json
 import logging
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -189,5 +190,7 @@ def write_weights(config: Config, weights: dict[str, Tensor], folder: Path, shar
     with _library() as transformers:
         model.generation_config = transformers.GenerationConfig()  # the base's own may not pass its checks
         model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_bytes)
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", path)  # safetensors lets only the owner read them
     for name in ("config.json", "generation_config.json"):
         (folder / name).unlink(missing_ok=True)
