@@ -99,7 +99,7 @@ def test_a_base_learns_to_chat_with_new_tokens(space):
 @slow
 def test_muon_takes_each_expert_and_a_notice_tells_of_the_balance(space):
     prepare(space, "qwen2_moe")
-    listed = space.json("plan", "run.yaml", "--parameters")["parameter_groups"]
+    listed = space.json("plan", "run.yaml", "--parameters")["parameter_settings"]
     groups = {row["parameter"].removeprefix("model.layers.0.mlp."): row["name"] for row in listed}
     assert (groups["experts.gate_up_proj"], groups["gate.weight"]) == ("muon", "adamw")
     assert "no auxiliary loss" in space.train().err
