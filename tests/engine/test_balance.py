@@ -12,6 +12,8 @@ from lehr.data.batch import Batch
 from lehr.engine.engine import NEXT_TOKEN
 from lehr.engine.schedules import Lanes
 from lehr.model.routing import Router
+from lehr.objectives.next_token import NextToken
+from lehr.saved import SavedModel
 from lehr.values import IGNORED
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.models import TINY
@@ -22,6 +24,7 @@ ACTIVE = 2
 MIXTURE = TINY | {"experts": EXPERTS, "active_experts": ACTIVE, "expert_size": 16}
 LOSS = ("model.balance=loss", "model.balance_weight=0.5")
 LENGTHS = np.array([[32], [3], [17], [32], [9]])
+TRACED = {"backend": "aot_eager"}
 BIAS = "blocks.1.ffn.balance_bias"
 
 
@@ -129,7 +132,9 @@ def test_padding_and_micro_batches_change_neither_counts_nor_gradients(space):
         pytest.param("recompute=full compile=true", marks=pytest.mark.slow),
     ],
 )
-def test_recomputation_counts_each_token_once(space, how):
+def test_recomputation_counts_each_token_once(space, monkeypatch, how):
+    compile = torch.compile  # without a code generator, which would take a minute
+    monkeypatch.setattr(torch, "compile", lambda *given, **options: compile(*given, **options | TRACED))
     expected = second_step(engine_of(space, *LOSS), batch_of())
     found = second_step(engine_of(space, *LOSS, *how.split()), batch_of())
     assert [int(loads.sum()) for loads in found[0].loads.values()] == [ACTIVE * LENGTHS.sum()] * 2
@@ -150,9 +155,16 @@ def test_lanes_count_as_one_thread_does(space):
 
 
 def test_a_step_that_is_tried_again_counts_once(space):
+    class Failing(NextToken):
+        def loss(self, forward):
+            raise MemoryError
+
     engine = engine_of(space)
     expected = engine.accumulate(batch_of(), 1, NEXT_TOKEN, 1).loads
     engine.execute_as(replace(engine.execution, micro_batch=2))
+    with pytest.raises(MemoryError):
+        engine.accumulate(batch_of(), 1, Failing(), 1)
+    engine.execute_as(replace(engine.execution, micro_batch=1))
     assert_same_tensors(engine.accumulate(batch_of(), 1, NEXT_TOKEN, 1).loads, expected)
 
 
@@ -166,3 +178,79 @@ def test_a_rejected_step_and_an_evaluation_change_nothing(space, balance):
     totals = engine.accumulate(batch_of(seed=2), 1, NEXT_TOKEN, 2)
     assert not engine.update(totals._replace(loss=torch.tensor(torch.nan)), 1e-3, 2).read().accepted
     assert_same_tensors(tensors, before)
+
+
+def test_a_bf16_run_keeps_its_counts_and_its_bias_exact(space, bf16_cpu):
+    trainer = space.trainer("precision=bf16", "tokens_per_step=1056", "phases.0.steps=2", "export.dtype=bf16")
+    trainer.engine.weights()[BIAS].fill_(8.0)  # where bf16 has steps of 1/16
+    trainer.train()
+    expected = torch.full([EXPERTS], 8.0)
+    for line in space.metrics():
+        loads = torch.tensor(line["expert_loads"]["1"])
+        assert loads.sum() == 1056 * ACTIVE
+        expected += 0.001 * (loads.float().mean() - loads).sign()
+    assert loads.max() > 256  # the last whole number up to which bf16 has all
+    assert torch.equal(load_file("out/checkpoints/step-2/model.safetensors")[BIAS], expected)
+    assert torch.equal(SavedModel.open("out/final").load("cpu").weights()[BIAS], expected)
+
+
+@pytest.mark.parametrize("batch", ["tokens_per_step=192", "samples_per_step=5"])
+def test_of_samples_the_prompts_count_and_the_padding_does_not(space, batch):
+    write_jsonl("data.jsonl", [{"prompt": text[:19], "completion": text[-4:]} for text in sentences(40)])
+    space.write(model=MIXTURE, eval="off", tokens_per_step=None, phases=[{"steps": 1, "seq_len": 96}])
+    trainer = space.trainer(batch, "chat=human")
+    batch = trainer.job.batches().fetch(1)
+    ends = (np.arange(96) * (batch.labels != IGNORED)).max(1) + 2  # the last target is an input too
+    assert batch.supervised < ends.sum() < batch.input_ids.size
+    assert sum(trainer.train_step()["expert_loads"]["0"]) == ACTIVE * ends.sum()
+
+
+@pytest.mark.parametrize("balance", ["bias", "loss"])
+def test_a_resume_is_bit_for_bit(space, balance):
+    space.write(model=MIXTURE | {"balance": balance}, eval="off", phases=[{"steps": 4, "seq_len": 32}])
+    space.train("output=whole")
+    space.train("--stop-after", 2)
+    space.train()
+    space.assert_same_run("out", "whole")
+
+
+def test_a_phase_that_resets_the_optimizer_forgets_the_shares_and_keeps_the_bias(space):
+    engine = engine_of(space, "model.pattern=[{balance: loss}, {balance: bias}]")
+    engine.step(batch_of(), 1e-3)
+    shares = engine.state()["blocks.0.ffn/shares"]
+    engine.begin_phase(reset=False)
+    assert shares.sum() == pytest.approx(1)
+    engine.begin_phase(reset=True)
+    assert not shares.any()
+    assert engine.weights()[BIAS].any()
+
+
+@pytest.mark.parametrize(
+    ("setting", "moves"),
+    [
+        ("seed=1", True),
+        ("model.balance_rate=0", False),
+        ("freeze=['*.router']", False),
+        ("freeze=['*.balance_bias']", False),
+        ("lora={rank: 2}", False),
+        ("lora={rank: 2, train: ['*.router']}", True),
+    ],
+)
+@pytest.mark.slow
+def test_a_trained_models_bias_carries_on_where_its_router_is_trained(space, setting, moves):
+    space.write(model=MIXTURE, eval="off", phases=[{"steps": 2, "seq_len": 32}])
+    space.train("output=base")
+    before = load_file("base/checkpoints/step-2/model.safetensors")[BIAS]
+    space.write(model="base/final", tokenizer=None, eval="off")
+    trainer = space.trainer(setting)
+    loads = torch.tensor(trainer.train_step()["expert_loads"]["1"])
+    change = 0.001 * (loads.float().mean() - loads).sign() if moves else 0
+    assert torch.equal(trainer.engine.weights()[BIAS], before + change)
+    trainer.close()
+
+
+def test_a_frozen_router_gets_no_auxiliary_loss(space):
+    frozen = ("model.balance=loss", "freeze=['*.router']")
+    expected = second_step(engine_of(space, *frozen, "model.balance_weight=0"), batch_of())
+    found = second_step(engine_of(space, *frozen, "model.balance_weight=0.5"), batch_of())
+    assert_same_tensors(found[1], expected[1])

@@ -12,6 +12,7 @@ from lehr.config import Plan
 from lehr.config.plan import PlannedPhase
 from lehr.errors import Refusal
 from lehr.files import explaining_write, write_text
+from lehr.history.collapse import CollapseWatch
 from lehr.history.compare import differing_settings
 from lehr.history.divergence import DivergenceWatch
 from lehr.history.gaps import describe_gaps
@@ -115,7 +116,15 @@ def _findings(folder: RunFolder, record: Record) -> list[str]:
     gaps = describe_gaps(
         folder, record.run, max([folder.status().get("step", 0), *folder.checkpoint_steps()])
     )
-    return [finding for finding in (divergence and divergence.message, gaps) if finding]
+    findings = (divergence and divergence.message, _collapse(folder, record), gaps)
+    return [finding for finding in findings if finding]
+
+
+def _collapse(folder: RunFolder, record: Record) -> str | None:
+    spec = record.run.model.spec() if record.run.model else None
+    if not (spec and spec.is_described):
+        return None
+    return CollapseWatch.after(folder.metrics, record.run, spec).notice
 
 
 def _batch(phase: PlannedPhase) -> str:

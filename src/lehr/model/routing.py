@@ -56,12 +56,11 @@ class Router(Projection):
     def forward(  # type: ignore[override]
         self, x: Tensor, bias: Tensor | None, counted: Tensor | None, tally: Tally | None = None
     ) -> Route:
-        """`bias` steers the choice, but not the weights. Of equal scores the lower index wins."""
+        """`bias` steers the choice, but not the weights."""
         spec = self.spec
         logits = super().forward(x)
         scores = logits.sigmoid() if spec.router == "sigmoid" else logits.softmax(-1)
-        steered = scores.detach() if bias is None else scores.detach() + bias
-        chosen = steered.argsort(dim=-1, descending=True, stable=True)[:, : spec.active]
+        chosen = _highest(scores.detach() if bias is None else scores.detach() + bias, spec.active)
         weights = scores.gather(1, chosen)
         if spec.normalises:
             weights = _normalised(weights)
@@ -73,6 +72,15 @@ class Router(Projection):
                 losses = (probabilities * tally.prices).sum(1)
                 weights = _WithLoss.apply(weights, (losses * counted).sum())
         return Route(chosen, weights * spec.scale)
+
+
+def _highest(scores: Tensor, count: int) -> Tensor:
+    """Of equal scores the lower index wins, which `topk` does not promise. A sort is slower."""
+    chosen = [scores.argmax(1, keepdim=True)]
+    for _ in range(count - 1):
+        scores = scores.scatter(1, chosen[-1], -torch.inf)
+        chosen.append(scores.argmax(1, keepdim=True))
+    return torch.cat(chosen, 1)
 
 
 def _normalised(scores: Tensor) -> Tensor:

@@ -9,9 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lehr.report import metrics
+from lehr.report.load import Loads, loads_in
 from lehr.report.metrics import Metrics
 
-FIGURES = ("loss", "eval_loss", "lr", "grad_norm", "tokens_per_second")
+FIGURES = (
+    "loss",
+    "eval_loss",
+    "lr",
+    "grad_norm",
+    "tokens_per_second",
+    "expert_load_max",
+    "expert_idle_share",
+)
 BY_NAME = ("losses", "eval_losses", "eval_choices")
 
 
@@ -33,6 +42,8 @@ class History:
     skipped: list[tuple[int, Counter[str]]] = field(default_factory=list)  # a stretch's first, and reasons
     latest: Metrics = field(default_factory=dict)  # each figure's last value
     stride: int = 1
+    loads: Loads = field(default_factory=dict)  # the last that are known
+    loads_step: int = 0
 
     @classmethod
     def read(cls, path: Path, points: int) -> "History":
@@ -64,6 +75,9 @@ class History:
                 self.phases.append((next(own)["step"], name))
         if skipped := [line for line in lines if "skipped" in line]:
             self.skipped.append((skipped[0]["step"], Counter(str(line["skipped"]) for line in skipped)))
+        if counted := next(filter(loads_in, reversed(trained)), None):
+            self.loads = loads_in(counted)
+            self.loads_step = counted["step"]
         self.tokens.append((lines[-1]["step"], lines[-1].get("tokens", 0)))
         self.latest["step"], self.latest["tokens"] = self.tokens[-1]
 

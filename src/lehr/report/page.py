@@ -1,15 +1,16 @@
 """One run or several as an HTML page that needs no network and no script. All text is escaped."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jinja2
 import numpy as np
 
-from lehr.report import charts, terminal
+from lehr.report import charts, load, terminal
 from lehr.report.charts import Chart, Curve, Mark
 from lehr.report.events import Event
 from lehr.report.history import History, Point
@@ -25,6 +26,10 @@ MARKS = 150
 SAMPLES = 48
 SETTINGS = 300
 TEXT_CHARS = 600
+LAYERS = 32
+EXPERTS = 64
+# Where each shade of an expert's load ends, in multiples of the mean.
+SHADES = (load.IDLE_BELOW, 0.5, 0.8, 1.25, 2, 4)
 # Figure → title, and whether its axis starts at 0.
 _CHARTS = {
     "loss": ("Training loss", False),
@@ -34,6 +39,8 @@ _CHARTS = {
     "eval_choices": ("Multiple-choice accuracy", False),
     "lr": ("Learning rate", True),
     "grad_norm": ("Gradient norm, before clipping", True),
+    "expert_load_max": ("The busiest expert's load, over the mean", True),
+    "expert_idle_share": ("Share of idle experts", True),
     "tokens_per_second": ("Throughput, in tokens a second", True),
     "memory": ("Peak memory, in GB", True),
 }
@@ -50,6 +57,14 @@ class Shown:
     phases: list[dict[str, Any]]  # name, steps, batch and mix
     settings: dict[str, str]  # by dotted key
     findings: list[str]
+
+
+class Cell(NamedTuple):
+    """One expert in the map of loads."""
+
+    expert: int
+    load: float  # over the mean
+    shade: int
 
 
 def points_for(runs: int) -> int:
@@ -72,6 +87,8 @@ def render(runs: Sequence[Shown]) -> str:
         source_colours={name: number % COLOURS for number, name in enumerate(sources)},
         skipped=[sum((reasons for _, reasons in run.history.skipped), Counter()) for run in runs],
         samples=[_samples(run, max(2, SAMPLES // len(runs))) for run in runs],
+        loads=[_load_map(run.history.loads, len(runs)) for run in runs],
+        shades=SHADES,
         settings=_settings(runs),
         limits={"settings": SETTINGS, "sources": COLOURS, "phases": max(4, 60 // len(runs))},
         frame=charts,
@@ -152,6 +169,16 @@ def _samples(run: Shown, most: int) -> dict[str, list[Event]]:
         by_prompt[event["prompt"]].append(event)
     shown = list(by_prompt)[: most // 2]
     return {prompt: _spaced(by_prompt[prompt], min(12, most // len(shown))) for prompt in shown}
+
+
+def _load_map(loads: load.Loads, runs: int) -> dict[int, list[Cell]]:
+    """By layer. Of too many experts it has a spread from the idlest to the busiest."""
+    rows = {}
+    for layer in _spaced(list(loads), max(4, LAYERS // runs)):
+        by_load = sorted(enumerate(load.over_mean(loads[layer])), key=lambda pair: pair[1])
+        shown = sorted(_spaced(by_load, EXPERTS if runs <= 4 else EXPERTS // 4))
+        rows[layer] = [Cell(expert, own, bisect_right(SHADES, own)) for expert, own in shown]
+    return rows
 
 
 def _settings(runs: Sequence[Shown]) -> dict[str, list[str]]:

@@ -36,7 +36,8 @@ class Display(Callback):
     def on_step(self, trainer: "Trainer", metrics: metrics.Metrics) -> None:
         with suppress(OSError):
             if trainer.team.is_first:
-                self._progress.show(metrics, [name for name in metrics if not is_reserved(name)])
+                figures = [name for name, value in metrics.items() if not isinstance(value, dict)]
+                self._progress.show(metrics, [name for name in figures if not is_reserved(name)])
 
     def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
         with suppress(OSError):

@@ -15,9 +15,10 @@ from lehr.engine.totals import QueuedStep, StepResult
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import finite
 from lehr.hardware import peak_memory
+from lehr.history.collapse import CollapseWatch
 from lehr.history.divergence import DivergenceWatch
 from lehr.history.gaps import describe_gaps
-from lehr.report import events, metrics
+from lehr.report import events, load, metrics
 from lehr.report.metrics import Metrics
 from lehr.report.trackers import TensorBoard, Trackers, WeightsAndBiases
 from lehr.resolve.job import Job
@@ -45,6 +46,8 @@ class Journal:
         self.is_open = False
         self.record = job.record
         self.watch = DivergenceWatch(job.record)
+        self._collapse = CollapseWatch(job.run, job.spec)
+        self._has_told_of_collapse = False
         if job.run.report.wandb:
             WeightsAndBiases.check_installed()
 
@@ -82,6 +85,8 @@ class Journal:
         self.watch = DivergenceWatch.after(path, self.record)
         if self.watch.ongoing:
             log.warning(self.watch.ongoing.message)
+        self._collapse = CollapseWatch.after(path, self._job.run, self._job.spec)
+        self._tell_of_collapse()
         if gaps := describe_gaps(self._folder, self._job.run, step):
             log.warning(gaps)
         return last
@@ -134,6 +139,11 @@ class Journal:
         line |= {name: finite(value) for name, value in result.metrics.items()}
         if result.by_source:
             line["losses"] = dict(zip(phase.mix.names, map(finite, result.by_source), strict=True))
+        if result.loads:
+            of_experts = load.figures(result.loads, step, ends_phase=step == phase.last_step)
+            if taken := sorted(of_experts.keys() & result.metrics.keys()):
+                raise Failure(f"The metrics have a figure `{taken[0]}` already. Rename the objective's.")
+            line |= of_experts
         if result.spike:
             line["spike"] = True
         if not result.accepted:
@@ -149,6 +159,8 @@ class Journal:
         self._trackers.log(line)
         if not again and self.watch.see(line) and self.watch.ongoing:
             log.warning(self.watch.ongoing.message)
+        self._collapse.see(line)
+        self._tell_of_collapse()
         if time.monotonic() - self._status_at > STATUS_SECONDS:
             with suppress(OSError):  # no reason to end a run
                 self.write_status("running", line["step"])
@@ -179,6 +191,11 @@ class Journal:
         )
         self._status = self._folder.status()
         self._status_at = time.monotonic()
+
+    def _tell_of_collapse(self) -> None:
+        if self._collapse.notice and not self._has_told_of_collapse:
+            self._has_told_of_collapse = True
+            log.warning(self._collapse.notice)
 
     def _report_trouble(self, line: Metrics, result: StepResult) -> None:
         step = line["step"]
