@@ -21,6 +21,7 @@ from lehr.formats.hf_config import to_config
 from lehr.kernels import products
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
+from lehr.spec.general import config_of, is_general
 
 WARM_STEPS = 3  # left out of the speed on both sides
 SCORED_ROWS = 128
@@ -49,7 +50,9 @@ class Contest:
         batches = job.batches()
         rows = [batches[step].input_ids for step in range(1, (rows_for_steps or job.plan.steps) + 1)]
         np.save(folder / "rows.npy", np.concatenate(rows))
-        (folder / "config.json").write_text(json.dumps(to_config(job.spec, self.phase.seq_len)))
+        spec = job.spec
+        config = config_of(spec) if is_general(spec) else to_config(spec, self.phase.seq_len)
+        (folder / "config.json").write_text(json.dumps(config))
 
     def lehr(self, *arguments: object, env: dict[str, str] | None = None) -> Measured:
         shutil.rmtree(self.output, ignore_errors=True)

@@ -38,8 +38,9 @@ _SIZES = [
     (1, "depth num_blocks num_global_layers conf_num_hidden_layers first_k_dense_replace num_dense_layers"),
     (HEADS, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads"),
     (HEADS, "encoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads"),
-    (HEADS, "swa_num_attention_heads linear_num_heads linear_num_value_heads index_n_heads indexer_n_heads"),
-    (HEADS, "index_num_heads"),
+    (HEADS, "swa_num_attention_heads linear_num_heads linear_num_value_heads"),
+    # With fewer, an indexer scores many keys exactly zero, and a row's length decides which of them it takes.
+    (32, "index_n_heads indexer_n_heads"),
     (2, "num_key_value_heads swa_num_key_value_heads linear_num_key_heads"),
     (HEAD, "head_dim dim_head kv_channels attention_head_size swa_head_dim global_head_dim v_head_dim"),
     (HEAD, "linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim indexer_head_dim"),
@@ -77,7 +78,7 @@ _LATENT = "num_attention_heads head_dim q_lora_rank kv_lora_rank qk_nope_head_di
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 _SECTIONS = _ROPE | {"mrope_section": [3, 3, 2]}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD, "indexer_budget": 8}
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": HEAD, "indexer_budget": 8}
 _SHARED_CACHE = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": "auto"},
@@ -186,7 +187,8 @@ def tiny_model(name: str) -> PreTrainedModel:
         if weight.ndim > 1:
             weight.normal_(std=max(weight.shape[-1], 16) ** -0.5)
         else:
-            weight.add_(torch.randn_like(weight), alpha=0.1)
+            size = torch.where(weight == 0, 1, weight.abs().clamp(max=1))
+            weight.add_(size * torch.randn_like(weight), alpha=0.1)
     for key, buffer in model.named_buffers():
         if key.endswith(("correction_bias", "expert_bias")):
             buffer.normal_(std=0.1)
