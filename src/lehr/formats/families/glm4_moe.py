@@ -1,5 +1,6 @@
 """GLM-4.5's mixture: sigmoid scores with a balance bias, and shared experts, after some dense layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lehr.config import ModelSpec
@@ -20,15 +21,13 @@ SIGMOID_WITH_BIAS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
-def _shared_count(mixture: ExpertsSpec) -> int:
-    return -(-mixture.shared_size // mixture.size)
-
-
-def _whole_experts(mixture: ExpertsSpec) -> int:
-    return _shared_count(mixture) * mixture.size
+def whole_experts(mixture: ExpertsSpec) -> int:
+    """The shared expert is stored as large as a whole number of routed ones."""
+    return -(-mixture.shared_size // mixture.size) * mixture.size
 
 
 def padded_bias(spec: ModelSpec) -> Parameters:
+    """For the layers that are balanced by the loss."""
     return {
         f"blocks.{layer}.ffn.balance_bias": Parameter((mixture.experts,), "buffer", exact_type="float32")
         for layer, mixture in spec.mixtures.items()
@@ -36,24 +35,19 @@ def padded_bias(spec: ModelSpec) -> Parameters:
     }
 
 
-def padded(spec: ModelSpec) -> Parameters:
-    """It always has a bias, and a shared expert as large as a whole number of routed ones."""
-    return mixtures.padded_shared(spec, _whole_experts) | padded_bias(spec)
-
-
-def write_own_keys(spec: ModelSpec, config: Config) -> Config:
+def write_own_keys(mixture: ExpertsSpec, stored_shared_size: int) -> Config:
     """Those that tell the model from the padded one."""
-    mixture = mixtures.first_mixture(spec)
     keys: Keys = {}
-    if mixture.shared_size != _whole_experts(mixture):
+    if mixture.shared_size != stored_shared_size:
         keys["shared_expert_size"] = mixture.shared_size
     if mixture.balance != "bias":
         keys["balance"] = mixture.balance
-    return config | {mixtures.OWN_KEYS: keys} if keys else config
+    return {mixtures.OWN_KEYS: keys} if keys else {}
 
 
-def write_shared(spec: ModelSpec, config: Config, name: str) -> Config:
-    return write_own_keys(spec, config | {name: _shared_count(mixtures.first_mixture(spec))})
+def write_shared(spec: ModelSpec, name: str, size_of: Callable[[ExpertsSpec], int]) -> Config:
+    mixture = mixtures.first_mixture(spec)
+    return {name: size_of(mixture) // mixture.size} | write_own_keys(mixture, size_of(mixture))
 
 
 def read_shared(config: Config, keys: Keys, name: str) -> Keys:
@@ -80,7 +74,7 @@ def can_describe(spec: ModelSpec) -> bool:
 
 
 def _write(spec: ModelSpec, config: Config) -> Config:
-    config = write_shared(spec, mixtures.write_ffn_size(spec, config), "n_shared_experts")
+    config = mixtures.write_ffn_size(spec, config) | write_shared(spec, "n_shared_experts", whole_experts)
     return config | NO_GROUPS | {"first_k_dense_replace": min(spec.mixtures), "num_nextn_predict_layers": 0}
 
 
@@ -113,7 +107,7 @@ FAMILY = Family(
     ),
     naming=replace(
         mixtures.naming(shared="shared_experts"),
-        padded=padded,
+        padded=lambda spec: mixtures.padded_shared(spec, whole_experts) | padded_bias(spec),
         module_order=mixtures.module_order(".experts.", "mlp.gate."),
     ),
     can_describe=can_describe,

@@ -6,12 +6,20 @@ from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.formats.families import glm4_moe, llama, mixtures
 from lehr.formats.families.family import Config, ConfigKey, Family, Keys
+from lehr.spec.experts import ExpertsSpec
 
 _RESTATED = ("qk_norm", "route_norm", "moe_router_use_sigmoid", "moe_router_enable_expert_bias")
 _OF_KERNELS = (
     *("enable_attention_fp32_softmax", "enable_lm_head_fp32", "enable_moe_fp32_combine"),
     *("use_grouped_mm", "attn_impl"),
 )
+
+
+def _stored_shared_size(mixture: ExpertsSpec) -> int:
+    """transformers takes a size of 0 for the dense layer's."""
+    return glm4_moe.whole_experts(mixture) or mixture.size
+
+
 _NAMING = replace(
     mixtures.naming(router="router.gate", shared="shared_mlp", bias="expert_bias"),
     variants=(
@@ -22,13 +30,14 @@ _NAMING = replace(
             (r"\.expert_bias", ".e_score_correction_bias"),
         ),
     ),
-    padded=glm4_moe.padded,
+    padded=lambda spec: mixtures.padded_shared(spec, _stored_shared_size) | glm4_moe.padded_bias(spec),
     module_order=mixtures.module_order("mlp.gate.", ".experts."),
 )
 
 
 def _write(spec: ModelSpec, config: Config) -> Config:
-    config = glm4_moe.write_shared(spec, mixtures.write_ffn_size(spec, config), "num_shared_experts")
+    config = mixtures.write_ffn_size(spec, config)
+    config |= glm4_moe.write_shared(spec, "num_shared_experts", _stored_shared_size)
     config |= {"expert_hidden_dim": config["moe_intermediate_size"], "num_nextn_predict_layers": 0}
     return config | mixtures.write_layer_types(spec) | {"first_k_dense_replace": min(spec.mixtures)}
 

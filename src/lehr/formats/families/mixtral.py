@@ -39,7 +39,7 @@ def read_window(config: Config, keys: Keys, window: int | None) -> Keys:
 def _read(config: Config, keys: Keys) -> Keys:
     keys = read_window(config, keys, keys["window"])
     keys["experts"] = mixtures.expert_count(config, "num_experts", 8)
-    return mixtures.with_loss(config, keys, [True for _ in mixtures.every_layer(config)])
+    return mixtures.with_loss(config, keys, mixtures.all_sparse(config))
 
 
 FAMILY = Family(

@@ -8,7 +8,7 @@ from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.formats.families import llama
 from lehr.formats.families.family import Config, ConfigKey, FamilyNaming, Keys, has_only_attention
-from lehr.formats.families.patterns import layer_count
+from lehr.formats.families.patterns import layer_count, with_layer_keys
 from lehr.formats.names import EACH_EXPERT, Renames
 from lehr.spec.experts import ExpertsSpec
 from lehr.spec.parameters import Parameter, Parameters, within
@@ -96,17 +96,18 @@ def every_layer(config: Config) -> range:
     return range(layer_count(config, "num_hidden_layers"))
 
 
+def all_sparse(config: Config) -> list[bool]:
+    return [True for _ in every_layer(config)]
+
+
 def with_mixtures(keys: Keys, sparse: Sequence[bool]) -> Keys:
     """`sparse` has one for each layer. The keys move into the layers, as one that none reads is refused."""
     mixture = {key: keys[key] for key in _MIXTURE_KEYS if key in keys}
     if not mixture.get("shared_expert_size"):
         mixture.pop("shared_expert_gate", None)
     dense = {"ffn_size": keys.get("ffn_size")}
-    blocks = keys.get("pattern") or [{}] * len(sparse)
-    pattern = [block | (mixture if has else dense) for block, has in zip(blocks, sparse, strict=True)]
-    return {key: value for key, value in keys.items() if key not in (*_MIXTURE_KEYS, "ffn_size")} | {
-        "pattern": pattern
-    }
+    layers = [mixture if is_sparse else dense for is_sparse in sparse]
+    return with_layer_keys({"pattern": [{} for _ in sparse]} | keys, layers, (*_MIXTURE_KEYS, "ffn_size"))
 
 
 def write_ffn_size(spec: ModelSpec, config: Config) -> Config:

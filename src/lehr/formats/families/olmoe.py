@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from lehr.formats.families import mixtral, mixtures
+from lehr.formats.families import mixtral, mixtures, olmo2
 from lehr.formats.families.family import Config, ConfigKey, Family, Keys
 
 
 def _read(config: Config, keys: Keys) -> Keys:
     keys["experts"] = mixtures.expert_count(config, "num_experts", 64)
-    return mixtures.with_loss(config, keys, [True for _ in mixtures.every_layer(config)], usual=0.01)
+    return mixtures.with_loss(config, keys, mixtures.all_sparse(config), usual=0.01)
 
 
 FAMILY = Family(
@@ -22,7 +22,7 @@ FAMILY = Family(
         "norm_eps": ConfigKey("rms_norm_eps", 1e-5),
         "attention_bias": ConfigKey("attention_bias", False),
     },
-    implied={"qk_norm": True, "qk_norm_across_heads": True},
+    implied=olmo2.QK_NORM,
     fixed={"clip_qkv": None},
     # Its norms take the heads to divide the width, so the tensors' shapes show any other `head_dim`.
     other_keys=("num_local_experts", "head_dim", *mixtures.LOSS_KEYS),

@@ -25,8 +25,7 @@ def _write(spec: ModelSpec, config: Config) -> Config:
 
 
 def _read(config: Config, keys: Keys) -> Keys:
-    sparse = [True for _ in mixtures.every_layer(config)]
-    return mixtures.with_loss(config, _DENSE.read_rest(config, keys), sparse)
+    return mixtures.with_loss(config, _DENSE.read_rest(config, keys), mixtures.all_sparse(config))
 
 
 FAMILY = replace(
