@@ -23,7 +23,7 @@ from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, write_json, write_text, writing_folder
 from lehr.formats.families.mixtures import OWN_KEYS
 from lehr.formats.general import exported_config
-from lehr.formats.heritage import Heritage, write_generation, write_licence
+from lehr.formats.heritage import Heritage, write_generation, write_licence, write_processors
 from lehr.formats.hf_config import family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, weight_files
 from lehr.formats.names import Naming, matches
@@ -119,6 +119,7 @@ def export(
             generation = write_generation(folder, heritage, tokenizer)
             write_json(folder / "config.json", config if general else config | _token_ids(generation, spec))
             write_licence(folder, heritage)
+            write_processors(folder, heritage)
             if card:
                 write_text(folder / CARD, card)
             shutil.rmtree(path / TEMPLATE_FOLDER, ignore_errors=True)  # no folder can replace another
