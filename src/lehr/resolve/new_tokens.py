@@ -66,8 +66,11 @@ def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool 
     own = base.tokenizer() if base.tokenizer_folder else tokenizer
     own_size = own.size if base.tokenizer_folder else tokenizer.size - corpus.vocabulary.added_tokens
     known_rows = min(rows, own_size)
-    new = set(range(known_rows, tokenizer.size))
-    reserved = {token for token in _added_tokens_in_use(run, tokenizer, corpus) if token < known_rows}
+    in_use = _added_tokens_in_use(run, tokenizer, corpus)
+    # The base's own tokenizer may have tokens past its table, as the small Gemma 3s have one for images.
+    idle = own.backend.get_added_tokens_decoder().keys() - in_use - set(tokenizer.stop_ids)
+    new = {token for token in range(known_rows, tokenizer.size) if token >= own_size or token not in idle}
+    reserved = {token for token in in_use if token < known_rows}
     if reserved and (may_fetch or not base.is_on_hub):
         new |= _untrained(sorted(reserved), base, own, known_rows)
     old_stops = (own.eos_id, *map(own.backend.token_to_id, END_TOKENS))
