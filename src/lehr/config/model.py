@@ -27,7 +27,7 @@ Depth = Annotated[int, whole_number(1, MAX_LAYERS)]
 # Those of transformers' architectures that can compute the same as another.
 FamilyName = Literal[
     "llama", "mistral", "ministral3", "phi3", "olmo3", "granite", "smollm3",
-    "mixtral", "qwen2_moe", "glm4_moe", "mimo_v2_flash", "hy_v3",
+    "mixtral", "qwen2_moe", "glm4_moe", "mimo_v2_flash", "hy_v3", "granitemoeshared",
 ]  # fmt: skip
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "ffn_dropout", "dropout")

@@ -23,7 +23,9 @@ OWN_FORMAT = 1
 WITH_MODULES_FORMAT = 2  # the model names plain modules, which a reader of format 1 does not know
 _WITH_EXPERTS = re.compile("moe|^mixtral$")
 # A family that lacks one of these has no name for its tensors, and so is far off whatever else it has.
-_DECISIVE_KEYS = ("attention_gate", "position_table")
+_DECISIVE_KEYS = ("attention_gate", "position_table", "experts")
+# An export may lose what acts only in training.
+_OF_TRAINING = (*DROPOUTS, "balance_rate", "balance_weight")
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ def _trials(spec: ModelSpec) -> Iterator[_Trial]:
             read_back = family.read(family.write(spec, context_length=1), Path("config.json"))
         except Refusal:  # the sizes do not suit what the family adds, as an odd head does not suit RoPE
             continue
-        changes = {key: values for key, values in differences(spec, read_back).items() if key not in DROPOUTS}
-        yield _Trial(family, changes)
+        changes = differences(spec, read_back)
+        yield _Trial(family, {key: values for key, values in changes.items() if key not in _OF_TRAINING})
 
 
 def _nearest_trial(spec: ModelSpec) -> _Trial | None:
@@ -65,7 +67,7 @@ def _nearest_trial(spec: ModelSpec) -> _Trial | None:
 
 
 def family_of(spec: ModelSpec) -> Family | None:
-    """The one that the model is exported as. Dropout may be lost."""
+    """The one that the model is exported as. Dropout and the strength of the balance may be lost."""
     return next((trial.family for trial in _trials(spec) if not trial.changes), None)
 
 

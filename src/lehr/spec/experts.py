@@ -98,7 +98,9 @@ class ExpertsSpec(FeedForwardLayerSpec):
             "experts": NestedPart(stacks),
         }
         if self.balance == "bias":
-            parts["balance_bias"] = Parameter((self.experts,), "buffer", ZEROS, is_trainable=False)
+            parts["balance_bias"] = Parameter(
+                (self.experts,), "buffer", ZEROS, is_trainable=False, exact_type="float32"
+            )
         if self.shared:
             parts["shared"] = NestedPart(self.shared.parts(around))
         if self.shared_gate:
