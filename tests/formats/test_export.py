@@ -56,7 +56,7 @@ def test_an_export_has_equal_logits_and_tokens(sizes):
             TINY | {"gated": False, "head_bias": True},
             "`head_bias: false` (here true), `gated: true` (here false)",
         ),
-        (TINY | {"pattern": [{"window": 0}, {"window": 7}]}, "MistralForCausalLM, has `window: 7` (here 0)"),
+        (TINY | {"pattern": [{"window": 5}, {"window": 7}]}, "MistralForCausalLM, has `window: 5` (here 7)"),
     ],
 )
 def test_a_model_that_transformers_lacks_is_kept_in_lehrs_format(space, model, expected):
@@ -71,12 +71,9 @@ def test_a_model_that_transformers_lacks_is_kept_in_lehrs_format(space, model, e
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (
-            {"model_type": "falcon"},
-            "no `falcon` architecture. It reads llama, mistral, qwen2, qwen3, gpt2, mamba",
-        ),
+        ({"model_type": "unheard_of"}, "`unheard_of`"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope scaling: dynamic"),
-        ({"hidden_act": "mish"}, "found `mish`"),
+        ({"hidden_act": "mush"}, "found `mush`"),
         ({"num_hidden_layers": 3}, "lacks the tensor"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"intermediate_size": 8}, "config.json says"),

@@ -39,8 +39,8 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
     context = config.get("max_position_embeddings")
     original = original or context
     settings = settings | {_ORIGINAL_CONTEXT: original}
-    has_contexts = type(context) is type(original) is int and original > 0
-    if kind_of(settings) in ("yarn", "longrope") and settings.get("factor") is None and has_contexts:
+    lacks_factor = kind_of(settings) in ("yarn", "longrope") and settings.get("factor") is None
+    if lacks_factor and isinstance(context, int) and isinstance(original, int) and original > 0:
         settings["factor"] = context / original
     return settings
 
