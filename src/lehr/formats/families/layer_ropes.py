@@ -27,8 +27,11 @@ def read(config: Config, keys: Keys, types: list[str], sliding_base: float) -> K
         raise lacking(f"rope scaling: {rope.kind_of(settings)}")
     if unknown := rope.unknown_in(settings, ()):
         raise lacking(f"rope_parameters.{SLIDING}.{unknown[0]}")
-    full = {key: keys[key] for key in ("rope_base", "rope_scaling") if key in keys}
-    ropes = {FULL: full, SLIDING: {"rope_base": settings["rope_theta"]} | rope.read_scaling(settings)}
+    full: Keys = {key: keys[key] for key in ("rope_base", "rope_scaling") if key in keys}
+    ropes: dict[str, Keys] = {
+        FULL: full,
+        SLIDING: {"rope_base": settings["rope_theta"]} | rope.read_scaling(settings),
+    }
     return with_layer_keys(keys, [ropes[kind] for kind in types], moved=full)
 
 

@@ -42,7 +42,7 @@ def _read_layers(config: Config, keys: Keys) -> Keys:
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
     usual_types = [SLIDING if window and not has_rope else FULL for has_rope in with_rope]
     types = layer_types_in(config, usual_types, (FULL, SLIDING) if window else (FULL,))
-    rope = {key: keys[key] for key in ("rope_base", "rope_scaling") if key in keys}
+    rope: Keys = {key: keys[key] for key in ("rope_base", "rope_scaling") if key in keys}
     layers = [rope if has_rope else {"positions": "none"} for has_rope in with_rope]
     return with_layer_keys(with_windows(keys, types, window), layers, moved=rope) | {"family": "smollm3"}
 
