@@ -20,14 +20,24 @@ from tests.support.transformers_oracle import assert_equal_logits, load_strictly
 SIZES = {"vocab_size": 257, "hidden_size": 32, "layers": 5, "ffn_size": 48, "position_table": 64}
 SIZES |= {"heads": 4, "kv_heads": 2, "head_dim": 8, "state_size": 4}
 SIZES |= {"key_heads": 2, "value_heads": 4, "key_dim": 6, "value_dim": 5}
+SIZES |= {"experts": 4, "active_experts": 2, "expert_size": 16, "shared_expert_size": 24}
 
-each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+each_family = pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=pytest.mark.slow if "experts" in each.keys else ())
+        for each in FAMILIES.values()
+    ],
+    ids=FAMILIES,
+)
 
 
 def tiny_model(family):
     sizes = {family.keys[key].name: size for key, size in SIZES.items() if key in family.keys}
     if family.model_type == "ministral":  # with a window in every layer, it is a Mistral
         sizes |= {"sliding_window": 9, "layer_types": ["full_attention", *["sliding_attention"] * 4]}
+    if family.model_type == "mimo_v2_flash":  # its sliding layers have attention sinks
+        sizes |= {"layer_types": ["full_attention"] * 5, "v_head_dim": 8}
     tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family.model_type, **sizes, **tokens, **family.fixed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -71,7 +81,7 @@ def test_a_family_knows_the_order_of_the_trainers_parameters(space, family):
 
     saved = SavedModel.open("checkpoint")
     moments = dict(TrainerCheckpoint.open(Path("checkpoint")).moments(saved.spec))
-    weights = dict(saved.tensors())
+    weights = {name: x for name, x in saved.tensors() if not name.endswith("balance_bias")}
     assert_same_tensors({name: moments[f"{name}/mean"] for name in weights}, weights)
 
 
