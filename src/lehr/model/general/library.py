@@ -52,6 +52,7 @@ _WHILE_RUNNING = {
     "output_hidden_states": False,
     "output_router_logits": False,
     "rescale_every": 0,  # RWKV would divide its weights in place for each evaluation
+    "attention_type": "original_full",  # BigBird's sparse kind is not causal, and replaces itself as it runs
 }
 
 Model = Any  # a `PreTrainedModel`

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from lehr.model.custom import History, by_document
 from lehr.model.general import library
 from lehr.model.general.calls import Caller, OwnCache
+from lehr.model.general.documents import by_length
+from lehr.model.general.kernels import WithCpuKernels
+from lehr.model.layers import extend
 from lehr.model.network import Cache, Network
 from lehr.spec.general import GeneralSpec, config_of
 
@@ -21,6 +24,8 @@ class GeneralModel(Network):
         super().__init__(spec)
         self.inner = library.outline(config_of(spec))
         self._caller = Caller(self.inner, spec.fuses_head)
+        for block in self.own_blocks():
+            extend(block, WithCpuKernels)
 
     @property
     def module(self) -> nn.Module:
@@ -56,7 +61,11 @@ class GeneralModel(Network):
             return kept.run(caller.plain, ids) if isinstance(kept, History) else caller.cached(ids, kept)
         if starts is None:
             return caller.plain(ids)
-        return caller.packed(ids, starts) if self.spec.packs else by_document(caller.plain, ids, starts)
+        if self.spec.packs:
+            return caller.packed(ids, starts)
+        # Under FSDP, all ranks must call a block equally often.
+        is_sharded = any(hasattr(block, "unshard") for block in self.own_blocks())
+        return (by_document if is_sharded else by_length)(caller.plain, ids, starts)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Off the meta device, torch gives a tied weight a tensor of its own in each module."""
