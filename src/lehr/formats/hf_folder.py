@@ -1,11 +1,12 @@
 """A Hugging Face folder as a saved model, in and out. lehr's own format is one with another config.json."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lehr.config.run import Export
+from lehr.config.sharding import Shard
 from lehr.errors import Refusal
 from lehr.formats import hf_hub
 from lehr.formats.hf_config import mismatch, read_config
@@ -15,6 +16,7 @@ from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from lehr.formats.hf_weights import StoredWeights
     from lehr.saved import SavedModel
 
 
@@ -43,16 +45,25 @@ class HuggingFaceReader(Reader):
         return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
 
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
-        return self._read(None)
+        return iter(self.weights().items())
+
+    def weights(self) -> "StoredWeights":
+        weights = self._stored()
+        weights.warn_of_the_rest()
+        return weights
 
     def tensors_named(self, names: Collection[str]) -> dict[str, "Tensor"]:
-        return dict(self._read(names))
+        weights = self._stored()
+        return {name: weights[name] for name in names}
 
-    def _read(self, only: Collection[str] | None) -> Iterator[tuple[str, "Tensor"]]:
-        from lehr.formats import hf_weights
+    def shards(self, wanted: Mapping[str, Shard]) -> Iterator[tuple[str, "Tensor"]]:
+        weights = self.weights()
+        return ((name, weights.shard(name, shard)) for name, shard in wanted.items() if name in weights)
 
-        folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
-        return hf_weights.read_weights(folder, self.spec, only)
+    def _stored(self) -> "StoredWeights":
+        from lehr.formats.hf_weights import StoredWeights
+
+        return StoredWeights(hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS), self.spec)
 
 
 def export_for_transformers(

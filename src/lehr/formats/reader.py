@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lehr.checkpoint.seals import CARD
 from lehr.config import ModelSpec
 from lehr.config.model import Model
+from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.files import read_text
 from lehr.formats.heritage import MAX_CARD_MB, Heritage, read_heritage
@@ -48,6 +49,10 @@ class Reader(ABC):
     def tensors_named(self, names: Collection[str]) -> dict[str, "Tensor"]:
         weights = self.weights()
         return {name: weights[name] for name in names}
+
+    def shards(self, wanted: Mapping[str, Shard]) -> Iterator[tuple[str, "Tensor"]]:
+        """Those slices, of the named tensors that it has."""
+        return ((name, tensor[wanted[name]]) for name, tensor in self.tensors() if name in wanted)
 
     def tokenizer_folders(self) -> list[Path]:
         """Where to look, in order."""
