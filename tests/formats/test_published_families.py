@@ -26,6 +26,8 @@ from tests.support.transformers_oracle import (
     stored,
 )
 
+QUICK = ("gemma-2", "gemma-3-1b", "phi-4-mini", "olmo-3")
+
 
 def assert_comes_in_and_goes_out(theirs):
     """On rows within the original context and past it."""
@@ -42,7 +44,9 @@ def assert_comes_in_and_goes_out(theirs):
     return ours
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in PUBLISHED]
+)
 def test_a_published_model_has_transformerss_logits_and_gradients(name):
     theirs = save_published(name)
     ours = assert_comes_in_and_goes_out(theirs)
@@ -101,9 +105,8 @@ def test_a_variant_stays_in_its_family(name, changes):
     assert_comes_in_and_goes_out(save_published(name, **changes))
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma-3-4b", *(pytest.param(name, marks=pytest.mark.slow) for name in list(MULTIMODAL)[1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MULTIMODAL)
 def test_the_text_model_comes_out_of_a_multimodal_one(name, caplog):
     assert_comes_in_and_goes_out(save_published(name))
     assert "Only the text model is read" in caplog.text
