@@ -19,7 +19,9 @@ from tiny_configs import END, FIRST_WORD, VOCABULARY, tiny_model
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 import lehr
-from lehr.spec.module import ModuleSpec
+from lehr.spec.general import GeneralSpec
+from lehr.spec.model import ModelSpec
+from lehr.training import Display
 
 STEPS = 2
 RATE = 0.02
@@ -76,7 +78,7 @@ def try_architecture(name: str, folder: Path, overrides: Sequence[str] = ()) -> 
     except Exception as error:
         traceback.print_exc()
         return Verdict(CRASHED, describe(error))
-    return Verdict(PASSES, way_of(trainer))
+    return Verdict(PASSES, way_of(trainer.job.spec))
 
 
 def describe(error: Exception) -> str:
@@ -155,9 +157,7 @@ def train_lehr(folder: Path, samples: list[list[int]], overrides: Sequence[str])
         "eval": "off",
         "cache": str(folder / "cache"),
     }
-    trainer = lehr.Trainer(
-        lehr.load_run(settings, *overrides, output=str(folder / "run")), [lehr.training.Display()]
-    )
+    trainer = lehr.Trainer(lehr.load_run(settings, *overrides, output=str(folder / "run")), [Display()])
     trainer.train()
     return trainer
 
@@ -197,8 +197,9 @@ def differ(found: torch.Tensor, expected: torch.Tensor) -> bool:
     return not (found - expected).abs().max() <= LOGIT_TOLERANCE * expected.abs().max()
 
 
-def way_of(trainer: lehr.Trainer) -> str:
-    if not isinstance(trainer.job.spec, ModuleSpec):
+def way_of(spec: ModelSpec) -> str:
+    if not isinstance(spec, GeneralSpec):
         return "lehr's own model"
-    head = "own head" if trainer.engine.model.head_weight is None else "fused head"
-    return f"general path, {head}"
+    head = "fused head" if spec.fuses_head else "its own head"
+    rows = "packed" if spec.packs else "a row for each sample"
+    return f"general path, {head}, {rows}"

@@ -3,7 +3,7 @@
     python benchmarks/general_path.py             StableLM, of bench-5m's size, on made-up text
     python benchmarks/general_path.py gpt_neox    or another model_type that has Llama's keys for its sizes
 
-Both sides run transformers' layers. lehr is at its defaults for a saved model, and the Trainer at its fastest.
+Both run transformers' layers: lehr at its defaults for a saved model, and the Trainer at its fastest.
 """
 
 import argparse
