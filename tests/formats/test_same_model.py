@@ -25,6 +25,11 @@ from tests.support.transformers_oracle import (
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+# By default, GLM's heads do not divide its width, and MiMo has attention sinks and narrower values.
+IN_PLACE_OF_DEFAULTS = {
+    "glm4_moe": {"head_dim": 128},
+    "mimo_v2_flash": {"layer_types": [FULL] * 48, "v_head_dim": 192},
+}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +63,8 @@ def test_keys_that_published_models_have_give_transformerss_logits(name, keys):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_every_key_of_transformers_is_known_and_no_other(family):
-    config = transformers.AutoConfig.for_model(family.model_type, **family.fixed).to_dict()
+    settings = family.fixed | IN_PLACE_OF_DEFAULTS.get(family.model_type, {})
+    config = transformers.AutoConfig.for_model(family.model_type, **settings).to_dict()
     assert family.read(config, Path("config.json")).hidden_size >= 768
     with pytest.raises(Refusal, match="does not know `value_residual`"):
         family.read(config | {"value_residual": 0.5}, Path("config.json"))
