@@ -237,7 +237,7 @@ def test_execution_keys_map_and_an_unknown_key_is_noted(space):
     [
         ("train: {steps: 3}", "train: unknown key"),
         ("train: {max_steps: 3, global_batch_sise: 2}", "Did you mean `global_batch_size`?"),
-        ("model: {name: glm5}", "not all 24 layers are dense"),
+        ("model: {name: glm5, num_attention_heads: 2}", "must be hidden_size / num_attention_heads"),
     ],
 )
 def test_a_file_is_told_from_lehrs_own(space, text, message):
@@ -246,20 +246,53 @@ def test_a_file_is_told_from_lehrs_own(space, text, message):
 
 
 GLM5 = "model.name=glm5", f"{OVERRIDES}={{head_dim: 16}}"
+SIZES = [
+    f"{OVERRIDES}.{size}" for size in ("num_experts=4", "num_experts_per_tok=2", "moe_intermediate_size=8")
+]
+SIGMOID = *SIZES, f"{OVERRIDES}.num_dense_layers=1", f"{OVERRIDES}.moe_router_type=glm_moe_dsa"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (
+            ["model.name=qwen3_5_moe", *SIZES, "train.accelerator={dp_shard: 2, ep: 2}"],
+            {
+                "model_type": "qwen3_5_moe_text",
+                "shared_expert_intermediate_size": 512,
+                "router_aux_loss_coef": 0,
+            },
+        ),
+        (
+            [*GLM5, *SIZES, f"{OVERRIDES}.layer_types=[moe, dense]", f"{OVERRIDES}.n_shared_experts=2"],
+            {"mlp_only_layers": [1], "norm_topk_prob": True, "shared_expert_intermediate_size": 0},
+        ),
+        (
+            [*GLM5, *SIGMOID, f"{OVERRIDES}.n_shared_experts=2", f"{OVERRIDES}.routed_scaling_factor=2.5"],
+            {"model_type": "glm4_moe", "n_shared_experts": 2, "routed_scaling_factor": 2.5},
+        ),
+    ],
+)
+def test_a_mixture_trains_without_a_balance_as_it_does_there(space, changes, expected):
+    assert "nothing balances the experts" in space.train(*changes, "model.num_key_value_heads=2").err
+    exported = load_strictly("out/final")
+    assert {key: getattr(exported.config, key) for key in expected} == expected
+    assert not any(x.any() for key, x in exported.state_dict().items() if key.endswith("correction_bias"))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (["model.name=qwen3_5_moe"], "`qwen3_5_moe`: lehr has no mixtures of experts"),
-        ([f"{OVERRIDES}.num_experts=4"], "num_experts: lehr has no mixtures"),
-        ([*GLM5, f"{OVERRIDES}.num_dense_layers=1"], "num_dense_layers: not all 2 layers are dense"),
+        (["model.name=qwen3_vl_moe"], "does not have `qwen3_vl_moe`"),
+        ([f"{OVERRIDES}.num_experts=4"], "num_experts: `qwen3_5` has no experts"),
+        ([*GLM5, *SIGMOID, f"{OVERRIDES}.n_group=2"], "n_group: lehr's router does not choose among groups"),
         ([*GLM5, f"{OVERRIDES}.attention_type=mla"], "attention_type: "),
         ([*GLM5, f"{OVERRIDES}.use_dsa=true"], "use_dsa: "),
         ([*GLM5, f"{OVERRIDES}.head_dim=8"], "must be hidden_size / num_attention_heads"),
         ([f"{OVERRIDES}.layer_types=[full_attention]"], "has 1 entries for 2 layers"),
         ([f"{OVERRIDES}.sliding_window=4"], "sliding_window: unknown key"),
-        (["train.accelerator.ep=2"], "accelerator.ep: lehr has no mixtures"),
+        (["train.accelerator.ep=2"], "accelerator.ep: the model has no experts"),
         (["train.moe_monitor.enabled=yes"], "moe_monitor.enabled: "),
         (["data.type=vl_dummy"], "`vl_dummy`: this is for vision data"),
         (["data.image_key=image"], "image_key: this is for vision data"),

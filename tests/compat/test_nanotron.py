@@ -4,6 +4,8 @@ import json
 import math
 import random
 import shutil
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import yaml
 import lehr
 from lehr.config import Plan
 from lehr.resolve.recipe import fill_recipe
+from lehr.spec.experts import ExpertsSpec
 from tests.support.inputs import BYTES, EOS, sentences, write_jsonl
 from tests.support.nanotron_samples import CONFIG
 from tests.support.processes import TORCHRUN, finish, start
@@ -206,6 +209,32 @@ def test_a_run_begun_on_all_listed_splits_keeps_them(space, is_damaged):
     assert [source.split for source in run.sources.values()] == ["train", "test"]
 
 
+def test_a_mixture_is_in_the_layers_that_it_names_and_has_no_balance(space):
+    mixture = {"num_experts": 4, "top_k": 1, "moe_intermediate_size": 8, "layers": [1, 2]}
+    mixture |= {
+        "enable_shared_expert": True,
+        "shared_expert_intermediate_size": 16,
+        "router_aux_loss_coef": 0.1,
+    }
+    run = lehr.load_run(
+        "run.yaml",
+        f"{MODEL}.moe_config={json.dumps(mixture)}",
+        f"{MODEL}.num_hidden_layers=4",
+        f"{MODEL}.no_rope_layer=2",
+        "parallelism.expert_parallel_size=2",
+        "optimizer.weight_decay_exclude_named_params=['.*mlp.router']",
+    )
+    spec = run.model.spec()
+    expected = ExpertsSpec(8, 4, 1, shared_size=16, shared_gate=True, router="softmax", normalises=False)
+    assert spec.mixtures == dict.fromkeys([1, 2], replace(expected, balance="loss", balance_weight=0))
+    assert [bool(mixer.rope_base) for mixer in spec.attentions] == [True, False, True, False]
+    assert run.parallel.expert == 2
+    spared = {
+        name for name in spec.parameters() if any(fnmatch(name, glob) for glob in run.optimizer.no_decay)
+    }
+    assert spared == {"blocks.1.ffn.router.weight", "blocks.2.ffn.router.weight"}
+
+
 def test_notices_come_once_and_convert_needs_no_data(space):
     notices = space.train("--stop-after", 1).err
     assert notices.count("parallelism.pp_engine") == 1 and "trained by accumulating" in notices
@@ -222,8 +251,8 @@ def test_notices_come_once_and_convert_needs_no_data(space):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (f"{MODEL}.moe_config={{num_experts: 8}}", "moe_config: lehr has no mixtures"),
-        ("parallelism.expert_parallel_size=2", "expert_parallel_size: lehr has no mixtures"),
+        (f"{MODEL}.moe_config={{layers: [9]}}", "moe_config.layers: expected"),
+        ("parallelism.expert_parallel_size=2", "expert_parallel_size: the model has no experts"),
         (f"{MODEL}.is_starcoder2_config=true", "is_starcoder2_config: "),
         (f"{MODEL}.flex_attention_mask=document", "flex_attention_mask: "),
         (f"{MODEL}.num_key_value_heads=3", "(model.model_config.num_key_value_heads): model.kv_heads: "),

@@ -127,9 +127,6 @@ def test_a_published_folder_gives_its_text_model_and_its_first_layers(space):
     space.train("init.surplus_layers=drop")
     assert load_strictly("out/final").config.layer_types == ["linear_attention", "full_attention"]
 
-    Path("hf/config.json").write_text(json.dumps({"model_type": "qwen3_5_moe"}))
-    assert "no mixture of experts" in space.lehr("model", "hf", expect=2).err
-
 
 def test_in_bf16_it_trains_close_to_fp32(space, bf16_cpu):
     space.write(model=QWEN3_5, phases=[{"steps": 4, "seq_len": 32}])

@@ -11,6 +11,7 @@ from lehr.formats.trainer_checkpoint import TrainerCheckpoint
 from lehr.saved import SavedModel
 from tests.support import ranks
 from tests.support.inputs import Payload
+from tests.support.mixtures import MIXTURES, save_mixture
 from tests.support.ranks import assert_agree, needs_ranks
 from tests.support.transformers_oracle import MODELS, save_theirs, stored
 
@@ -19,7 +20,8 @@ LR = {"peak": 0.01, "warmup": 2, "decay": "cosine", "start_at_zero": True}
 
 def begin(space, name="llama3", **settings):
     """Every step has the same four rows, so their order cannot matter."""
-    model, ids = save_theirs(name), torch.randint(257, (4, 16))
+    model = save_mixture(name) if name in MIXTURES else save_theirs(name)
+    ids = torch.randint(257, (4, 16))
     sizes = {"max_steps": 8, "per_device_train_batch_size": 4, "save_steps": 4, "warmup_steps": 2}
     recipe = {"learning_rate": 0.01, "lr_scheduler_type": "cosine", "adam_beta2": 0.95, "weight_decay": 0.1}
     arguments = transformers.TrainingArguments("theirs", use_cpu=True, disable_tqdm=True, **sizes, **recipe)
@@ -41,6 +43,20 @@ def test_the_run_ends_with_the_trainers_own_weights(space):
     space.train()
     assert space.column("step") == [5, 6, 7, 8]
     assert_close(space.weights(), stored("moved/checkpoint-8"), rtol=0, atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "key"), [("Mixtral", "balance_weight"), ("GLM-4.5", "balance_rate")])
+def test_a_mixture_ends_with_them_too_without_a_balance(space, name, key):
+    begin(space, name)
+    assert f"model.{key}: 0 → " in space.lehr("plan", "run.yaml").err
+    assert "→" not in space.train(f"model.{key}=0").err
+    assert_close(stored("out/final"), stored("theirs/checkpoint-8"), rtol=0, atol=1e-4)
+
+    state = torch.load("theirs/checkpoint-4/optimizer.pt")
+    state["param_groups"][0]["params"] *= 3
+    torch.save(state, "theirs/checkpoint-4/optimizer.pt")
+    assert "moments for each expert apart" in space.refusal("output=other")
 
 
 def test_a_later_phase_is_found_by_its_length_or_its_name(space):

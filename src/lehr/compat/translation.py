@@ -240,5 +240,14 @@ def is_near(name: str, known: Iterable[str]) -> bool:
     return bool(get_close_matches(name.lower(), list(known), cutoff=0.8 if len(name) < 8 else 0.88))
 
 
+def expert_ranks(section: Section, name: str, has_experts: bool) -> None:
+    ranks = section.get(name, count, 1)
+    if ranks == 1:
+        return
+    if not has_experts:
+        raise section.refusal(name, "the model has no experts to share out. Set it to 1.")
+    section.gives("parallel.expert", name, ranks)
+
+
 def precision(section: Section, name: str) -> str:
     return section.get(name, choice(bfloat16="bf16", bf16="bf16", float32="fp32", fp32="fp32"), "bf16")

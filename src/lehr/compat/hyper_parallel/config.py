@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lehr.compat.hyper_parallel.data import Budget, read_data
-from lehr.compat.hyper_parallel.model import MODEL_NAMES, NO_EXPERTS, read_model
+from lehr.compat.hyper_parallel.model import MODEL_NAMES, read_model
 from lehr.compat.translation import (
     ALL_CHECKPOINTS,
     Section,
@@ -14,6 +14,7 @@ from lehr.compat.translation import (
     choice,
     count,
     count_or_open,
+    expert_ranks,
     flag,
     is_near,
     natural,
@@ -80,12 +81,14 @@ def translate(document: Document) -> Document:
     batch_size = train.get("global_batch_size", count, 8)
     micro_batch = train.copy("micro_batch", "micro_batch_size", count, 1)
     budget = Budget(train.get("max_steps", count, 100), train.get("num_train_epochs", count, 1), batch_size)
-    read_model(model)
+    has_experts = read_model(model)
     schedule_length = read_data(data, model, train, budget)
     optimizer = train.section("optimizer")
     _optimizer(optimizer)
     _schedule(optimizer, schedule_length)
-    data_ranks = _data_ranks(train.section("accelerator"))
+    accelerator = train.section("accelerator")
+    data_ranks = _data_ranks(accelerator)
+    expert_ranks(accelerator, "ep", has_experts)
     if batch_size % (micro_batch * data_ranks):
         translation.departs(
             f"A step has all {batch_size} samples, though micro-batches and devices do not divide them."
@@ -146,8 +149,6 @@ def _schedule(optimizer: Section, length: int | None) -> None:
 
 def _data_ranks(accelerator: Section) -> int:
     """Sets every axis, and counts the data-parallel ranks as far as the file says."""
-    if accelerator.get("ep", count, 1) > 1:
-        raise accelerator.refusal("ep", NO_EXPERTS)
     data_parallel = accelerator.get("dp", count_or_open, 1)
     shards = accelerator.copy("parallel.shard", "dp_shard", count_or_open, data_parallel)
     replicas = accelerator.copy("parallel.replicate", "dp_replicate", count, 1)
@@ -177,7 +178,8 @@ def _execution(train: Section) -> None:
     debug.ignore("gc_steps", "deterministic_warn_only")
     monitor = train.section("moe_monitor")
     if monitor.get("enabled", flag):
-        raise monitor.refusal("enabled", NO_EXPERTS)
+        way_out = "Turn it off: lehr always logs the experts' load, and `model.balance` evens it."
+        raise monitor.refusal("enabled", f"lehr does not have this callback. {way_out}")
     monitor.ignore("lr", "num_recomputations")
     train.section("logging").ignore(
         "log_steps",

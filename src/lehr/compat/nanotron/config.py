@@ -14,6 +14,7 @@ from lehr.compat.translation import (
     below_one,
     choice,
     count,
+    expert_ranks,
     flag,
     natural,
     non_negative,
@@ -55,9 +56,11 @@ def translate(document: Document, rules: int = RULES) -> Document:
 
     tokens = root.section("tokens", needed=True)
     optimizer = root.section("optimizer", needed=True)
-    ranks = _ranks(root.section("parallelism", needed=True), optimizer)
+    parallelism = root.section("parallelism", needed=True)
+    ranks = _ranks(parallelism, optimizer)
     budget = _budget(tokens, ranks.data)
     architecture = read_model(root.section("model", needed=True))
+    expert_ranks(parallelism, "expert_parallel_size", architecture.has_experts)
     read_stages(root, architecture, ranks.tensor, budget, rules)
     _optimizer(optimizer, architecture)
     _schedule(optimizer.section("learning_rate_scheduler", needed=True), budget.steps)
@@ -81,8 +84,6 @@ def _budget(tokens: Section, data_ranks: int) -> Budget:
 
 
 def _ranks(parallelism: Section, optimizer: Section) -> _Ranks:
-    if parallelism.get("expert_parallel_size", count, 1) > 1:
-        raise parallelism.refusal("expert_parallel_size", "lehr has no mixtures of experts. Set it to 1.")
     is_sharded = optimizer.get("zero_stage", natural, 0) > 0
     data = parallelism.copy("parallel.shard" if is_sharded else "parallel.replicate", "dp", count, ...)
     tensor = parallelism.copy("parallel.tensor", "tp", count, ...)

@@ -3,7 +3,10 @@
 import math
 import re
 from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
 
+from lehr.compat.nanotron.experts import read_experts
 from lehr.compat.translation import (
     Section,
     choice,
@@ -52,6 +55,12 @@ _NAMES = (
     (r"mixer\.out", "attn.o_proj"),
     (r"ffn\.(gate|up)", "mlp.gate_up_proj"),
     (r"ffn\.down", "mlp.down_proj"),
+    (r"ffn\.experts\.(gate|up)\.weight", "mlp.experts.merged_gate_up_proj"),
+    (r"ffn\.experts\.down\.weight", "mlp.experts.merged_down_proj"),
+    (r"ffn\.shared\.(gate|up)", "mlp.shared_expert.gate_up_proj"),
+    (r"ffn\.shared\.down", "mlp.shared_expert.down_proj"),
+    (r"ffn\.shared_gate", "mlp.shared_expert_gate"),
+    (r"ffn\.router", "mlp.router"),
 )
 
 
@@ -61,6 +70,7 @@ class Architecture:
 
     config: Section
     is_llama: bool
+    has_experts: bool
     masks_documents: bool
     vocab_size: int | None  # None for the data's
     vocab_multiple: int
@@ -100,6 +110,7 @@ def read_model(model: Section) -> Architecture:
     return Architecture(
         config=config,
         is_llama=is_llama,
+        has_experts=config.tree.get("moe_config") is not None,
         vocab_size=config.get("vocab_size", count_or_open, 32_000),
         masks_documents=not is_llama and config.get("_use_doc_masking", flag, False),
         vocab_multiple=model.get("make_vocab_size_divisible_by", count, 1),
@@ -137,7 +148,6 @@ def _is_llama(config: Section) -> bool:
 
 
 def _qwen2(config: Section, rope_base: float, layers: int) -> None:
-    config.refuse("lehr has no mixtures of experts. Set it to null.", "moe_config")
     config.refuse(
         "lehr has only `_use_doc_masking` and `sliding_window_size`. Use those.", "flex_attention_mask"
     )
@@ -150,11 +160,18 @@ def _qwen2(config: Section, rope_base: float, layers: int) -> None:
         "window": config.get("sliding_window_size", count),
     }
     period = config.get("no_rope_layer", count, layers + 1)
+    pattern: list[dict[str, Any]] = [{}]
     if period <= layers:
-        config.gives("model.pattern", "no_rope_layer", [rotary] * (period - 1) + [{"positions": "none"}])
-        return
-    for key, value in rotary.items():
-        config.gives(f"model.{key}", "", value)
+        pattern = [rotary] * (period - 1) + [{"positions": "none"}]
+    else:
+        for key, value in rotary.items():
+            config.gives(f"model.{key}", "", value)
+    sparse = read_experts(config, layers)
+    if 0 < len(sparse) < layers:
+        blocks = zip(range(layers), cycle(pattern), strict=False)
+        pattern = [block if layer in sparse else block | {"experts": 0} for layer, block in blocks]
+    if any(pattern):
+        config.gives("model.pattern", "no_rope_layer" if period <= layers else "moe_config", pattern)
 
 
 def _initial_weights(init: Section, layers: int) -> None:
