@@ -21,7 +21,7 @@ from contest import WARM_STEPS, Contest, Measured
 from harness import read_metrics, scratch, spread, synthetic_run
 
 import lehr
-from lehr.formats.hf_config import to_config
+from lehr.formats.families import mixtral
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
 
@@ -35,15 +35,12 @@ Setting = dict[str, int | str]
 
 
 def give_peer_a_mixture(contest: Contest) -> None:
-    """With a softmax router it is a Mixtral, transformers' plainest mixture. It is spared all balancing."""
+    """A Mixtral, transformers' plainest mixture, of the same sizes. It is spared all balancing."""
     run = lehr.load_run(contest.run, *MIXTURE, "model.router=softmax", output=str(contest.output))
     spec = resolve(run, Inputs("read")).spec
-    config = to_config(spec, contest.phase.seq_len) | {"output_router_logits": False}
+    config = mixtral.FAMILY.write(spec, contest.phase.seq_len) | {"output_router_logits": False}
     (contest.folder / "config.json").write_text(json.dumps(config))
-    sizes = f"{spec.parameter_count:,} parameters, {spec.active_parameter_count:,} active"
-    print(
-        f"{sizes}, beside {contest.job.spec.parameter_count:,} dense; the peer's is a {config['model_type']}"
-    )
+    print(f"{spec.parameter_count:,} parameters, {spec.active_parameter_count:,} of them active")
 
 
 def trial(contest: Contest, setting: Setting, seconds: float | None = None) -> Measured | None:
