@@ -20,6 +20,7 @@ STORED = REPOSITORY / "tests/stored"
 RUNS = {"checkpoint-1": 1, "checkpoint-1-samples": 1, "checkpoint-2": 2, "checkpoint-3": 3}
 RUNS |= {"hybrid": 1, "lora-chats": 1}  # Mamba, attention and DeltaNet with dropout; adapters and new tokens
 RUNS |= {"store-2": 1}  # checksums of a store and of the run folder; the second rules, and a barred turn
+RUNS |= {"general": 1}  # a model that transformers computes; its base is gone
 HERMES = (
     "hermes train --config model.mal -t bytes.json -d input.jsonl -o out --seq-len 16 -b 2 --grad-accum 2 "
     "--max-steps 6 --warmup-steps 2 --lr 0.01 device=cpu precision=fp32 cache=cache --resume"

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -32,6 +34,7 @@ CODE = "open('ran', 'w')\n"
         ({"model_type": "vit"}, "has a causal `vit` model"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "cannot run this `gpt_neox` model"),
+        ({"num_hidden_layers": 10**9}, "past the limit"),
         pytest.param({"num_hidden_layers": 3}, "lacks the tensor", marks=slow),
         pytest.param({"num_hidden_layers": 1}, "has no place", marks=slow),
         pytest.param({"intermediate_size": 8}, "config.json says", marks=slow),
@@ -44,6 +47,13 @@ def test_a_folder_that_would_load_wrongly_is_refused(change, message):
     with pytest.raises(Refusal, match=message):
         SavedModel.open("hf").load("cpu")
     assert not Path("ran").exists()
+
+
+def test_a_model_that_is_too_large_to_try_is_refused(monkeypatch):
+    save_general("gpt_neox", intermediate_size=400)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=50_000))
+    with pytest.raises(Refusal, match="of main memory"):
+        SavedModel.open("hf")
 
 
 def test_only_whole_safetensors_are_read():
@@ -108,7 +118,7 @@ def test_what_transformers_would_pass_over_stays_refused(change, message):
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["qwen2_moe", "opt"])
+@pytest.mark.parametrize("model_type", ["ernie4_5_moe", "opt"])
 def test_an_export_has_the_tensors_as_they_were_published(model_type):
     save_general(model_type, dtype=torch.bfloat16)
     Path("hf/LICENSE").write_text("Be kind.")

@@ -52,7 +52,7 @@ def assert_documents_are_alone(ours, theirs):
         pytest.param("lfm2", False, True, marks=slow),
         pytest.param("bloom", False, True, marks=slow),
         pytest.param("roberta", False, True, marks=slow),
-        pytest.param("qwen2_moe", True, True, marks=slow),
+        pytest.param("ernie4_5_moe", True, True, marks=slow),
         pytest.param("llama4_text", False, True, marks=slow),
         pytest.param("openai-gpt", False, False, marks=slow),
     ],
@@ -70,6 +70,19 @@ def test_plain_packed_and_cached_calls_give_transformerss_logits(model_type, pac
     with torch.no_grad():
         found = torch.cat([ours.logits(ours(part, cache=cache)) for part in ids.split((22, 1, 7), 1)], 1)
         assert_close(found, theirs(ids).logits, rtol=0, atol=1e-4)
+
+
+@slow
+def test_the_cache_is_renewed_where_longrope_changes_its_frequencies():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "original_max_position_embeddings": 16}
+    theirs = save_general("cohere", rope_parameters={"rope_type": "longrope", "rope_theta": 50.0} | factors)
+    ours = SavedModel.open("hf").load("cpu")
+    ids = torch.randint(3, 256, (1, 20))
+    cache = ours.new_cache()
+    with torch.no_grad():
+        ours(ids[:, :14], cache=cache)
+        found = ours.logits(ours(ids[:, 14:], cache=cache))
+        assert_close(found[:, -1], theirs(ids).logits[:, -1], rtol=0, atol=1e-4)
 
 
 @slow

@@ -11,7 +11,7 @@ SIZES = {"vocab_size": 257, "hidden_size": 16, "num_hidden_layers": 2}
 DENSE = SIZES | {"intermediate_size": 24, "num_attention_heads": 2, "max_position_embeddings": 64}
 GROUPED = DENSE | {"num_key_value_heads": 1, "head_dim": 8}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+EXPERTS = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 8, "moe_layer_start_index": 0}
 SETTINGS = {
     "gpt_neox": DENSE,
     "opt": DENSE | {"ffn_dim": 24, "word_embed_proj_dim": 16, "dropout": 0.0},  # a table of positions
@@ -22,7 +22,7 @@ SETTINGS = {
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "bloom": SIZES | {"n_head": 2},  # takes no positions
     "roberta": DENSE | {"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
-    "qwen2_moe": GROUPED | EXPERTS | {"shared_expert_intermediate_size": 8},
+    "ernie4_5_moe": GROUPED | EXPERTS,
     "llama4_text": GROUPED
     | {"attention_chunk_size": 20, "intermediate_size_mlp": 24, "num_local_experts": 2},
     "openai-gpt": DENSE | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},  # Conv1D, and no cache

@@ -15,7 +15,13 @@ from tests.support.chats import chats
 from tests.support.general_models import save_general
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.ranks import needs_ranks
-from tests.support.transformers_oracle import assert_equal_logits, load_strictly, stored
+from tests.support.transformers_oracle import (
+    assert_equal_logits,
+    edit_json,
+    load_strictly,
+    save_theirs,
+    stored,
+)
 
 slow = pytest.mark.slow
 
@@ -65,14 +71,14 @@ def test_a_run_with_dropout_resumes_exactly_without_its_base(space):
 @slow
 @pytest.mark.parametrize("how", ["selective", "full"])
 def test_recomputing_changes_nothing(space, how):
-    prepare(space, "qwen2_moe", {"attention_dropout": 0.2}, isolate_documents=True)
+    prepare(space, "ernie4_5_moe", {"attention_dropout": 0.2}, isolate_documents=True)
     space.train("output=plain")
     space.train(f"recompute={how}")
     space.assert_same_run("out", "plain")
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["openai-gpt", "qwen2_moe"])
+@pytest.mark.parametrize("model_type", ["openai-gpt", "ernie4_5_moe"])
 def test_adapters_are_merged_into_the_export(space, model_type):
     prepare(space, model_type, lora=4)
     trainer = space.trainer()
@@ -98,7 +104,7 @@ def test_a_base_learns_to_chat_with_new_tokens(space):
 
 @slow
 def test_muon_takes_each_expert_and_a_notice_tells_of_the_balance(space):
-    prepare(space, "qwen2_moe")
+    prepare(space, "ernie4_5_moe")
     listed = space.json("plan", "run.yaml", "--parameters")["parameter_settings"]
     groups = {row["parameter"].removeprefix("model.layers.0.mlp."): row["name"] for row in listed}
     assert (groups["experts.gate_up_proj"], groups["gate.weight"]) == ("muon", "adamw")
@@ -115,6 +121,15 @@ def test_a_tower_for_images_is_frozen_and_exported(space):
 
 
 @slow
+def test_a_llama_that_its_family_refuses_is_trained_and_exported_as_it_came(space):
+    space.write(model="hf", tokenizer=None, phases=[{"steps": 2, "seq_len": 32}])
+    save_theirs("llama2")
+    edit_json("hf/config.json", hidden_act="mish")
+    assert space.train().err.count("transformers computes this model") == 1
+    assert load_strictly("out/final").config.hidden_act == "mish"
+
+
+@slow
 def test_evaluating_does_not_rescale_the_weights_of_rwkv(space):
     prepare(space, "rwkv", lr=1e-9)
     space.train()
@@ -124,7 +139,7 @@ def test_evaluating_does_not_rescale_the_weights_of_rwkv(space):
 
 @slow
 def test_bf16_stays_near_fp32(space, bf16_cpu):
-    prepare(space, "qwen2_moe", isolate_documents=True)
+    prepare(space, "ernie4_5_moe", isolate_documents=True)
     space.train("output=exact")
     space.train("precision=bf16")
     assert space.column("loss") == pytest.approx(space.column("loss", "exact"), rel=0.01)
@@ -153,7 +168,7 @@ def test_what_cannot_work_is_refused_before_training(space, changes, words, mess
     ("model_type", "layout", "words"),
     [
         ("cohere", "replicate=2", ["lora=4"]),
-        ("qwen2_moe", "shard=2", ["recompute=full"]),
+        ("ernie4_5_moe", "shard=2", ["recompute=full"]),
         ("opt", "shard=2", ["lora=4", "lora.train=lm_head|*embed_tokens"]),
     ],
 )

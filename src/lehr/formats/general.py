@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lehr.config.model import MAX_LAYERS
 from lehr.errors import Refusal
 from lehr.files import read_json
 from lehr.formats import hf_hub
@@ -71,7 +72,8 @@ class GeneralReader(Reader):
         stored = {}
         for path in weight_files(folder):
             with reading(path) as file:
-                stored |= file.get_tensors()
+                keys = file.keys()
+                stored |= {key: file.get_tensor(key) for key in keys}
         types = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
         if any(dtype.itemsize == 1 for dtype in types):
             raise Refusal(f"{folder} has quantized weights. Choose a model in 16 or 32 bits.")
@@ -104,9 +106,12 @@ def _check(config: Config) -> None:
         if "auto_map" in config:
             raise Refusal(f"{problem}, and lehr runs no code that comes with a model. Choose another.")
         raise Refusal(f"{problem}. Upgrade transformers, or choose another model.")
-    parts = (config, config.get("text_config"))
-    if any(isinstance(part, dict) and part.get("quantization_config") is not None for part in parts):
-        raise Refusal(f"this `{model_type}` model has a `quantization_config`. Choose one in 16 or 32 bits.")
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        if part.get("quantization_config") is not None:
+            raise Refusal(f"this `{model_type}` model has a `quantization_config`. Choose one without it.")
+        for key, value in part.items():
+            if key.endswith(("_layer", "_layers")) and isinstance(value, int) and value > MAX_LAYERS:
+                raise Refusal(f"`{key}` is past the limit of {MAX_LAYERS:,} layers. Restore the file.")
 
 
 def _check_report(folder: Path, report: dict[str, Any], spec: GeneralSpec) -> None:

@@ -18,6 +18,7 @@ from lehr.history.carry import chosen
 from lehr.kernels.trials import without_compiler_notice
 from lehr.planning import estimates, layouts
 from lehr.resolve import layout
+from lehr.spec.general import GeneralSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
         precision = "fp32"
     seconds = estimates.seconds(spec, plan, hardware, precision)
     pays = seconds > COMPILE_FROM_SECONDS.get((hardware.kind, precision), math.inf)
+    if isinstance(spec, GeneralSpec) and run.isolates and not spec.packs:
+        pays = False  # every micro-batch has another shape, and would be compiled anew
     lack = hardware.compiler_lack
     run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
     if run.compile and lack:  # known before the micro-batch is sized, as compiled blocks keep less

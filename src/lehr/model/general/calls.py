@@ -34,8 +34,9 @@ class OwnCache:
     """What the model has returned for the tokens so far."""
 
     takes_positions: bool
+    steady_positions: int = 0  # the first token beyond these changes the positions of all before it
     kept: Any = None
-    length: int = 0
+    ids: Tensor | None = None
 
 
 class Caller:
@@ -58,16 +59,21 @@ class Caller:
 
     def cached(self, ids: Tensor, cache: OwnCache) -> Tensor:
         """After the prompt a token at a time, which is all that some recurrent layers take."""
-        if cache.length and ids.shape[1] > 1:
+        new = ids.shape[1]
+        if cache.ids is not None and new > 1:
             return torch.cat([self.cached(token, cache) for token in ids.split(1, 1)], 1)
+        cache.ids = ids if cache.ids is None else torch.cat([cache.ids, ids], 1)
+        length = cache.ids.shape[1]
+        if length == cache.steady_positions + 1:
+            cache.kept = None
+            ids = cache.ids
         name = next(name for name in _CACHE_NAMES if accepts(self._model.forward, name))
         arguments = {name: cache.kept}
         if cache.takes_positions:
-            arguments["position_ids"] = cache.length + torch.arange(ids.shape[1], device=ids.device)[None]
+            arguments["position_ids"] = torch.arange(length - ids.shape[1], length, device=ids.device)[None]
         hidden, output = self._call(ids, use_cache=True, **arguments)
         cache.kept = next(output[name] for name in _CACHE_NAMES if name in output)
-        cache.length += ids.shape[1]
-        return hidden
+        return hidden[:, -new:]
 
     def _call(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
         with contained():

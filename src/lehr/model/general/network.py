@@ -45,7 +45,8 @@ class GeneralModel(Network):
     def new_cache(self) -> Cache:
         if self.spec.caching == "none":
             return Cache([History(limit=self.spec.position_table)])
-        return Cache([OwnCache(takes_positions=self.spec.caching == "own with positions")])
+        takes_positions = self.spec.caching == "own with positions"
+        return Cache([OwnCache(takes_positions, self.spec.steady_positions)])
 
     def forward(
         self,

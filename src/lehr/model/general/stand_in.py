@@ -6,10 +6,12 @@ With these, what is found depends on the config alone, so every launch finds the
 
 import re
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lehr.errors import Refusal
 from lehr.model.general import library
 from lehr.model.general.library import Model
 from lehr.model.layers import extend
@@ -34,6 +36,7 @@ class Narrowed(nn.Linear):
 def stand_in(config: Config) -> Model:
     """All layers share their weights, so it takes the memory of one."""
     model = library.outline(config, dict.fromkeys(_SPANS, SPAN))
+    _check_room(model)
     values: dict[tuple[str, torch.Size], Tensor] = {}
     made: dict[Tensor, nn.Parameter] = {}
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
@@ -49,6 +52,14 @@ def stand_in(config: Config) -> Model:
         if is_large and layer is not model.get_output_embeddings():
             extend(layer, Narrowed)
     return model
+
+
+def _check_room(model: Model) -> None:
+    distinct = {(in_any_layer(name), x.shape): x.nbytes for name, x in model.named_parameters()}
+    needed = sum(distinct.values())
+    if needed > psutil.virtual_memory().total:
+        problem = f"trying this `{model.config.model_type}` model takes {needed / 1e9:,.0f} GB of main memory"
+        raise Refusal(f"{problem}, for one layer and the tables. Check its sizes, or use a larger machine.")
 
 
 def in_any_layer(name: str) -> str:
