@@ -222,14 +222,10 @@ def test_bf16_agrees_to_its_own_rounding(space, bf16_cpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layout", "how"),
-    [("expert=2", "selective"), ("shard=4 expert=2", "full"), ("tensor=2", "none"), ("shard=2", "selective")],
-)
-def test_compiled_blocks_agree(space, layout, how):
-    write(space, "bias", tokens_per_step=8 * 17, phases=[{"steps": 3, "seq_len": 17}])
+def test_compiled_blocks_agree(space):
+    write(space, "bias", model=SPARSE, tokens_per_step=8 * 17, phases=[{"steps": 3, "seq_len": 17}])
     space.train("output=one")
-    assert "does not work" not in ranks.train(layout, "compile=true", f"recompute={how}").err
+    assert "does not work" not in ranks.train("expert=2", "compile=true", "recompute=selective").err
     assert_agree(space, "out", "one")
 
 

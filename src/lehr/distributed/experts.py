@@ -41,7 +41,9 @@ class CompiledInParts(nn.Module):
 
     ffn: Mixture
 
-    def compile(self, *arguments: Any, **options: Any) -> None:
+    def compile(self, *arguments: Any, **keywords: Any) -> None:
+        # Selective recomputation must take a graph as one operation, as it writes into its buffers again.
+        options = {"wrap_inductor_compiled_regions": True}
         for part in (*self.children(), *self.ffn.children()):
-            if part not in (self.ffn, self.ffn.experts):
-                part.compile(*arguments, **options)
+            if part not in (self.ffn, self.ffn.experts) and list(part.parameters()):
+                part.compile(*arguments, **keywords, options=options)
