@@ -155,7 +155,8 @@ class ShardedOptimizer(Optimizer):
         owned = deal(matrices, mesh.count("replicate", *REPLICA))[self._replicas.rank() :: mesh.replicate]
         rounds = zip_longest(*map(in_rounds, owned), fillvalue=())
         self._rounds = [Round(each, sharding, replica) for each in rounds]
-        self._experts = ExpertExchange(sharding, groups, dtype) if setup.spec.mixtures else None
+        has_stacks = any(part.is_stack for part in setup.parameters.values())  # transformers' models too
+        self._experts = ExpertExchange(sharding, groups, dtype) if has_stacks else None
 
     def _form(self, name: str) -> Form:
         sharding = self._sharding
