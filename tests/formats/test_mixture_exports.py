@@ -47,6 +47,7 @@ def exported(keys, dtype=None):
                 (ALTERNATING | {"balance": "loss", "rope_scaling": 2}, "mimo_v2_flash"),
                 (ALTERNATING | {"qk_norm": True}, "hy_v3"),
                 (ALTERNATING | SHARED | {"qk_norm": True}, "hy_v3"),
+                ({"expert_size": 13}, "glm4_moe"),
                 (SOFTMAX, "mixtral"),
                 (SOFTMAX | {"router_norm": False}, "qwen2_moe"),
                 (SOFTMAX | SHARED, "granitemoeshared"),

@@ -14,8 +14,10 @@ from lehr import Refusal
 from lehr.formats import tensors
 from lehr.formats.hf_config import read_config, to_config
 from lehr.saved import SavedModel
+from tests.support import ranks
 from tests.support.inputs import BYTES
 from tests.support.mixtures import MIXTURES, config_of, randomised, save_mixture
+from tests.support.ranks import assert_agree, needs_ranks
 from tests.support.tensors import assert_same_tensors
 from tests.support.transformers_oracle import (
     assert_equal_gradients,
@@ -131,6 +133,17 @@ def test_a_rank_reads_only_its_own_experts_and_an_export_one_stack_at_a_time(spa
     assert not read
     SavedModel.open("hf").export(Path("again"), dtype="bf16")
     assert Counter(read)[EXPERT.format(2)] == 1
+
+
+@slow
+@needs_ranks
+def test_ranks_begin_with_their_own_experts(space):
+    save_mixture("GLM-4.5")
+    space.write(model="hf", tokenizer=None, precision="fp32", phases=[{"steps": 3, "seq_len": 32}])
+    space.train("output=one")
+    ranks.train("shard=2 expert=2 pipeline=2")
+    assert_agree(space, "out", "one")
+    assert load_strictly("out/final")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from lehr.data.tokenizer import Tokenizer
 from lehr.data.tokenizer_folder import TEMPLATE_FILE, TEMPLATE_FOLDER, write_template_files
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, write_json, write_text, writing_folder
-from lehr.formats.families.mixtures import OWN_KEYS
+from lehr.formats.families.mixtures import OWN_KEYS, implementation_for
 from lehr.formats.general import exported_config
 from lehr.formats.heritage import Heritage, write_generation, write_licence, write_processors
 from lehr.formats.hf_config import family_of, own_config, read_naming
@@ -98,6 +98,8 @@ def export(
         config = exported_config(general, context_length, packing)
     else:
         config = family.write(spec, context_length) if family else own_config(spec, context_length)
+        if family:
+            config |= implementation_for(spec)
         config = heritage.get("config", {}) | config | {"lehr": packing}
     if tokenizer and config["model_type"] == "qwen2" and not tokenizer.has_qwen2_steps:
         log.warning(
@@ -223,11 +225,8 @@ class StoredWeights(Mapping[str, Tensor]):
         return len(self._parameters)
 
 
-def read_weights(
-    folder: Path, spec: ModelSpec, only: Collection[str] | None = None
-) -> Iterator[tuple[str, Tensor]]:
-    """Each of the spec's tensors in turn."""
+def read_weights(folder: Path, spec: ModelSpec) -> StoredWeights:
+    """With a notice of what else the folder holds."""
     weights = StoredWeights(folder, spec)
-    if only is None:
-        weights.warn_of_the_rest()
-    return ((name, weights[name]) for name in weights if only is None or name in only)
+    weights.warn_of_the_rest()
+    return weights

@@ -46,7 +46,7 @@ class Names:
         self._keys: dict[str, list[str]] = {}  # by name
         for name, parameter in self.parameters.items():
             keys = [self._key_of(name)]
-            if parameter.is_stack and EACH_EXPERT in keys[0]:
+            if EACH_EXPERT in keys[0] and parameter.is_stack:
                 keys = [keys[0].replace(EACH_EXPERT, str(expert)) for expert in range(parameter.shape[0])]
                 self.expert_of |= {key: expert for expert, key in enumerate(keys)}
             self._keys[name] = keys

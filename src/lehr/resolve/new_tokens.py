@@ -4,7 +4,7 @@ Such a token is added by the run, or it lay reserved in the tokenizer while the 
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lehr.config import ModelSpec, Run
+from lehr.config.sharding import Shard
 from lehr.corpus.corpus import Corpus
 from lehr.data.kinds.samples import StoredSamples
 from lehr.data.tokenizer import END_TOKENS, Tokenizer
@@ -85,17 +86,29 @@ def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool 
 def inherited_weights(
     run: Run, spec: ModelSpec, base: SavedModel, corpus: Corpus
 ) -> Iterator[tuple[str, Tensor]]:
-    """Those of the base's tensors that `spec` has, with their rows for the new tokens."""
+    return inherited_shards(run, spec, base, corpus, dict.fromkeys(spec.parameters(), ()))
+
+
+def inherited_shards(
+    run: Run, spec: ModelSpec, base: SavedModel, corpus: Corpus, shards: Mapping[str, Shard]
+) -> Iterator[tuple[str, Tensor]]:
+    """These shards of the base's tensors, with their rows for the new tokens."""
     new = find_new_tokens(run, base, corpus)
     if corpus.tokenizer and (untrained := [token for token in new.ids if token < new.known_rows]):
         texts = " ".join(corpus.tokenizer.decode([token]) for token in untrained)
         log.info(f"The base has not learnt these tokens, so their rows start anew: {texts:.200}")
     parameters = spec.parameters()
     by_token = {*token_tables(base.spec), "head_bias"}
-    for name, tensor in base.tensors():
-        if name in parameters:
-            shape = parameters[name].shape
-            yield name, new.started(tensor, shape[0]) if name in by_token or tensor.shape != shape else tensor
+    # A table grows before it is cut. Of a stack, only this rank's experts are read.
+    wanted = {name: shard if parameters[name].is_stack else () for name, shard in shards.items()}
+    for name, tensor in base.reader.shards(wanted):
+        parameter = parameters[name]
+        if parameter.is_stack:
+            yield name, tensor
+        elif name in by_token or tensor.shape != parameter.shape:
+            yield name, new.started(tensor, parameter.shape[0])[shards[name]]
+        else:
+            yield name, tensor[shards[name]]
 
 
 def _added_tokens_in_use(run: Run, tokenizer: Tokenizer, corpus: Corpus) -> set[int]:

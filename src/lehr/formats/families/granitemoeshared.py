@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lehr.config import ModelSpec
 from lehr.formats.families import granite, llama, mixtures
-from lehr.formats.families.family import Config, ConfigKey, Keys
+from lehr.formats.families.family import Config, ConfigKey, Keys, heads_divide_width
 
 _DENSE = granite.FAMILY
 _NAMING = replace(
@@ -50,7 +50,7 @@ FAMILY = replace(
     },
     other_keys=(*_DENSE.other_keys, *mixtures.LOSS_KEYS),
     naming=_NAMING,
-    can_describe=mixtures.can_describe,
+    can_describe=lambda spec: mixtures.can_describe(spec) and heads_divide_width(spec),
     write_rest=_write,
     read_rest=_read,
 )

@@ -10,7 +10,7 @@ from lehr.formats.families import llama
 from lehr.formats.families.family import Config, ConfigKey, FamilyNaming, Keys, has_only_attention
 from lehr.formats.families.patterns import layer_count, with_layer_keys
 from lehr.formats.names import EACH_EXPERT, Renames
-from lehr.spec.experts import ExpertsSpec
+from lehr.spec.experts import SIZE_MULTIPLE, ExpertsSpec
 from lehr.spec.parameters import Parameter, Parameters, within
 
 # In config.json: lehr's keys of a model that is stored as a larger one, with zeros for what it lacks.
@@ -116,6 +116,14 @@ def write_ffn_size(spec: ModelSpec, config: Config) -> Config:
         return config
     mixture = first_mixture(spec)
     return config | {"intermediate_size": mixture.active * mixture.size + mixture.shared_size}
+
+
+def implementation_for(spec: ModelSpec) -> Config:
+    """By default transformers 5 multiplies the experts in groups, which fails at other sizes."""
+    is_odd = any(
+        size % SIZE_MULTIPLE for each in spec.mixtures.values() for size in (each.size, spec.hidden_size)
+    )
+    return {"experts_implementation": "eager"} if is_odd else {}
 
 
 # lehr's loss is a sum over the layers, with shares of the load that sum to 1. transformers' pools the layers,
