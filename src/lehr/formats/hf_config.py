@@ -4,7 +4,6 @@ Each family in turn writes the model and reads it back. If none gives the same m
 architecture for it, and the folder is one that only lehr loads: its `model_type` is "lehr".
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,6 @@ from lehr.spec.general import is_general
 OWN_TYPE = "lehr"
 OWN_FORMAT = 1
 WITH_MODULES_FORMAT = 2  # the model names plain modules, which a reader of format 1 does not know
-_WITH_EXPERTS = re.compile("moe|^mixtral$")
 # A family that lacks one of these has no name for its tensors, and so is far off whatever else it has.
 _DECISIVE_KEYS = ("attention_gate", "position_table", "experts")
 # An export may lose what acts only in training.
@@ -141,7 +139,4 @@ def _family_in(config: Config, path: Path) -> Family | None:
         return None
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    problem = f"lehr has no `{model_type}` architecture"
-    if _WITH_EXPERTS.search(model_type):
-        problem += ", and no mixture of experts at all"
-    raise Refusal(f"{path}: {problem}. It reads {', '.join(FAMILIES)}.")
+    raise Refusal(f"{path}: lehr has no `{model_type}` architecture. It reads {', '.join(FAMILIES)}.")
