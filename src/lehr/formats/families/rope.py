@@ -35,8 +35,8 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
     settings = config.get(name) or {}
     if not isinstance(settings, dict):
         raise Refusal(f"`{name}` is not a mapping. Restore the file.")
-    original = config.get(_ORIGINAL_CONTEXT) or settings.get(_ORIGINAL_CONTEXT)  # in transformers' order
-    context = config.get("max_position_embeddings")
+    original: Any = config.get(_ORIGINAL_CONTEXT) or settings.get(_ORIGINAL_CONTEXT)  # in transformers' order
+    context: Any = config.get("max_position_embeddings")
     original = original or context
     settings = settings | {_ORIGINAL_CONTEXT: original}
     lacks_factor = kind_of(settings) in ("yarn", "longrope") and settings.get("factor") is None
