@@ -19,6 +19,7 @@ _RUNNING = """
     output_hidden_states torchscript use_bfloat16 tf_legacy_loss loss_type is_decoder tie_encoder_decoder
     keys_to_ignore_at_inference num_logits_to_keep use_flash_attention flash_attn use_liger_kernel
     use_memory_efficient_attention initializer_factor make_vocab_size_divisible_by pad_vocab_size_multiple
+    experts_implementation
 """
 _OF_OTHER_HEADS = "id2label label2id num_labels problem_type finetuning_task classifier_dropout"
 
