@@ -77,6 +77,7 @@ def fastest_peer(contest: Contest) -> Setting:
 def compare_speed(contest: Contest, setting: Setting, steps: int, rounds: int) -> None:
     sides = {
         "mixture": partial(contest.lehr, "--stop-after", steps, *MIXTURE),
+        "mixture with AdamW": partial(contest.lehr, "--stop-after", steps, *MIXTURE, "optimizer=adamw"),
         "dense": partial(contest.lehr, "--stop-after", steps),
         "peer": partial(contest.peer, setting, steps),
     }
@@ -89,11 +90,11 @@ def compare_speed(contest: Contest, setting: Setting, steps: int, rounds: int) -
     for name, side in found.items():
         speed = spread([one.tokens_per_second for one in side], ",.0f")
         print(f"{name}: {speed} tokens/s, peak {spread([one.peak_bytes / 1e6 for one in side], ',.0f')} MB")
-    for name in ("peer", "dense"):
-        pairs = list(zip(found["mixture"], found[name], strict=True))
+    for name, beside in [("mixture", "peer"), ("mixture", "dense"), ("mixture with AdamW", "peer")]:
+        pairs = list(zip(found[name], found[beside], strict=True))
         speed = spread([ours.tokens_per_second / other.tokens_per_second for ours, other in pairs])
         memory = spread([ours.peak_bytes / other.peak_bytes for ours, other in pairs])
-        print(f"mixture to {name}: speed ratio {speed}, memory ratio {memory}", flush=True)
+        print(f"{name} to {beside}: speed ratio {speed}, memory ratio {memory}", flush=True)
 
 
 def compare_loss(contest: Contest, steps: int) -> None:
@@ -110,7 +111,7 @@ def main() -> None:
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=12, help="in each round")
+    parser.add_argument("--steps", type=int, default=10, help="in each round")
     parser.add_argument("--loss", type=int, nargs="?", const=1000, metavar="STEPS", help="by default 1,000")
     parser.add_argument("--peer-rate", type=float, default=1e-3)
     options = parser.parse_args()

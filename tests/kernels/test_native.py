@@ -1,5 +1,6 @@
 """The C++ kernels against their plain twins, and a run with them against one without."""
 
+import copy
 import os
 import shutil
 from functools import partial
@@ -15,8 +16,10 @@ from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.native import functions, library, scan
 from lehr.kernels.newton_schulz import orthogonalise_in_place, plain_orthogonalise
 from lehr.kernels.scan import plain_scan, selective_scan
+from tests.support.models import random_model
+from tests.support.optimizers import LOSS, build, give_gradients
 from tests.support.processes import NO_COMPILER
-from tests.support.tensors import assert_twins
+from tests.support.tensors import assert_close_weights, assert_twins
 
 pytestmark = pytest.mark.skipif(
     not (library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")), reason="needs Linux and g++"
@@ -66,6 +69,7 @@ def test_rms_norm(twins, dtype, shape):
 @pytest.mark.parametrize("shape", [(96, 64), (37, 70), (1, 5)])
 def test_orthogonalisation(called, monkeypatch, dtype, shape):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     matrices = torch.randn(4, *shape) * torch.tensor([1, 0, 1e-9, 1e6])[:, None, None]
     expected = [plain_orthogonalise(matrix.double()) for matrix in matrices]
     with library.using():
@@ -171,3 +175,16 @@ def test_they_are_chosen_for_a_real_step_and_a_missing_compiler_costs_one_notice
     assert result.err.count("native CPU kernels") == 1
     chosen = [yaml.safe_load(Path(out, "run.yaml").read_text())["kernels"]["cpu"] for out in ("out", "bare")]
     assert chosen == ["native", "portable"]
+
+
+@pytest.mark.parametrize("experts", [None, 4])
+def test_only_a_mixtures_muon_takes_the_native_kernel(called, monkeypatch, experts):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    native = random_model(experts=experts)
+    portable = copy.deepcopy(native)
+    give_gradients(native, portable)
+    build(portable).step(0.02, LOSS)
+    with library.using():
+        build(native).step(0.02, LOSS)
+    assert called == ({"orthogonalise"} if experts else set())
+    assert_close_weights(dict(native.named_parameters()), dict(portable.named_parameters()))

@@ -64,8 +64,8 @@ class ExpertMuon:
     def apply(self, updates: Directions, rate: float, accepted: Tensor) -> None:
         weight = accepted.float()
         stacks = [self.parameters[name][updates.experts] for name in updates.names]
-        parts = updates.values.mul_(weight).split([stack.shape[1] for stack in stacks], 1)
+        parts = updates.values.split([stack.shape[1] for stack in stacks], 1)
         for stack, update in zip(stacks, parts, strict=True):
             if self.weight_decay:
                 stack.mul_(1 - rate * self.weight_decay * weight)
-            stack.add_(update, alpha=-rate * self.scale)
+            stack.addcmul_(update, weight, value=-rate * self.scale)

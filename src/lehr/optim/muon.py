@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lehr.kernels.newton_schulz import orthogonalise
+from lehr.kernels.newton_schulz import orthogonalise, orthogonalise_in_place
 from lehr.optim.update import Members, OptimizerSettings
 
 # (outputs, inputs) → the factor on the rate.
@@ -46,6 +46,7 @@ class Muon:
         self.weight_decay = members.group.weight_decay
         self.settings = members.settings
         self.dtype = members.dtype
+        self._has_experts = members.has_experts
 
         names = tuple(self.parameters)
         parts = len(members.forms)
@@ -69,7 +70,11 @@ class Muon:
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         directions = self.directions(gradients, accepted)
-        self.apply(directions.copy_(orthogonalise(directions, self.dtype)), rate, accepted)
+        if self._has_experts:
+            orthogonalise_in_place(directions, self.dtype)
+        else:  # the native kernel rounds otherwise, and stored runs of dense models resume to the same bits
+            directions.copy_(orthogonalise(directions, self.dtype))
+        self.apply(directions, rate, accepted)
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:
         """The stack that is to be orthogonalised."""

@@ -53,9 +53,11 @@ class Optimizer:
 
         self.groups: list[tuple[float, Update]] = []  # each with its multiple of the learning rate
         most_elements = stack_elements(device.type)
-        for names, group, forms in self._partition(treatments, most_elements):
+        partition = list(self._partition(treatments, most_elements))
+        has_experts = any(form.is_stack for _, _, forms in partition for form in forms)
+        for names, group, forms in partition:
             own = {name: parameters[name] for name in names}
-            members = Members(own, group, settings, dtype, forms, most_elements)
+            members = Members(own, group, settings, dtype, forms, most_elements, has_experts)
             self.groups.append((group.multiple, OPTIMIZERS[group.name].constructor(members)))
 
         self._largest_multiple = max((treatments[name].multiple for name in parameters), default=1.0)

@@ -18,7 +18,7 @@ class OptimizerKind(NamedTuple):
 
 
 def _muon(members: Members) -> Update:
-    return ExpertMuon(members) if len(members.forms[0].shape) == 3 else Muon(members)
+    return ExpertMuon(members) if members.forms[0].is_stack else Muon(members)
 
 
 OPTIMIZERS = {

@@ -50,6 +50,11 @@ class Form(NamedTuple):
     shape: tuple[int, ...]  # of the whole parameter
     sharding: Hashable = None  # how it is dealt out over ranks, if it is
 
+    @property
+    def is_stack(self) -> bool:
+        """Of experts."""
+        return len(self.shape) == 3
+
 
 @dataclass(frozen=True)
 class Members:
@@ -61,6 +66,7 @@ class Members:
     dtype: torch.dtype  # of products
     forms: tuple[Form, ...]  # of the parameters in each matrix, for an optimizer that stacks matrices
     most_elements: int = 2**27  # that such an optimizer works on at once
+    has_experts: bool = False  # of the model
 
 
 class Update(Protocol):
