@@ -8,7 +8,7 @@ from lehr.hardware import explaining_memory
 from lehr.model.initialise import initial_weights
 from lehr.plugins import Plugins
 from lehr.resolve.job import Job
-from lehr.resolve.new_tokens import inherited_weights
+from lehr.resolve.new_tokens import inherited_shards
 from lehr.training.fallbacks import try_compiler
 
 
@@ -48,9 +48,9 @@ def _fill(job: Job, placement: Placement) -> None:
     new = {
         name: part for name, part in job.setup.parameters.items() if name in weights and name not in inherited
     }
-    loaded = inherited_weights(job.run, job.spec, job.base, job.corpus) if job.base else ()
-    for name, whole in loaded:
-        if name in weights:
-            weights[name].copy_(whole[placement.shards.get(name, ())])
+    if job.base:
+        shards = {name: placement.shards.get(name, ()) for name in inherited if name in weights}
+        for name, shard in inherited_shards(job.run, job.spec, job.base, job.corpus, shards):
+            weights[name].copy_(shard)
     for name, shard in initial_weights(new, job.run.seed, job.run.init, placement.shards):
         weights[name].copy_(shard)
