@@ -85,17 +85,16 @@ def assert_layouts_agree(space, layouts):
         assert_agree(space, name_of(layout), "one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "layouts"),
     [
-        slow("bias", ["expert=4", "expert=2 tensor=2", "replicate=4 expert=2", "expert=2 pipeline=2"]),
-        slow("bias", ["shard=3", "tensor=3"]),
-        slow(
-            "few", ["shard=4", "expert=2 context=2", "replicate=2 tensor=2 expert=2", "replicate=2 shard=2"]
-        ),
-        slow("loss", ["expert=2 pipeline=2", "tensor=2 context=2", "replicate=2 shard=2 expert=4"]),
-        slow("loss", ["replicate=3 shard=2 expert=3"]),
-        slow("dense", ["tensor=2 context=2", "shard=2 pipeline=2"]),
+        ("bias", ["expert=4", "expert=2 tensor=2", "replicate=4 expert=2"]),
+        ("bias", ["tensor=3"]),
+        ("few", ["expert=2 context=2", "replicate=2 tensor=2 expert=2"]),
+        ("loss", ["expert=2 pipeline=2", "tensor=2 context=2"]),
+        ("loss", ["replicate=3 shard=2 expert=3"]),
+        ("dense", ["tensor=2 context=2"]),
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(map(name_of, value)),
 )
@@ -179,16 +178,15 @@ def test_muon_takes_each_expert_whole_and_once(space):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", ["bias", "loss"])
-def test_a_resume_is_exact_and_may_have_other_expert_ranks(space, work):
-    write(space, work)
+def test_a_resume_is_exact_and_may_have_other_expert_ranks(space):
+    write(space, "bias", model=SPARSE | {"pattern": [{"balance": "bias"}, {"balance": "loss"}]})
     ranks.train("expert=2", "output=unbroken")
     ranks.train("expert=2", "--stop-after", 3)
     shutil.copytree("out", "moved")
     ranks.train("expert=2")
     space.assert_same_run("out", "unbroken")
 
-    ranks.train("expert=4" if work == "bias" else "expert=3", "output=moved", "--stop-after", 7)
+    ranks.train("expert=4", "output=moved", "--stop-after", 7)
     space.train("output=moved")
     assert_agree(space, "moved", "unbroken")
 

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as CutAlong
@@ -123,28 +125,26 @@ class MeshPlacement:
         left_alone = {x for x, name in names.items() if not sharding.is_matrix(name)}
         dtype = torch.float32 if model.spec.custom_layers else self._setup.execution.dtype
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        shard = partial(
+            fully_shard,
+            shard_placement_fn=lambda x: CutAlong(sharding.shard_dim(names[x])),
+            ignored_params=left_alone,
+        )
 
-        def shard_each(units: Iterable[nn.Module], replicas: str, shards: tuple[str, ...]) -> None:
-            devices = self._groups.for_sharding(replicas, shards)
+        def shard_each(units: Iterable[nn.Module], devices: DeviceMesh) -> None:
+            lets_go = mesh.pipeline == 1 and devices.size(devices.ndim - 1) > 1  # a pipeline gathers once
             for unit in units:
-                fully_shard(
-                    unit,
-                    mesh=devices,
-                    reshard_after_forward=mesh.pipeline == 1 and mesh.count(*shards) > 1,  # else once a step
-                    shard_placement_fn=lambda x: CutAlong(sharding.shard_dim(names[x])),
-                    mp_policy=policy,
-                    ignored_params=left_alone,
-                )
+                shard(unit, mesh=devices, reshard_after_forward=lets_go, mp_policy=policy)
 
         if sharding.has_experts_apart:
             experts = [module for module in stage.modules() if isinstance(module, Experts)]
             if mesh.expert_replicate * self._expert_shards > 1:
-                shard_each(experts, "expert_replicate", sharding.expert_sharding)
+                shard_each(experts, self._groups.for_sharding("expert_replicate", sharding.expert_sharding))
             else:  # no other rank has a part or a copy of them
                 left_alone.update(x for module in experts for x in module.parameters())
-        shard_each(model.own_blocks(), "replicate", SHARDING)
         devices = self._groups.for_sharding("replicate", SHARDING)
-        fully_shard(stage, mesh=devices, reshard_after_forward=False, ignored_params=left_alone)
+        shard_each(model.own_blocks(), devices)
+        shard(stage, mesh=devices, reshard_after_forward=False)
         for module in stage.modules():
             if isinstance(module, FSDPModule):  # the loss is divided by the step's count already
                 module.set_gradient_divide_factor(1.0)
