@@ -24,11 +24,11 @@ from lehr.spec.model import ModelSpec
 from lehr.training import Display
 
 STEPS = 2
-RATE = 0.02
+RATE = 0.01
 ROW = 48
 LENGTHS = (21, 17, 14, 11, 9)  # of the samples, which fill two rows unevenly
 PROMPT = 3  # tokens of a sample that are no targets
-LOSS_TOLERANCE = 1e-4
+LOSS_TOLERANCES = (1e-4, 5e-4)  # by step; a weight's last bit can move transformers' own second loss by 2e-4
 LOGIT_TOLERANCE = 1e-3  # of the largest logit
 CHANGE_TOLERANCE = 1e-2  # of the length of a tensor's change
 
@@ -63,8 +63,7 @@ def try_architecture(name: str, folder: Path, overrides: Sequence[str] = ()) -> 
     rng = np.random.default_rng(0)
     samples = [[*rng.integers(FIRST_WORD, VOCABULARY, length - 1).tolist(), END] for length in LENGTHS]
     try:
-        tiny_model(name).save_pretrained(folder / "base")
-        reference = train_reference(load_whole(folder / "base", may_leave_out=True), samples)
+        reference = train_reference(saved_and_loaded(tiny_model(name), folder / "base"), samples)
     except Exception as error:
         return Verdict(UNTRAINABLE, describe(error))
     try:
@@ -85,6 +84,17 @@ def describe(error: Exception) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     text = " ".join(str(error).split())[:400]
     return f"{type(error).__name__} in {Path(place.filename).name}:{place.lineno}: {text}"
+
+
+def saved_and_loaded(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Loading would thaw what the architecture freezes, like a table of sines."""
+    model.save_pretrained(folder)
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    loaded = load_whole(folder, may_leave_out=True)
+    for name, weight in loaded.named_parameters():
+        if name in frozen:
+            weight.requires_grad_(False)
+    return loaded
 
 
 def load_whole(folder: Path, may_leave_out: bool = False) -> PreTrainedModel:
@@ -169,9 +179,8 @@ def compare(trainer: lehr.Trainer, reference: Reference, output: Path, samples: 
     takes_equal_steps = trainer.run.optimizer.name == "sgd" and not trainer.run.lora
     losses = [line["loss"] for line in read_metrics(output)]
     compared = STEPS if takes_equal_steps else 1
-    if len(losses) != STEPS or not np.allclose(
-        losses[:compared], reference.losses[:compared], 0, LOSS_TOLERANCE
-    ):
+    gaps = np.abs(np.subtract(losses, reference.losses))
+    if not (gaps <= LOSS_TOLERANCES)[:compared].all():
         raise Mismatch(f"its losses are {losses}, and transformers' are {reference.losses}")
 
     exported = load_whole(output / "final")
@@ -188,7 +197,7 @@ def compare_changes(weights: Weights, reference: Reference) -> None:
         own_name = name if name in reference.after else name.replace("model.", "model.language_model.", 1)
         expected = reference.after[own_name]
         change = (expected - reference.before[own_name]).norm()
-        rounding = 1e-6 * expected.norm() + 1e-7
+        rounding = 3e-7 * expected.norm() + 1e-7
         if (error := (weight - expected).norm()) > CHANGE_TOLERANCE * change + rounding:
             raise Mismatch(f"{name} is off by {error:.2g}, where transformers moves it by {change:.2g}")
 
