@@ -28,7 +28,7 @@ from tests.support.transformers_oracle import (
 
 slow = pytest.mark.slow
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
-QUICK = ("Mixtral", "OLMoE", "Qwen3-MoE", "GLM-4.5")
+QUICK = ("Mixtral", "GLM-4.5")
 UNPUBLISHED = [
     ("Qwen3-MoE", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     ("Qwen3-MoE", {"use_sliding_window": True, "sliding_window": 9, "norm_topk_prob": False}),

@@ -83,12 +83,6 @@ def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool 
     )
 
 
-def inherited_weights(
-    run: Run, spec: ModelSpec, base: SavedModel, corpus: Corpus
-) -> Iterator[tuple[str, Tensor]]:
-    return inherited_shards(run, spec, base, corpus, dict.fromkeys(spec.parameters(), ()))
-
-
 def inherited_shards(
     run: Run, spec: ModelSpec, base: SavedModel, corpus: Corpus, shards: Mapping[str, Shard]
 ) -> Iterator[tuple[str, Tensor]]:

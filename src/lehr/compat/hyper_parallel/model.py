@@ -122,7 +122,7 @@ def read_model(model: Section) -> bool:
 
 
 def _glm5(overrides: Section, given: dict[str, Any]) -> dict[str, Any]:
-    keys = _GLM5 | given
+    keys: dict[str, Any] = _GLM5 | given
     kind = overrides.get("attention_type", text, "gqa")
     if kind != "gqa":
         raise overrides.refusal(
