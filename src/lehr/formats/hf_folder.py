@@ -48,22 +48,22 @@ class HuggingFaceReader(Reader):
         return iter(self.weights().items())
 
     def weights(self) -> "StoredWeights":
-        weights = self._stored()
-        weights.warn_of_the_rest()
-        return weights
+        from lehr.formats.hf_weights import read_weights
+
+        return read_weights(self._fetched(), self.spec)
 
     def tensors_named(self, names: Collection[str]) -> dict[str, "Tensor"]:
-        weights = self._stored()
+        from lehr.formats.hf_weights import StoredWeights
+
+        weights = StoredWeights(self._fetched(), self.spec)
         return {name: weights[name] for name in names}
 
     def shards(self, wanted: Mapping[str, Shard]) -> Iterator[tuple[str, "Tensor"]]:
         weights = self.weights()
         return ((name, weights.shard(name, shard)) for name, shard in wanted.items() if name in weights)
 
-    def _stored(self) -> "StoredWeights":
-        from lehr.formats.hf_weights import StoredWeights
-
-        return StoredWeights(hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS), self.spec)
+    def _fetched(self) -> Path:
+        return hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
 
 
 def export_for_transformers(
