@@ -54,6 +54,8 @@ def _described(spec: ModuleSpec, model: Model, name: str) -> GeneralSpec:
         )
     if use.changed:
         raise Refusal(f"{name} changes `{use.changed[0]}` as it runs, so lehr could not save what it trains.")
+    if use.hides_layers:
+        raise Refusal(f"{name} forms its layers' gradients outside of autograd, so lehr cannot train it.")
     blocks = parts.block_names(model, use)
     parameters = parts.parameters_of(model, use, blocks)
     bend = trials.bend_of(model)

@@ -46,6 +46,12 @@ class Use(NamedTuple):
     linear: dict[str, bool]  # each `nn.Linear` that is called: whether it computes no more than one
     changed: list[str]  # the parameters that the call wrote to
 
+    @property
+    def hides_layers(self) -> bool:
+        """Whether most of what is called is not in the graph, as reversible layers are not."""
+        hidden = [name for name in self.linear if f"{name}.weight" not in self.reached]
+        return 2 * len(hidden) > len(self.linear) + 1  # a tied head is reached under another name
+
 
 def drawn_ids(model: Model, rows: int = 1) -> Tensor:
     return torch.randint(text_settings(model).vocab_size, (rows, LENGTH))
@@ -110,11 +116,13 @@ def bend_of(model: Model) -> Bend | None:
         ((hidden, output),) = calls
     except Exception:
         return None
+    if not output.shape == logits.shape == known.shape:
+        return None
     scale = logits[0, 0, 0].item() / TINY
     highest = logits[0, 1, 0].item()
     bend = Bend(_tidy(scale), _tidy(highest) if highest < scale * HUGE / 2 else 0.0)
-    is_linear = output.shape == known.shape and _agree(output, F.linear(hidden, head.weight, head.bias))
-    is_bent = logits.shape == known.shape and torch.allclose(logits, bend.of(known), rtol=1e-5, atol=1e-9)
+    is_linear = _agree(output, F.linear(hidden, head.weight, head.bias))
+    is_bent = torch.allclose(logits, bend.of(known), rtol=1e-5, atol=1e-9)
     taps = is_linear and is_bent and _holds(lambda: _agree(Caller(model, taps_head=True).plain(ids), hidden))
     return bend if taps else None
 
