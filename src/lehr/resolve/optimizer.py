@@ -18,7 +18,7 @@ MUON_MULTIPLES = {
     "bias": 1.0,
     "state": 10.0,
     "adapter": 10.0,
-    "router": 3.0,
+    "router": 0.3,  # a faster one outruns the bias that balances it
 }
 # For a new model. What a block adds starts at 0, and would drown the embedding if it grew like the rest.
 NEW_MODEL_MULTIPLES = {"hidden": 50.0, "output": 3.0, "head": 13.0, "norm": 4.0}
