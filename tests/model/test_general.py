@@ -110,6 +110,18 @@ def test_a_leak_as_faint_as_rounding_rules_out_packing(patch_forward):
     assert not SavedModel.open("hf").spec.packs
 
 
+def test_layers_that_do_not_repeat_are_not_recomputed(patch_forward):
+    seen = []
+
+    def by_calls(x):
+        seen.append(x)
+        return x * (1 + (len(seen) - 1) % 2)  # a pass calls it twice, once in each layer
+
+    patch_forward(transformers.models.gpt_neox.modeling_gpt_neox.GPTNeoXMLP, by_calls)
+    save_general("gpt_neox")
+    assert SavedModel.open("hf").spec.block_names == ()
+
+
 @slow
 def test_a_wide_model_is_tried_with_narrow_matrices_and_loaded_whole():
     theirs = save_general("gpt_neox", hidden_size=160, intermediate_size=160)

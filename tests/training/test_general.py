@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from lehr.model.general import trials
 from lehr.saved import SavedModel
 from tests.support import ranks
 from tests.support.chats import chats
@@ -56,6 +57,16 @@ def test_the_first_loss_on_packed_documents_is_transformerss_on_each_alone(space
         for part, targets in zip(ids.tensor_split(cuts), labels.tensor_split(cuts), strict=True):
             nats += F.cross_entropy(theirs(part[None]).logits[0], targets, reduction="sum").item()
     assert space.column("loss")[0] == pytest.approx(nats / batch.supervised, rel=1e-5)
+
+
+@slow
+def test_the_models_own_logits_train_as_the_fused_head_does(space, monkeypatch):
+    prepare(space, "cohere", optimizer="sgd", lr=0.1, isolate_documents=True)
+    assert "fused head" not in space.train("output=fused").err
+    monkeypatch.setattr(trials, "bend_of", lambda model: None)
+    edit_json("hf/config.json", initializer_range=0.5)  # as trials are remembered by config
+    assert "The fused head does not give the logits of CohereForCausalLM" in space.train().err
+    ranks.assert_agree(space, "out", "fused")
 
 
 def test_a_run_with_dropout_resumes_exactly_without_its_base(space):

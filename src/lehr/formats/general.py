@@ -69,7 +69,7 @@ class GeneralReader(Reader):
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """They stay mapped from their files, but for those that transformers fuses."""
         folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
-        stored = {}
+        stored: dict[str, Tensor] = {}
         for path in weight_files(folder):
             with reading(path) as file:
                 keys = file.keys()

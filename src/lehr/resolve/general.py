@@ -35,7 +35,7 @@ def _refuse_what_cannot_work(run: Run, spec: GeneralSpec, setup: Setup) -> None:
 def _tell_of_slower_ways(run: Run, spec: GeneralSpec, setup: Setup) -> None:
     name = spec.architecture
     if not spec.block_names and setup.execution.recompute != "none":
-        log.warning(f"`recompute` has no effect, as {name} has no list of separate layers.")
+        log.warning(f"`recompute` has no effect, as {name} has no layers that can be run again alone.")
     if not spec.fuses_head:
         log.warning(
             f"The fused head does not give the logits of {name}, so its own are used. "

@@ -49,9 +49,7 @@ def failure_of(error: Exception, model_type: str) -> Refusal:
 def _described(spec: ModuleSpec, model: Model, name: str) -> GeneralSpec:
     use = trials.use_of(model)
     if use.logits.shape != (1, trials.LENGTH, spec.vocab_size) or not use.logits.isfinite().all():
-        raise Refusal(
-            f"{name} does not give a logit for each token of its vocabulary, so lehr cannot use it."
-        )
+        raise Refusal(f"{name} does not give one logit for each token, so lehr cannot use it.")
     if use.changed:
         raise Refusal(f"{name} changes `{use.changed[0]}` as it runs, so lehr could not save what it trains.")
     if use.hides_layers:
@@ -64,6 +62,8 @@ def _described(spec: ModuleSpec, model: Model, name: str) -> GeneralSpec:
         is_encoder = getattr(text_settings(model), "is_decoder", None) is False
         way_out = "Set `is_decoder` in its config.json." if is_encoder else "Choose another model."
         raise Refusal(f"{name} is not causal here: a position sees later tokens or other rows. {way_out}")
+    if not trials.blocks_repeat(model, caller, blocks):
+        blocks = []
 
     width = model.get_input_embeddings().weight.shape[1]
     width = getattr(text_settings(model), "hidden_size", width)
@@ -138,13 +138,12 @@ def _ropes(model: Model) -> list[Config]:
 def _notices(model: Model, parameters: Parameters) -> Iterator[str]:
     if parts.has_experts(model):
         yield "Its routers learn from the objective alone: no auxiliary loss or bias balances the experts."
-    frozen = {
-        name: part for name, part in parameters.items() if part.role != "buffer" and not part.is_trainable
-    }
+    trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+    frozen = {name: parameters[name] for name in trained if not parameters[name].is_trainable}
     if frozen:
         places = dict.fromkeys(".".join(name.split(".")[:2]) for name in frozen)
         count = sum(part.size for part in frozen.values())
         yield (
-            f"{count:,} parameters that text does not train stay as they are, "
+            f"{count:,} parameters that no text reaches stay as they are, "
             f"and are in the export: {', '.join(places):.200}."
         )

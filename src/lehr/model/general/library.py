@@ -166,7 +166,7 @@ def _parameters_on_meta() -> Iterator[None]:
     def on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         yield
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lehr.model.general.calls import Caller, OwnCache
 from lehr.model.general.library import Model, text_settings
@@ -167,6 +168,25 @@ def packs(model: Model, caller: Caller) -> bool:
         return _agree(together, alone) and bool(gradient[:, CUT:].any()) and not gradient[:, :CUT].any()
 
     return any(_holds(trial) for _ in range(ATTEMPTS))
+
+
+@torch.no_grad()
+def blocks_repeat(model: Model, caller: Caller, names: list[str]) -> bool:
+    """Whether a block gives the same when it is called again, as recomputation calls it."""
+    verdicts = []
+
+    def again(block: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        repeated = block.forward(*inputs, **keywords)
+        verdicts.append(_agree(tree_leaves(repeated)[0], tree_leaves(output)[0]))
+
+    def trial() -> bool:
+        with ExitStack() as hooks:
+            for name in names:
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(again, with_kwargs=True))
+            caller.plain(drawn_ids(model))
+        return all(verdicts)
+
+    return _holds(trial)
 
 
 @torch.no_grad()
