@@ -1,5 +1,6 @@
 """The experts' balance follows from the whole step: its counts, the bias and the auxiliary loss."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +15,10 @@ from lehr.engine.schedules import Lanes
 from lehr.model.routing import Router
 from lehr.objectives.next_token import NextToken
 from lehr.saved import SavedModel
+from lehr.spec.experts import ExpertsSpec
 from lehr.values import IGNORED
 from tests.support.inputs import sentences, write_jsonl
+from tests.support.meta_gpu import meta_gpu, planned
 from tests.support.models import TINY
 from tests.support.tensors import assert_same_tensors
 
@@ -128,7 +131,7 @@ def test_padding_and_micro_batches_change_neither_counts_nor_gradients(space):
     "how",
     [
         "recompute=full",
-        "recompute=selective",
+        pytest.param("recompute=selective", marks=pytest.mark.slow),
         pytest.param("recompute=full compile=true", marks=pytest.mark.slow),
     ],
 )
@@ -141,6 +144,7 @@ def test_recomputation_counts_each_token_once(space, monkeypatch, how):
     assert_same_step(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="lanes need OpenMP")
 def test_lanes_count_as_one_thread_does(space):
     expected = second_step(engine_of(space, *LOSS), batch_of())
@@ -205,7 +209,7 @@ def test_of_samples_the_prompts_count_and_the_padding_does_not(space, batch):
     assert sum(trainer.train_step()["expert_loads"]["0"]) == ACTIVE * ends.sum()
 
 
-@pytest.mark.parametrize("balance", ["bias", "loss"])
+@pytest.mark.parametrize("balance", [pytest.param("bias", marks=pytest.mark.slow), "loss"])
 def test_a_resume_is_bit_for_bit(space, balance):
     space.write(model=MIXTURE | {"balance": balance}, eval="off", phases=[{"steps": 4, "seq_len": 32}])
     space.train("output=whole")
@@ -254,3 +258,20 @@ def test_a_frozen_router_gets_no_auxiliary_loss(space):
     expected = second_step(engine_of(space, *frozen, "model.balance_weight=0"), batch_of())
     found = second_step(engine_of(space, *frozen, "model.balance_weight=0.5"), batch_of())
     assert_same_tensors(found[1], expected[1])
+
+
+def test_on_a_gpu_the_balance_reads_no_value():
+    model = MIXTURE | {"vocab_size": 320, "pattern": [{"balance": "bias"}, {"balance": "loss"}]}
+    sizes = ("phases.0={steps: 10, seq_len: 16}", "tokens_per_step=32", "micro_batch=1")
+    with meta_gpu() as gpu:
+        planned(f"model={json.dumps(model)}", "optimizer=sgd", *sizes).step()
+        assert gpu.copies_to_host == 2  # the step's figures and its loads, which the loop reads later
+
+
+@pytest.mark.parametrize("active", [1, 3, EXPERTS])
+def test_of_equal_scores_the_lower_index_wins(active):
+    router = Router(ExpertsSpec(size=8, experts=EXPERTS, active=active), width=EXPERTS)
+    router.weight.data = torch.eye(EXPERTS)
+    logits = torch.randint(3, (50, EXPERTS), generator=torch.Generator().manual_seed(0)).float()
+    expected = logits.argsort(descending=True, stable=True)[:, :active]
+    assert torch.equal(router(logits, bias=None, counted=None).experts, expected)

@@ -48,8 +48,8 @@ def test_many_experts_keep_the_metrics_and_the_page_small(space):
 @pytest.mark.parametrize(
     ("setting", "counts", "steps"),
     [
-        ("seed=0", ALL_BUT_TWO_IDLE, 50),
-        ("seed=0", MOST_IDLE, 250),
+        ("seed=0", ALL_BUT_TWO_IDLE, 100),
+        ("seed=0", MOST_IDLE, 500),
         ("model.balance_rate=0", ALL_BUT_TWO_IDLE, 10),
         ("freeze=['*.router']", MOST_IDLE, 50),
         ("seed=0", [2, 2, 0, 0, 0, 0, 0, 0], None),  # too few tokens to tell
@@ -57,16 +57,16 @@ def test_many_experts_keep_the_metrics_and_the_page_small(space):
     ],
 )
 def test_a_collapse_must_last_beyond_the_warmup(space, setting, counts, steps):
-    space.write(model=MIXTURE, lr={"warmup": 20}, phases=[{"steps": 300, "seq_len": 32}])
+    space.write(model=MIXTURE, lr={"warmup": 20}, phases=[{"steps": 600, "seq_len": 32}])
     job = space.trainer(setting).job
     watch = CollapseWatch(job.run, job.spec)
     told = []
-    for step in range(1, 300):
+    for step in range(1, 600):
         watch.see({"step": step} | load.figures({0: EVEN, 1: counts}, step, ends_phase=False))
         if watch.notice:
             told.append(step - 20)
     assert min(told, default=None) == steps
-    watch.see({"step": 300} | load.figures({0: EVEN, 1: EVEN}, 300, ends_phase=False))
+    watch.see({"step": 600} | load.figures({0: EVEN, 1: EVEN}, 600, ends_phase=False))
     assert watch.notice is None
 
 

@@ -14,7 +14,7 @@ from lehr.report.metrics import Metrics
 
 # The idle share of the experts that a token passes over → the steps in a row with more, that make a collapse.
 PATIENCE = {0.5: 50, 0.9: 10}
-LONGER_IF_BALANCED = 5
+LONGER_IF_BALANCED = 10
 LEAST_MEAN_LOAD = 4  # with fewer tokens, chance alone leaves experts idle
 USUAL_REMEDY = 0.01  # for a rate or a weight of 0
 
