@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=10, help="in each round")
+    parser.add_argument("--steps", type=int, default=8, help="in each round")
     parser.add_argument("--loss", type=int, nargs="?", const=1000, metavar="STEPS", help="by default 1,000")
     parser.add_argument("--peer-rate", type=float, default=1e-3)
     options = parser.parse_args()
