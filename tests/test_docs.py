@@ -44,7 +44,9 @@ def blocks(page, language):
 def names_a_key(dotted):
     """Any index and any name of the user's will do. A key that takes a list or names may end in one."""
     dotted = re.sub(r"\.\d+\b", ".0", dotted)
-    dotted = re.sub(r"^(sources|eval\.sources|eval\.choices|.*\.(?:mix|terms))\.\w+", r"\1.NAME", dotted)
+    dotted = re.sub(
+        r"^(sources|eval\.sources|eval\.choices|.*\.(?:mix|terms|multiples))\.\w+", r"\1.NAME", dotted
+    )
     return is_key(re.sub(r"\.(0|NAME)$", "", dotted))
 
 

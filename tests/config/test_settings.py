@@ -166,6 +166,24 @@ TABLES = (
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
+    "test_a_plan_shows_total_and_active_parameters": [
+        "model.experts",
+        "model.active_experts",
+        "model.expert_size",
+    ],
+    "test_the_layer_equals_its_plain_twin": [
+        "model.shared_expert_size",
+        "model.shared_expert_gate",
+        "model.router_norm",
+        "model.router_scale",
+    ],
+    "test_the_bias_steers_the_choice_and_moves_against_the_load": ["model.balance_rate"],
+    "test_the_auxiliary_loss_is_the_plain_formula_with_the_shares_of_the_step_before": [
+        "model.balance",
+        "model.balance_weight",
+        "model.router",
+    ],
+    "test_expert_ranks_take_no_further_devices": ["parallel.expert"],
     "test_the_files_are_those_of_datasets": ["sources.NAME.data_dir", "sources.NAME.data_files"],
     "test_a_begun_run_keeps_all_splits_and_is_told": ["sources.NAME.rules"],
     "test_ignored_fields_are_neither_marks_nor_named": ["sources.NAME.ignore_fields"],

@@ -12,10 +12,12 @@ from lehr.values import BelowOne, CodeName, NonNegative, Option, Positive, Share
 
 MAX_SIZE = 2**24
 MAX_SMALL_SIZE = 1024
+MAX_EXPERTS = 16_384
 
 Size = Annotated[int, whole_number(1, MAX_SIZE)]
 SizeOrZero = Annotated[int, whole_number(0, MAX_SIZE)]
 SmallSize = Annotated[int, whole_number(1, MAX_SMALL_SIZE)]
+ExpertCount = Annotated[int, whole_number(0, MAX_EXPERTS)]
 MixerName = Annotated[str, CodeName(tuple(MIXERS))]
 FeedForwardName = Annotated[str, CodeName(tuple(FEED_FORWARDS))]
 
@@ -79,14 +81,12 @@ class Block:
     mixer_options: dict[str, Option] | None = None  # further arguments for a plugin's mixer
     ffn: FeedForwardName | None = None  # the kind of feed-forward layer; lehr also has `squared_relu`
     ffn_options: dict[str, Option] | None = None  # further arguments for a plugin's feed-forward layer
-    experts: SizeOrZero | None = None  # makes the feed-forward layer a mixture of so many experts (MoE)
-    active_experts: Size | None = None  # the experts that each token is routed to (top-k); by default 2
+    experts: ExpertCount | None = None  # makes the feed-forward layer a mixture of so many experts (MoE)
+    active_experts: SmallSize | None = None  # the experts that each token is routed to (top-k); by default 2
     expert_size: Size | None = None  # a routed expert's inner width; by default ffn_size / active_experts
     shared_expert_size: SizeOrZero | None = None  # the inner width of an expert that all tokens go through
     shared_expert_gate: bool | None = None  # whether a sigmoid of the input scales the shared expert's output
-    router: Router | None = (
-        None  # what turns the router's logits into the experts' scores; by default sigmoid
-    )
+    router: Router | None = None  # what makes the experts' scores of the router's logits; by default sigmoid
     router_norm: bool | None = None  # whether the scores of a token's experts are scaled to a sum of 1
     router_scale: Positive | None = None  # a factor on the routed experts' output
     # What evens the experts' load: a `bias` on their scores, or by default with softmax an auxiliary `loss`.

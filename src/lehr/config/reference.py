@@ -141,11 +141,11 @@ def _default(section: Any, name: str) -> Any:
 
 @cache
 def _comments(section: Any) -> dict[str, str]:
-    """The comment beside each field, or else the one on the line above it."""
+    """The comment beside each field, or else the one on the lines above it."""
     source = "".join(inspect.getsource(owner) for owner in reversed(section.__mro__[:-1]))
-    found = re.findall(r"(?m)^(?:    # (.*)\n)?    (\w+): (?:.*?  # (?!noqa)(.*))?", source)
+    found = re.findall(r"(?m)^((?:    # .*\n)*)    (\w+): (?:.*?  # (?!noqa)(.*))?", source)
     return {
         name: f"{text[0].upper()}{text[1:].rstrip('.')}."
         for above, name, beside in found
-        if (text := beside or above)
+        if (text := beside or " ".join(line.removeprefix("    # ") for line in above.splitlines()))
     }
