@@ -54,6 +54,7 @@ class GeneralLayerSpec(CustomMixerSpec):
 
     attended: int = 0  # the channels of its attention
     score_heads: int = 0  # the heads whose scores are kept whole, as eager attention keeps them
+    scan_bytes: int = 0  # that a recurrent layer keeps of each token
 
     def stated(self) -> dict[str, Any]:
         return {}
@@ -63,7 +64,7 @@ class GeneralLayerSpec(CustomMixerSpec):
 
     def activation_bytes(self, width: int, workload: Workload) -> float:
         scores = 8 * self.score_heads * workload.seq_len
-        return super().activation_bytes(width, workload) + scores
+        return super().activation_bytes(width, workload) + scores + self.scan_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

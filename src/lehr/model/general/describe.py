@@ -21,6 +21,7 @@ from lehr.spec.norm import NO_NORM
 from lehr.spec.parameters import Parameters
 
 _POSITION_COUNTS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_DELTA_CHUNK = 64
 _LAYER_DROPS = ("layerdrop", "decoder_layerdrop")
 
 
@@ -103,7 +104,16 @@ def _layer(model: Model, parameters: Parameters, width: int) -> GeneralLayerSpec
         weights=tuple(parameters.items()),
         attended=width if heads else 0,
         score_heads=heads if settings._attn_implementation == "eager" else 0,
+        scan_bytes=_scan_bytes(model, parameters),
     )
+
+
+def _scan_bytes(model: Model, parameters: Parameters) -> int:
+    """Measured without fused kernels. Mamba keeps its states, and a chunked scan each head's scores."""
+    chunks = (getattr(text_settings(model), name, None) for name in ("mamba_chunk_size", "chunk_size"))
+    chunk = next(filter(None, chunks), _DELTA_CHUNK)
+    decays = (part for name, part in parameters.items() if name.endswith("A_log"))
+    return sum(12 * part.size if len(part.shape) in (2, 3) else 24 * part.size * chunk for part in decays)
 
 
 def positions_in(model: Model) -> int:
