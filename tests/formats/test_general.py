@@ -89,7 +89,7 @@ def test_without_transformers_one_message_says_how_to_install_it(space, monkeypa
     save_general("gpt_neox")
     monkeypatch.setattr(library, "is_installed", lambda: False)
     (line,) = space.lehr("generate", "hf", expect=2).err.splitlines()
-    assert "`gpt_neox`" in line and "lehr[transformers]" in line
+    assert "`gpt_neox`" in line and 'pip install "transformers>=5"' in line
 
 
 @slow

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from lehr.errors import Refusal
 from lehr.spec.general import Config
 
-INSTALL = "Install it with `pip install 'lehr[transformers]'`."
+INSTALL = 'Install it with `pip install "transformers>=5"`, or with the extra `lehr[transformers]`.'
 OLDEST_MAJOR = 5
 _HUB_KERNELS = "USE_HUB_KERNELS"
 # They name code or files, or say how another program ran the model. None is followed, or handed on.
