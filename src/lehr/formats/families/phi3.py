@@ -42,7 +42,7 @@ def _rope_settings(config: Config) -> Config:
 def _write_rope(spec: ModelSpec, config: Config) -> Config:
     """transformers 4 takes only the published spelling, in which the lengths give the factor."""
     settings = config["rope_parameters"]
-    context = config["max_position_embeddings"]
+    context = spec.position_table or config["max_position_embeddings"]
     if settings["rope_type"] != "longrope":
         return config | {_ORIGINAL_CONTEXT: context}  # past that, transformers drops its cache once
     original = settings[_ORIGINAL_CONTEXT]
