@@ -85,10 +85,12 @@ def test_a_collapse_is_told_once_and_stands_in_the_report(space, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("balance", "key"), [("bias", "balance_rate"), ("loss", "balance_weight")])
-def test_either_balance_evens_the_load_and_brings_no_notice(space, balance, key):
+@pytest.mark.parametrize(
+    ("balance", "key", "strength"), [("bias", "balance_rate", 0.01), ("loss", "balance_weight", 0.3)]
+)
+def test_either_balance_evens_the_load_and_brings_no_notice(space, balance, key, strength):
     space.write(model=MIXTURE | {"balance": balance}, eval="off", phases=[{"steps": 80, "seq_len": 32}])
-    assert "collapsed" not in space.train(f"model.{key}=0.01").err
+    assert "collapsed" not in space.train(f"model.{key}={strength}").err
     space.train("output=without", f"model.{key}=0")
     balanced, without = (
         torch.tensor(space.column("expert_load_max", run)[-20:]) for run in ("out", "without")

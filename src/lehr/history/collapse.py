@@ -37,7 +37,7 @@ class CollapseWatch:
         return watch
 
     def see(self, line: Metrics) -> None:
-        step = line["step"]
+        step: int = line["step"]
         loads = loads_in(line)
         if loads.keys() != self._mixtures.keys() or "skipped" in line or step <= self._warmup:
             return
