@@ -19,6 +19,7 @@ from tiny_configs import END, FIRST_WORD, VOCABULARY, tiny_model
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 import lehr
+from lehr.saved import SavedModel
 from lehr.spec.general import GeneralSpec
 from lehr.spec.model import ModelSpec
 from lehr.training import Display
@@ -155,7 +156,7 @@ def train_lehr(folder: Path, samples: list[list[int]], overrides: Sequence[str])
     records = ({"prompt": " ".join(text[:PROMPT]), "completion": " ".join(text[PROMPT:])} for text in texts)
     (folder / "samples.jsonl").write_text("\n".join(map(json.dumps, records)))
     settings = {
-        "model": str(folder / "base"),
+        "model": without_balancing(folder / "base"),
         "sources": {"samples": str(folder / "samples.jsonl")},
         "chat": "bare",
         "tokens_per_step": 2 * ROW,
@@ -170,6 +171,13 @@ def train_lehr(folder: Path, samples: list[list[int]], overrides: Sequence[str])
     trainer = lehr.Trainer(lehr.load_run(settings, *overrides, output=str(folder / "run")), [Display()])
     trainer.train()
     return trainer
+
+
+def without_balancing(base: Path) -> dict[str, object]:
+    """lehr moves a router's bias after each step, which transformers does not."""
+    mixtures = SavedModel.open(str(base)).spec.mixtures.values()
+    has_bias = any(mixture.balance == "bias" for mixture in mixtures)
+    return {"base": str(base), "balance_rate": 0} if has_bias else {"base": str(base)}
 
 
 @torch.no_grad()
