@@ -48,3 +48,8 @@ def test_one_tensor_that_learns_too_fast_is_noticed(trial, tmp_path):
     )
     assert verdict.kind == trial.WRONG
     assert name in verdict.detail
+
+
+def test_layers_that_share_their_weights_export_what_lora_has_trained(trial, tmp_path):
+    verdict = trial.try_architecture("zamba2", tmp_path, ["lora=4", "optimizer.name=adamw"])
+    assert verdict.kind == trial.PASSES, verdict.detail
