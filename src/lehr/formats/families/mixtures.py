@@ -102,7 +102,8 @@ def all_sparse(config: Config) -> list[bool]:
 
 def with_mixtures(keys: Keys, sparse: Sequence[bool]) -> Keys:
     """`sparse` has one for each layer. The keys move into the layers, as one that none reads is refused."""
-    mixture = {key: keys[key] for key in _MIXTURE_KEYS if key in keys}
+    mixture = {"router_norm": True}  # in a family without a key for it
+    mixture |= {key: keys[key] for key in _MIXTURE_KEYS if key in keys}
     if not mixture.get("shared_expert_size"):
         mixture.pop("shared_expert_gate", None)
     dense = {"ffn_size": keys.get("ffn_size")}
