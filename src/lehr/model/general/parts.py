@@ -20,7 +20,7 @@ _ACTIVE_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 def block_names(model: Model, use: Use) -> list[str]:
     """The entries of its outermost lists of layers that a text passes, as far as they share no weight."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = _uses(model)
 
     def is_block(name: str, layer: nn.Module) -> bool:
         weights = dict(layer.named_parameters(name))
@@ -29,6 +29,10 @@ def block_names(model: Model, use: Use) -> list[str]:
         return is_passed and is_layer and all(uses[weight] == 1 for weight in weights.values())
 
     return [name for name, layer in _listed(model, "") if is_block(name, layer)]
+
+
+def _uses(model: Model) -> Counter[Tensor]:
+    return Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
 
 
 def _listed(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -44,6 +48,7 @@ def parameters_of(model: Model, use: Use, blocks: list[str]) -> Parameters:
     reached = set(map(in_any_layer, use.reached))
     linear = {in_any_layer(name): is_plain for name, is_plain in use.linear.items()}
     inside = tuple(f"{block}." for block in blocks)
+    uses = _uses(model)
     parameters = {}
     for name, tensor in distinct_weights(model).items():
         if not (isinstance(tensor, nn.Parameter) and tensor.is_floating_point()):
@@ -54,6 +59,8 @@ def parameters_of(model: Model, use: Use, blocks: list[str]) -> Parameters:
             continue
         is_used = in_any_layer(name) in reached or name.startswith(inside)
         part = _parameter(model, name, tensor, linear)
+        if part.role == "hidden" and uses[tensor] > 1:  # an adapter would act in one place, and merged in all
+            part = replace(part, takes_adapter=False)
         parameters[name] = replace(part, is_trainable=tensor.requires_grad and is_used)
     return parameters
 
