@@ -124,6 +124,11 @@ def test_a_built_module_is_trained_from_its_own_weights_and_vocabulary(space):
     assert space.weights()["tokens.weight"].shape == (300, 16)
 
 
+def test_a_module_needs_no_linear_head(space):
+    space.write(model="bigram")
+    assert trainer(bigram=nn.Embedding(257, 257)).train().state == "finished"
+
+
 def test_a_module_may_round_its_vocabulary_up(space):
     def rounding(vocab_size):
         sizes.append(vocab_size)

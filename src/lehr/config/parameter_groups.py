@@ -56,7 +56,7 @@ def _by_role(settings: Optimizer, name: str, parameter: Parameter) -> ParameterG
     optimizer = settings.name
     if optimizer == "muon" and parameter.role != "hidden":
         optimizer = "adamw"
-    multiple = settings.multiples.get(parameter.role, settings.multiples["head"])
+    multiple = settings.multiples[parameter.role]
     if parameter.is_output:
         multiple = settings.multiples.get("output", multiple)
     if settings.no_decay is None:

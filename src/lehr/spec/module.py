@@ -38,5 +38,9 @@ class ModuleSpec(ModelSpec):
     def parameters(self) -> Parameters:
         return self.module.described
 
+    def flops_per_token(self, seq_len: int) -> int:
+        """In a module of tables alone, one of them gives the logits."""
+        return super().flops_per_token(seq_len) or 6 * self.vocab_size * self.hidden_size
+
     def layer_of(self, name: str) -> int:
         return 0
