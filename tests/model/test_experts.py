@@ -78,6 +78,18 @@ def test_the_layer_equals_its_plain_twin(keys, tokens):
     assert_twins(lambda x, *_: layer(x, NO_TALLY), lambda x, *_: plain_mixture(layer, x), inputs)
 
 
+def test_a_router_that_chooses_one_expert_learns_from_the_text():
+    layer = random_mixture(active_experts=1).blocks[0].ffn
+    layer(torch.randn(2, 20, 32), NO_TALLY).square().sum().backward()
+    assert layer.router.weight.grad.norm() > 1e-2 * layer.experts.down.weight.grad.norm()
+
+
+@pytest.mark.parametrize(("base", "is_idle"), [("moe-20m", True), ("5m", False)])
+def test_a_size_that_the_bases_experts_override_is_named(space, base, is_idle):
+    space.write(model=TINY | {"base": base, "experts": 2})
+    assert ("`model.ffn_size` has no effect" in space.lehr("plan", "run.yaml").err) == is_idle
+
+
 def test_autocast_reaches_the_experts_and_no_gradient_is_added_with_atomics():
     layer = random_mixture().blocks[0].ffn
     x = torch.randn(2, 20, 32, requires_grad=True)

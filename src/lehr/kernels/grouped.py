@@ -88,9 +88,8 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None
     x, matrices, counts = ctx.saved_tensors
     operators = torch.ops.lehr
     by_input = operators.grouped_product(gradient, matrices.mT, counts) if ctx.needs_input_grad[0] else None
-    by_matrices = (
-        None if x is None else operators.grouped_outer(gradient, x, counts).mT
-    )  # laid out as they are
+    # Transposed, so that it is laid out as the weight is.
+    by_matrices = None if x is None else operators.grouped_outer(gradient, x, counts).mT
     return by_input, by_matrices, None
 
 

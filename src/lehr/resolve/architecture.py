@@ -7,6 +7,7 @@ from pathlib import Path
 from lehr import saved
 from lehr.config import PRESETS, ModelSpec, Run
 from lehr.config.model import DROPOUTS, Model, differences
+from lehr.config.presets import MIXTURE_PRESETS
 from lehr.config.refusals import about, within
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Tokenizer
 from lehr.corpus.listings import Listings
@@ -75,7 +76,15 @@ def choose_model(run: Run, listings: Listings, hardware: Hardware, is_begun: boo
         raise Refusal("a model of transformers starts from trained weights. Name them with `base`.", "model")
     if model.module:
         return _from_module(model, base, run.plugins)
-    return ChosenModel(model, described(model.spec(), run.plugins), base, most_tokens=None)
+    draft = described(model.spec(), run.plugins)
+    _warn_of_idle_size(run.model or model, draft)
+    return ChosenModel(model, draft, base, most_tokens=None)
+
+
+def _warn_of_idle_size(asked: Model, spec: ModelSpec) -> None:
+    inherits_size = not asked.expert_size and (asked.pretrained or asked.base in MIXTURE_PRESETS)
+    if asked.ffn_size and inherits_size and len(spec.mixtures) == spec.layers:
+        log.warning("`model.ffn_size` has no effect: no layer is dense, and the base sets `expert_size`.")
 
 
 def _from_module(model: Model, base: SavedModel | None, plugins: Plugins) -> ChosenModel:

@@ -64,7 +64,10 @@ class ExpertsSpec(FeedForwardLayerSpec):
         active = keys.get("active_experts", min(USUAL_ACTIVE, keys["experts"]))
         size = -(-keys["ffn_size"] // (active * SIZE_MULTIPLE)) * SIZE_MULTIPLE
         balance: Balance = "loss" if keys.get("router") == "softmax" else "bias"
-        spec = replace(cls(size, keys["experts"], active, balance=balance), **fields_from(keys, _KEYS))
+        # A single score would be scaled to 1, which leaves the router without a gradient.
+        normalises = active > 1 or keys["experts"] == 1
+        usual = cls(size, keys["experts"], active, normalises=normalises, balance=balance)
+        spec = replace(usual, **fields_from(keys, _KEYS))
         return replace(spec, **fields_from(keys, spec._further_keys))
 
     @property

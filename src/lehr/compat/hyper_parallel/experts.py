@@ -11,7 +11,7 @@ SIZE_KEYS = {
     "active_experts": "num_experts_per_tok",
     "expert_size": "moe_intermediate_size",
 }
-SOFTMAX = {"router": "softmax", "balance_weight": 0.0}
+SOFTMAX = {"router": "softmax", "router_norm": True, "balance_weight": 0.0}
 _OF_SIGMOID = ("n_shared_experts", "routed_scaling_factor", "n_group", "topk_group", "norm_topk_prob")
 
 
