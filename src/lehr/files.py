@@ -37,6 +37,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise Refusal(f"{path}:{error.lineno}: not valid JSON ({error.msg}). Restore the file.") from None
     except RecursionError:
         raise Refusal(f"{path} is nested too deeply. Is it the right file?") from None
+    except ValueError:
+        raise Refusal(f"{path} has a number with too many digits. Restore the file.") from None
     if not isinstance(value, dict):
         raise Refusal(f"{path} does not hold a JSON object. Is it the right file?")
     return value

@@ -34,8 +34,6 @@ each_family = pytest.mark.parametrize(
 
 def tiny_model(family):
     sizes = {family.keys[key].name: size for key, size in SIZES.items() if key in family.keys}
-    if family.model_type == "ministral":  # with a window in every layer, it is a Mistral
-        sizes |= {"sliding_window": 9, "layer_types": ["full_attention", *["sliding_attention"] * 4]}
     if family.model_type == "mimo_v2_flash":  # its sliding layers have attention sinks
         sizes |= {"layer_types": ["full_attention"] * 5, "v_head_dim": 8}
     tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -35,6 +36,7 @@ CODE = "open('ran', 'w')\n"
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "cannot run this `gpt_neox` model"),
         ({"num_hidden_layers": 10**9}, "past the limit"),
+        ({"num_hidden_layers": 0}, "leave out every layer"),
         pytest.param({"num_hidden_layers": 3}, "lacks the tensor", marks=slow),
         pytest.param({"num_hidden_layers": 1}, "has no place", marks=slow),
         pytest.param({"intermediate_size": 8}, "config.json says", marks=slow),
@@ -83,6 +85,20 @@ def test_code_and_kernels_that_a_config_names_are_neither_followed_nor_exported(
     assert "`auto_map` names is not run" in caplog.text and not Path("ran").exists()
     saved.export(Path("again"))
     assert not named.keys() & json.loads(Path("again/config.json").read_text()).keys()
+
+
+def test_transformers_builds_a_model_without_the_hub(monkeypatch):
+    save_general("gpt_neox")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    offline = []
+
+    def note(*registered):
+        offline.append(huggingface_hub.is_offline_mode())
+
+    with torch.nn.modules.module.register_module_module_registration_hook(note):
+        library.outline(json.loads(Path("hf/config.json").read_text()))
+    assert set(offline) == {True}
+    assert not huggingface_hub.is_offline_mode()
 
 
 def test_without_transformers_one_message_says_how_to_install_it(space, monkeypatch):

@@ -26,7 +26,7 @@ USUAL_VOCABULARY = 32_000
 Depth = Annotated[int, whole_number(1, MAX_LAYERS)]
 # Those of transformers' architectures that can compute the same as another.
 FamilyName = Literal[
-    "llama", "mistral", "ministral3", "phi3", "olmo3", "granite", "smollm3",
+    "llama", "mistral", "ministral", "ministral3", "phi3", "olmo3", "granite", "smollm3",
     "mixtral", "qwen2_moe", "glm4_moe", "mimo_v2_flash", "hy_v3", "granitemoeshared",
 ]  # fmt: skip
 

@@ -27,10 +27,7 @@ def open_refused(reference: str, path: Path, refusal: Refusal) -> Reader:
     for family in FAMILIES.values():
         if config := family.config_in(file):
             return _in_place_of(family, config, reference, path, refusal)
-    try:
-        return GeneralReader.open(reference, path)
-    except Refusal as general:
-        raise Refusal(f"{path}: {general}") from None
+    return GeneralReader.open(reference, path)
 
 
 def _in_place_of(family: Family, config: Config, reference: str, path: Path, refusal: Refusal) -> Reader:

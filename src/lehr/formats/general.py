@@ -14,9 +14,10 @@ from lehr.errors import Refusal
 from lehr.files import read_json
 from lehr.formats import hf_hub
 from lehr.formats.heritage import Heritage, read_processors
-from lehr.formats.hf_files import has_own_head, weight_files
+from lehr.formats.hf_config import NOTES, length_in, notes_in
+from lehr.formats.hf_files import has_own_head, warn_of_adapter, weight_files
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
-from lehr.formats.tensors import reading
+from lehr.formats.tensors import absent, misplaced, misshapen, reading
 from lehr.model.general import library
 from lehr.model.general.describe import described_general, failure_of, positions_in
 from lehr.model.general.stand_in import in_any_layer
@@ -24,6 +25,8 @@ from lehr.model.network import distinct_weights
 from lehr.spec.general import Config, GeneralSpec, config_of, undescribed
 
 log = logging.getLogger(__name__)
+
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer")
 
 
 @dataclass(frozen=True)
@@ -36,31 +39,16 @@ class GeneralReader(Reader):
     def open(cls, reference: str, path: Path) -> Reader:
         """`path` is the config."""
         given = read_json(path)
-        _check(given)
-        own = given.pop("lehr", None) or {}
-        config = library.cleaned(given)
-        if has_own_head(path.parent):
-            for part in (config, config.get("text_config") or {}):
-                part["tie_word_embeddings"] = False
+        packing = notes_in(given, path)
+        noted_length = length_in(packing, "context_length", path)
+        packing.pop("context_length", None)
+        given.pop(NOTES, None)
         try:
-            config = library.text_config(config)
-            model = library.outline(config)
-            vocab_size = library.text_settings(model).vocab_size
-        except Exception as error:
-            raise failure_of(error, config["model_type"]) from error
-        config["architectures"] = [type(model).__name__]
-        spec = described_general(undescribed(config, vocab_size))
-        trained_length = own.pop("context_length", None) or positions_in(model) or USUAL_CONTEXT_LENGTH
-        notices = []
-        if config["model_type"] != given["model_type"]:
-            notices.append("Only its text model is read.")
-        if "auto_map" in given:
-            notices.append(
-                f"The code that `auto_map` names is not run, but transformers' {spec.architecture}."
-            )
-        return cls(
-            reference, path.parent, spec, spec.position_table or trained_length, own, notices=tuple(notices)
-        )
+            spec, positions = _spec_and_positions(given, is_untied=has_own_head(path.parent))
+        except Refusal as refusal:
+            raise Refusal(f"{path}: {refusal}") from None
+        length = spec.position_table or noted_length or positions or USUAL_CONTEXT_LENGTH
+        return cls(reference, path.parent, spec, length, packing, notices=tuple(_notices(given, spec)))
 
     def heritage(self) -> Heritage:
         processors = read_processors(self.folder)
@@ -93,7 +81,30 @@ class GeneralReader(Reader):
 
 def exported_config(spec: GeneralSpec, context_length: int, packing: dict[str, Any]) -> Config:
     """The base's. Its positions and its padding token may be a part of what it computes, so they stay."""
-    return config_of(spec) | {"lehr": packing | {"context_length": context_length}}
+    return config_of(spec) | {NOTES: packing | {"context_length": context_length}}
+
+
+def _spec_and_positions(given: Config, is_untied: bool) -> tuple[GeneralSpec, int]:
+    _check(given)
+    config = library.cleaned(given)
+    try:
+        if is_untied:
+            for part in (config, config.get("text_config") or {}):
+                part["tie_word_embeddings"] = False
+        config = library.text_config(config)
+        model = library.outline(config)
+        config["architectures"] = [type(model).__name__]
+        spec = undescribed(config, library.text_settings(model).vocab_size)
+    except Exception as error:
+        raise failure_of(error, config["model_type"]) from error
+    return described_general(spec), positions_in(model)
+
+
+def _notices(given: Config, spec: GeneralSpec) -> Iterator[str]:
+    if config_of(spec)["model_type"] != given["model_type"]:
+        yield "Only its text model is read."
+    if "auto_map" in given:
+        yield f"The code that `auto_map` names is not run, but transformers' {spec.architecture}."
 
 
 def _check(config: Config) -> None:
@@ -112,26 +123,24 @@ def _check(config: Config) -> None:
         for key, value in part.items():
             if key.endswith(("_layer", "_layers")) and isinstance(value, int) and value > MAX_LAYERS:
                 raise Refusal(f"`{key}` is past the limit of {MAX_LAYERS:,} layers. Restore the file.")
+    for key in _LAYER_COUNTS:
+        if isinstance(config.get(key), int) and config[key] < 1:
+            raise Refusal(f"`{key}: {config[key]}` would leave out every layer. Restore the file.")
 
 
 def _check_report(folder: Path, report: dict[str, Any], spec: GeneralSpec) -> None:
     """transformers only warns, and draws what it lacks."""
-    for key, stored, expected in sorted(report["mismatched_keys"]):
-        raise Refusal(
-            f"{folder}: `{key}` is {tuple(stored)}; config.json says {tuple(expected)}. "
-            "Use the config and tokenizer that these weights were trained with."
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise Refusal(
-            f"{folder} lacks the tensor `{missing[0]}`. Check the config, or download or copy it again."
-        )
+    if report["mismatched_keys"]:
+        key, stored, expected = min(report["mismatched_keys"])
+        raise misshapen(folder, key, tuple(stored), tuple(expected))
+    if report["missing_keys"]:
+        raise absent(folder, min(report["missing_keys"]))
     surplus = sorted(report["unexpected_keys"])
     known = set(map(in_any_layer, spec.parameters()))
     if further := [key for key in surplus if in_any_layer(key) in known]:
-        raise Refusal(f"{folder} holds `{further[0]}`, for which config.json has no place.")
+        raise misplaced(folder, further[0])
     if surplus:
         log.warning(
             f"{spec.architecture} does not read {len(surplus):,} of the tensors, such as `{surplus[0]}`."
         )
-    if (folder / "adapter_config.json").is_file():
-        log.warning(f"The adapter in {folder} is not applied. If the weights lack it, merge it with peft.")
+    warn_of_adapter(folder)

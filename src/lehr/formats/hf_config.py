@@ -14,10 +14,12 @@ from lehr.config.schema import to_plain
 from lehr.errors import Refusal
 from lehr.files import check_format, read_json
 from lehr.formats.families import FAMILIES
-from lehr.formats.families.family import Config, Family, FamilyNaming, build_spec
+from lehr.formats.families.family import Config, Family, FamilyNaming, build_in, build_spec
 from lehr.spec.general import is_general
+from lehr.values import Count
 
 OWN_TYPE = "lehr"
+NOTES = "lehr"  # the key under which an export says how it was trained
 OWN_FORMAT = 1
 WITH_MODULES_FORMAT = 2  # the model names plain modules, which a reader of format 1 does not know
 # A family that lacks one of these has no name for its tensors, and so is far off whatever else it has.
@@ -118,6 +120,19 @@ def read_config(path: Path) -> tuple[ModelSpec, Config]:
         return family.read(config, path), config
     check_format(path, {"format": 0} | config, WITH_MODULES_FORMAT)
     return build_spec(config.get("model"), path), config
+
+
+def notes_in(config: Config, path: Path) -> Config:
+    notes = config.get(NOTES) or {}
+    if not isinstance(notes, dict):
+        raise Refusal(f"{path}: `{NOTES}` is not as lehr wrote it. Remove it.")
+    return dict(notes)
+
+
+def length_in(config: Config, name: str, path: Path) -> int | None:
+    """A number of positions, if one is stated. Some files have -1 for none."""
+    value = config.get(name)
+    return None if value in (None, 0, -1) else build_in(path, Count, value, (name,))
 
 
 def read_naming(folder: Path) -> FamilyNaming:

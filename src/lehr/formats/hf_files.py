@@ -1,11 +1,14 @@
 """The safetensors files of a Hugging Face folder, as far as they can be read without torch."""
 
+import logging
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
 from lehr.errors import Refusal
 from lehr.files import read_json, tensor_spans
+
+log = logging.getLogger(__name__)
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -19,11 +22,18 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).is_file():
         return [folder / SINGLE]
     if (folder / INDEX).is_file() and (files := read_json(folder / INDEX).get("weight_map")):
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise Refusal(f"{folder / INDEX}: `weight_map` must name each tensor's file. Restore the file.")
         return sorted({folder / Path(name).name for name in files.values()})
     raise Refusal(
         f"{folder} has no model.safetensors. lehr reads no pickled weights; "
         "`save_pretrained` in transformers converts them."
     )
+
+
+def warn_of_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").is_file():
+        log.warning(f"The adapter in {folder} is not applied. If the weights lack it, merge it with peft.")
 
 
 def has_own_head(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from lehr.config.run import Export
 from lehr.config.sharding import Shard
 from lehr.errors import Refusal
 from lehr.formats import hf_hub
-from lehr.formats.hf_config import mismatch, read_config
+from lehr.formats.hf_config import length_in, mismatch, notes_in, read_config
 from lehr.formats.hf_files import has_own_head
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
 
@@ -41,8 +41,8 @@ class HuggingFaceReader(Reader):
             return open_refused(reference, path, refusal)
         if spec.tie_embeddings and has_own_head(path.parent):
             spec = replace(spec, tie_embeddings=False)
-        context_length = spec.position_table or config.get("max_position_embeddings") or USUAL_CONTEXT_LENGTH
-        return cls(reference, path.parent, spec, context_length, config.get("lehr") or {})
+        length = spec.position_table or length_in(config, "max_position_embeddings", path)
+        return cls(reference, path.parent, spec, length or USUAL_CONTEXT_LENGTH, notes_in(config, path))
 
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
         return iter(self.weights().items())

@@ -24,10 +24,10 @@ from lehr.files import explaining_write, write_json, write_text, writing_folder
 from lehr.formats.families.mixtures import OWN_KEYS, implementation_for
 from lehr.formats.general import exported_config
 from lehr.formats.heritage import Heritage, write_generation, write_licence, write_processors
-from lehr.formats.hf_config import family_of, own_config, read_naming
-from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, weight_files
+from lehr.formats.hf_config import NOTES, family_of, own_config, read_naming
+from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, warn_of_adapter, weight_files
 from lehr.formats.names import Naming, matches
-from lehr.formats.tensors import Names, shapes_in, tensor_in
+from lehr.formats.tensors import Names, misplaced, shapes_in, tensor_in
 from lehr.model.general import library
 from lehr.model.network import type_of
 from lehr.spec.general import GeneralSpec
@@ -100,7 +100,7 @@ def export(
         config = family.write(spec, context_length) if family else own_config(spec, context_length)
         if family:
             config |= implementation_for(spec)
-        config = heritage.get("config", {}) | config | {"lehr": packing}
+        config = heritage.get("config", {}) | config | {NOTES: packing}
     if tokenizer and config["model_type"] == "qwen2" and not tokenizer.has_qwen2_steps:
         log.warning(
             f"Load the tokenizer of {path} with `PreTrainedTokenizerFast`. For a qwen2 model, transformers 5 "
@@ -187,7 +187,7 @@ class StoredWeights(Mapping[str, Tensor]):
         for key in sorted(keys - self._names.parts.keys() - self._left_out):
             is_tied_copy = key in HEADS and spec.tie_embeddings and not has_own_head(folder)
             if not is_tied_copy and not matches(naming.derived, key):
-                raise Refusal(f"{self._files[key]} holds `{key}`, for which config.json has no place.")
+                raise misplaced(self._files[key], key)
         for key in filter(self._names.is_padded, self._names.parts):
             if not matches(naming.derived, key):
                 self._check_padding(key)
@@ -202,10 +202,7 @@ class StoredWeights(Mapping[str, Tensor]):
             )
 
     def warn_of_the_rest(self) -> None:
-        if (self._folder / "adapter_config.json").is_file():
-            log.warning(
-                f"The adapter in {self._folder} is not applied. If the weights lack it, merge it with peft."
-            )
+        warn_of_adapter(self._folder)
         if count := len(self._left_out):
             log.warning(f"Only the text model is read: {count:,} tensors for images and drafts are left out.")
 

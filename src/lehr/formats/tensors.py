@@ -151,15 +151,9 @@ class Names:
             for key, shape in shapes_in(path).items():
                 files[key] = path
                 if key in self.parts and shape != self.shape(key):
-                    raise Refusal(
-                        f"{path}: `{key}` is {shape}; config.json says {self.shape(key)}. "
-                        "Use the config and tokenizer that these weights were trained with."
-                    )
+                    raise misshapen(path, key, shape, self.shape(key))
         if missing := [key for key in self.parts if key not in files]:
-            place = next(iter(files.values()), "The file")
-            raise Refusal(
-                f"{place} lacks the tensor `{missing[0]}`. Check the config, or download or copy it again."
-            )
+            raise absent(next(iter(files.values()), "The file"), missing[0])
         return files
 
     def read(self, files: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
@@ -181,6 +175,21 @@ class Names:
         for place, key in enumerate(wanted):
             stack[place] = part_in(key)[shard[1:]]
         return stack
+
+
+def misshapen(place: Path, key: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> Refusal:
+    return Refusal(
+        f"{place}: `{key}` is {stored}; config.json says {expected}. "
+        "Use the config and tokenizer that these weights were trained with."
+    )
+
+
+def absent(place: Path | str, key: str) -> Refusal:
+    return Refusal(f"{place} lacks the tensor `{key}`. Check the config, or download or copy it again.")
+
+
+def misplaced(place: Path, key: str) -> Refusal:
+    return Refusal(f"{place} holds `{key}`, for which config.json has no place.")
 
 
 def tensor_in(path: Path, key: str) -> Tensor:

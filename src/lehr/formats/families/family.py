@@ -26,6 +26,7 @@ Keys = dict[str, Any]
 REQUIRED = object()
 _ACTIVATIONS_IN = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _ACTIVATIONS_OUT = {"gelu_tanh": "gelu_pytorch_tanh"}
+_NULLABLE = ("kv_heads", "head_dim", "window", "tie_embeddings")  # null is not the family's default for these
 # Settings that a model of any family may state, each with the only value that lehr computes.
 _USUAL = {
     "is_causal": True,
@@ -141,13 +142,15 @@ class Family:
             keys = self.read_rest(config, self._read_keys(config))
         except Refusal as refusal:
             raise Refusal(f"{path}: {refusal}") from None
+        except ArithmeticError:
+            raise Refusal(f"{path} has a number that is too large. Restore the file.") from None
         return build_spec(keys, path)
 
     def _read_keys(self, config: Config) -> Keys:
         rope_settings = self.rope_settings(config)
         if unsupported := self._unsupported(config, rope_settings):
             raise lacking(unsupported)
-        if unknown := self._unknown(config) + rope.unknown_in(rope_settings, self.other_keys):
+        if unknown := self._unknown(config, rope_settings):
             raise Refusal(
                 f"lehr does not know `{'`, `'.join(unknown):.300}` in a `{self.model_type}` model, and might "
                 "compute another. If that has no bearing on the logits, remove it from a copy of the file."
@@ -158,18 +161,18 @@ class Family:
             if theirs.default is REQUIRED and given.get(theirs.name) is None:
                 raise Refusal(f"`{theirs.name}` is missing. Restore the file.")
             keys[ours] = given.get(theirs.name, theirs.default)
+            if keys[ours] is None and ours not in _NULLABLE:  # or lehr's default would stand in
+                keys[ours] = theirs.default
         if "activation" in keys:
             keys["activation"] = _ACTIVATIONS_IN.get(str(keys["activation"]), keys["activation"])
         return keys | rope.read_scaling(rope_settings)
 
     def _unsupported(self, config: Config, rope_settings: Config) -> str | None:
-        given = config | rope_settings
         for name, only in self.fixed.items():
             if config.get(name, only) != only:
                 return f"{name}: {config[name]}"
-        for name, only in _USUAL.items():
-            if name not in self._known and given.get(name) not in (None, only):
-                return f"{name}: {given[name]}"
+        if unusual := self._unusual(config | rope_settings):
+            return "{}: {}".format(*next(iter(unusual.items())))
         if rope.kind_of(rope_settings) not in rope.KINDS:
             return f"rope scaling: {rope.kind_of(rope_settings)}"
         return "quantization_config" if config.get("quantization_config") is not None else None
@@ -180,21 +183,22 @@ class Family:
             rope_settings = self.rope_settings(config)
         except Refusal:  # they are in a form that only transformers may follow
             rope_settings = {}
-        given = config | rope_settings
-        unusual = [name for name, only in _USUAL.items() if given.get(name) not in (None, only)]
-        unknown = self._unknown(config) + rope.unknown_in(rope_settings, self.other_keys)
-        return [name for name in unusual if name not in self._known] + unknown
+        return [*self._unusual(config | rope_settings), *self._unknown(config, rope_settings)]
 
     @property
     def _known(self) -> set[str]:
         return {*(theirs.name for theirs in self.keys.values()), *self.fixed, *self.other_keys}
 
-    def _unknown(self, config: Config) -> list[str]:
+    def _unusual(self, given: Config) -> Config:
+        names = (name for name, only in _USUAL.items() if given.get(name) not in (None, only))
+        return {name: given[name] for name in names if name not in self._known}
+
+    def _unknown(self, config: Config, rope_settings: Config) -> list[str]:
         """A key that is null counts as left out."""
         known = {*self._known, *_USUAL, *rope.KEYS}
-        return [
-            key for key, value in config.items() if not (value is None or key in known or is_harmless(key))
-        ]
+        stated = (key for key, value in config.items() if value is not None)
+        unknown = [key for key in stated if not (key in known or is_harmless(key))]
+        return unknown + rope.unknown_in(rope_settings, self.other_keys)
 
 
 def lacking(setting: str) -> Refusal:
@@ -210,9 +214,12 @@ def positive_number(config: Config, name: str) -> float:
 
 
 def build_spec(keys: Any, path: Path) -> ModelSpec:
-    """A refusal names `path` as the place of the keys."""
-    document = Document(origins={(): Origin(str(path), path.parent)})
-    return build(Model, keys, (), document).spec()
+    return build_in(path, Model, keys).spec()
+
+
+def build_in(path: Path, hint: Any, value: Any, key: tuple[str, ...] = ()) -> Any:
+    """As a run file's value is checked. A refusal names `path` as its place."""
+    return build(hint, value, key, Document(origins={(): Origin(str(path), path.parent)}))
 
 
 def _keys_of_model(spec: ModelSpec) -> Keys:

@@ -60,7 +60,7 @@ def _stated(config: Config, layer_type: str) -> Config:
 
 def _settings(config: Config, stated: Config) -> Config:
     """What transformers follows only in some of its versions, or only in other families, is refused."""
-    if stated.get("type", rope.kind_of(stated)) != rope.kind_of(stated):
+    if "type" in stated and stated["type"] != rope.kind_of(stated):
         raise Refusal(f"RoPE's `type: {stated['type']}` has no effect in this family. Name it `rope_type`.")
     for name, only in (("truncate", True), ("partial_rotary_factor", 1)):
         if stated.get(name) not in (None, only):

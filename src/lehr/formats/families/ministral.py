@@ -3,11 +3,12 @@
 from lehr.config import ModelSpec
 from lehr.formats.families import llama, mistral
 from lehr.formats.families.family import Config, Family
-from lehr.formats.families.patterns import window_types
+from lehr.formats.families.patterns import write_window_types
 
 
 def _write_layers(spec: ModelSpec, config: Config) -> Config:
-    return config | {"layer_types": window_types(spec)}
+    del config["sliding_window"]  # transformers takes no null for it
+    return write_window_types(spec, config)
 
 
 FAMILY = Family(
@@ -18,5 +19,5 @@ FAMILY = Family(
     naming=llama.NAMING,
     can_describe=llama.may_be_a_variant,
     write_rest=_write_layers,
-    read_rest=mistral.read_windows,
+    read_rest=lambda config, keys: mistral.read_windows(config, keys) | {"family": "ministral"},
 )

@@ -9,7 +9,7 @@ _USUAL_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e6,
     "factor": 16.0,
-    "original_max_position_embeddings": 16_384,
+    rope.ORIGINAL_CONTEXT: 16_384,
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
     _GROWTH: 0.1,
@@ -28,7 +28,7 @@ def _rope_settings(config: Config) -> Config:
 def _write_growth(spec: ModelSpec, config: Config) -> Config:
     """transformers needs both keys, whatever the kind of RoPE."""
     growth = {_GROWTH: spec.attentions[0].rope_scaling.query_growth or 0.0}
-    original = {"original_max_position_embeddings": spec.position_table or config["max_position_embeddings"]}
+    original = {rope.ORIGINAL_CONTEXT: spec.position_table or config["max_position_embeddings"]}
     config.pop("rope_scaling", None)  # no version of transformers 4 has this model
     return config | {"rope_parameters": original | config["rope_parameters"] | growth}
 

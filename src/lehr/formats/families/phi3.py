@@ -5,9 +5,9 @@ from dataclasses import replace
 from lehr.config import ModelSpec
 from lehr.errors import Refusal
 from lehr.formats.families import llama, rope
-from lehr.formats.families.family import Config, ConfigKey, Family, Keys
+from lehr.formats.families.family import Config, ConfigKey, Family
+from lehr.formats.families.rope import ORIGINAL_CONTEXT
 
-_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _OLD_NAMES_OF_LONGROPE = ("su", "yarn")
 
 _NAMING = replace(
@@ -44,18 +44,13 @@ def _write_rope(spec: ModelSpec, config: Config) -> Config:
     settings = config["rope_parameters"]
     context = spec.position_table or config["max_position_embeddings"]
     if settings["rope_type"] != "longrope":
-        return config | {_ORIGINAL_CONTEXT: context}  # past that, transformers drops its cache once
-    original = settings[_ORIGINAL_CONTEXT]
-    config = config | {_ORIGINAL_CONTEXT: original}
+        return config | {ORIGINAL_CONTEXT: context}  # past that, transformers drops its cache once
+    original = settings[ORIGINAL_CONTEXT]
+    config = config | {ORIGINAL_CONTEXT: original}
     if settings["factor"] != context / original or "attention_factor" in settings:
         return config
     factors = {key: settings[key] for key in ("short_factor", "long_factor")}
     return config | {"rope_scaling": {"type": "longrope"} | factors}
-
-
-def _read_family(config: Config, keys: Keys) -> Keys:
-    """Phi-4 computes what a Llama does, and Phi-3-mini what a Mistral does."""
-    return keys | {"family": "phi3"}
 
 
 FAMILY = Family(
@@ -68,11 +63,11 @@ FAMILY = Family(
         "rope_share": ConfigKey("partial_rotary_factor", 1.0),
         "dropout": ConfigKey("resid_pdrop", 0.0),
     },
-    defaults={"max_position_embeddings": 4096, _ORIGINAL_CONTEXT: 4096},
+    defaults={"max_position_embeddings": 4096, ORIGINAL_CONTEXT: 4096},
+    implied={"family": "phi3"},  # Phi-4 computes what a Llama does, and Phi-3-mini what a Mistral does
     other_keys=("embd_pdrop", "full_attn_mod", "interpolate_factor"),  # transformers reads none of them
     naming=_NAMING,
     can_describe=_can_describe,
     write_rest=_write_rope,
-    read_rest=_read_family,
     rope_settings=_rope_settings,
 )

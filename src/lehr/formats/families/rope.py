@@ -12,11 +12,11 @@ from lehr.errors import Refusal
 from lehr.spec.rope import NEEDED_KEYS, OPTIONAL_KEYS, RopeScaling
 
 KINDS = ("default", *NEEDED_KEYS)
-_ORIGINAL_CONTEXT = "original_max_position_embeddings"
-KEYS = ("rope_parameters", "rope_scaling", _ORIGINAL_CONTEXT)
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+KEYS = ("rope_parameters", "rope_scaling", ORIGINAL_CONTEXT)
 # transformers' name for each key of `rope_scaling`. It has `query_growth` only in the family that uses it.
 _SCALING_KEYS = {field.name: field.name for field in fields(RopeScaling) if field.name != "query_growth"}
-_SCALING_KEYS |= {"kind": "rope_type", "original_context": _ORIGINAL_CONTEXT}
+_SCALING_KEYS |= {"kind": "rope_type", "original_context": ORIGINAL_CONTEXT}
 
 
 def write(base: float, scaling: RopeScaling | None) -> dict[str, Any]:
@@ -35,10 +35,10 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
     settings = config.get(name) or {}
     if not isinstance(settings, dict):
         raise Refusal(f"`{name}` is not a mapping. Restore the file.")
-    original: Any = config.get(_ORIGINAL_CONTEXT) or settings.get(_ORIGINAL_CONTEXT)  # in transformers' order
+    original: Any = config.get(ORIGINAL_CONTEXT) or settings.get(ORIGINAL_CONTEXT)  # in transformers' order
     context: Any = config.get("max_position_embeddings")
     original = original or context
-    settings = settings | {_ORIGINAL_CONTEXT: original}
+    settings = settings | {ORIGINAL_CONTEXT: original}
     lacks_factor = kind_of(settings) in ("yarn", "longrope") and settings.get("factor") is None
     if lacks_factor and isinstance(context, int) and isinstance(original, int) and original > 0:
         settings["factor"] = context / original

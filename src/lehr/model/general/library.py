@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants as hub
 from torch import Tensor, nn
 
 from lehr.errors import Refusal
@@ -68,15 +69,12 @@ def is_installed() -> bool:
 @contextmanager
 def contained() -> Iterator[None]:
     """Around each call of a model: transformers logs nothing, and fetches no kernel from the hub."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
     kernels = os.environ.get(_HUB_KERNELS)
-    logger.setLevel(logging.CRITICAL)
     os.environ[_HUB_KERNELS] = "NO"
     try:
-        yield
+        with _silenced("transformers"):
+            yield
     finally:
-        logger.setLevel(level)
         if kernels is None:
             del os.environ[_HUB_KERNELS]
         else:
@@ -84,14 +82,37 @@ def contained() -> Iterator[None]:
 
 
 @contextmanager
+def _silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Whatever `USE_HUB_KERNELS` says, importing GPT-Neo's module would fetch kernels and run them."""
+    was_offline = hub.HF_HUB_OFFLINE
+    hub.HF_HUB_OFFLINE = True
+    try:
+        with _silenced("kernels"):
+            yield
+    finally:
+        hub.HF_HUB_OFFLINE = was_offline
+
+
+@contextmanager
 def _library() -> Iterator[Any]:
-    """Contained, and also without warnings and progress bars."""
+    """Contained, and also without the hub, warnings and progress bars."""
     try:
         import transformers
     except ImportError:
         raise Refusal(f"This model needs transformers. {INSTALL}") from None
     bars = transformers.utils.logging
-    with contained(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+    with contained(), _offline(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
         if bars.is_progress_bar_enabled():
             bars.disable_progress_bar()
             stack.callback(bars.enable_progress_bar)
