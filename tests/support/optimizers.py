@@ -14,7 +14,7 @@ def build(model, dtype=torch.float32, **changes):
         "weight_decay": 0.1,
         "clip": 0,
         "betas": (0.9, 0.95),
-        "multiples": {"hidden": 1, "head": 1, "norm": 1, "state": 1},
+        "multiples": {"hidden": 1, "head": 1, "norm": 1, "state": 1, "router": 1},
     }
     if changes.get("name") != "adamw":
         usual |= {"momentum": 0.95, "momentum_warmup": 0, "muon_scaling": "aspect"}
