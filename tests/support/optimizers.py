@@ -19,7 +19,8 @@ def build(model, dtype=torch.float32, **changes):
     if changes.get("name") != "adamw":
         usual |= {"momentum": 0.95, "momentum_warmup": 0, "muon_scaling": "aspect"}
     settings = run.Optimizer(**usual | changes)
-    groups = assign_groups(settings, model.spec.parameters())
+    trained = {name: part for name, part in model.spec.parameters().items() if part.is_trainable}
+    groups = assign_groups(settings, trained)
     return Optimizer(dict(model.named_parameters()), groups, settings, dtype=dtype)
 
 
