@@ -76,6 +76,13 @@ def test_a_signal_while_the_processes_start_is_a_stop(space, pause):
     assert launcher.returncode == 75 and (out + err).lower().count("run the same command") == 1, err
 
 
+@pytest.mark.slow
+def test_a_signal_within_exec_is_a_stop_too(space):
+    Path("interrupted.py").write_text('exec("raise KeyboardInterrupt")')
+    command = sys.executable, "-m", "lehr", "train", "run.yaml", "--plugin", "interrupted.py"
+    assert subprocess.run(command, capture_output=True).returncode == 75
+
+
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
