@@ -21,6 +21,7 @@ def test_there_are_four_and_each_is_short():
     assert max(lengths.values()) < 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_learns_as_a_program_and_as_a_plugin(space, monkeypatch, name):
     path = REPOSITORY / "examples" / f"{name}.py"

@@ -49,6 +49,20 @@ def test_a_hybrid_with_dropout_follows_the_cpu(space, compiled, isolate, precisi
     assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=tolerance)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "keys",
+    [{"experts": 8, "expert_size": 32}, {"attention_cap": 5, "logit_cap": 10, "norm_position": "sandwich"}],
+    ids=["mixture", "capped"],
+)
+def test_experts_and_caps_follow_the_cpu(space, keys, compiled):
+    space.write(model=MODEL | keys, isolate_documents=True)
+    space.train("output=cpu", "precision=fp32")
+    space.train("device=cuda", "precision=bf16", f"compile={compiled}")
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["compile"] is compiled
+    assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=2e-2)
+
+
 @pytest.mark.parametrize("kernel", ["flash", "cudnn"])
 def test_each_attention_kernel_follows_the_portable_one(space, kernel):
     space.write(model=MODEL, device="cuda", precision="bf16")

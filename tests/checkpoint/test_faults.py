@@ -122,6 +122,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(space, monkeypatch):
     space.assert_same_run("out", "unbroken")
 
 
+@pytest.mark.slow
 @posix
 def test_a_real_write_error_gets_one_message(space):
     space.train("--stop-after", 2)

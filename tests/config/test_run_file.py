@@ -103,6 +103,7 @@ def test_a_misspelt_sources_key_is_named():
     assert "Did you mean `sources`?" in message("source: {a: a.txt}")
 
 
+@pytest.mark.slow
 def test_damaged_files_load_or_are_refused():
     rng = random.Random(0)
     text = dump_run(load(SOURCES + "model: 5m\nlr: {peak: 1e-3, warmup: 1%}\nskip_steps: [3-4]"))

@@ -75,7 +75,6 @@ COMBINATIONS = [
 QUICK = [
     ("muon", "replicate=2"),
     ("muon", "shard=3"),
-    ("hybrid", "tensor=2 context=2"),
     ("hybrid", "pipeline=2 schedule=interleaved"),
     ("classic", "tensor=2"),
 ]
@@ -144,7 +143,9 @@ def assert_trained_alike(space, output, reference, layout):
     assert space.status(output)["world_size"] == ranks.size_of(layout)
 
 
-@pytest.mark.parametrize(("work", "layout"), [*QUICK, slow("tuning", "shard=2 pipeline=2")])
+@pytest.mark.parametrize(
+    ("work", "layout"), [*QUICK, slow("hybrid", "tensor=2 context=2"), slow("tuning", "shard=2 pipeline=2")]
+)
 def test_a_layout_trains_what_one_process_trains(space, reference, work, layout):
     write(space, work)
     ranks.train(layout)

@@ -111,8 +111,9 @@ def test_without_an_attention_kernel_a_step_never_holds_all_scores():
         ({"base": "100m"}, 1024, 8, ["precision=fp32", "optimizer=adamw"], "mps"),
         ({"base": "8b", "vocab_size": 128_256}, 4096, 1, ["lora={rank: 8}", "recompute=full"], "cuda"),
         ({"base": "100m", "layers": 4} | CAPPED, 2048, 8, ["optimizer=adamw"], "cuda"),
+        ({"base": "moe-500m", "layers": 4}, 2048, 8, [], "cuda"),
     ],
-    ids=["100m", "isolated", "recurrent", "apple", "8b-lora", "capped"],
+    ids=["100m", "isolated", "recurrent", "apple", "8b-lora", "capped", "mixture"],
 )
 def test_the_memory_estimate_holds_at_full_size(model, seq_len, rows, settings, kind):
     sizes = sized({"vocab_size": 32_000} | model, seq_len, 2 * rows, micro_batch=rows)

@@ -19,6 +19,7 @@ from tests.support.ranks import needs_ranks
 WORK = ("data", "forward", "head and loss", "backward", "optimizer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_profile_covers_a_step_and_changes_nothing(space, threads):
     torch.set_num_threads(threads)
