@@ -5,13 +5,13 @@ import math
 import random
 
 import pytest
-import torch
 
 from lehr.config.mesh import EXPERT_AXES, Mesh, Parallel, meshes
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
 from lehr.config.sharding import Sharding, extent, misfit
 from tests.support.models import TINY, random_model
+from tests.support.shards import assert_shards_cover_once
 
 
 def test_the_holders_shards_cover_every_stack_once():
@@ -23,12 +23,7 @@ def test_the_holders_shards_cover_every_stack_once():
         mesh = rng.choice(
             [mesh for mesh in meshes(rng.choice([6, 12, 20]), experts) if not misfit(mesh, spec)]
         )
-        sharding = Sharding(mesh, spec, spec.parameters(), 16)
-        for name, parameter in spec.parameters().items():
-            covered = torch.zeros(parameter.shape)
-            for rank in sharding.holders(name):
-                covered[sharding.shard(name, rank)] += 1
-            assert covered.eq(1).all(), (mesh, name)
+        assert_shards_cover_once(mesh, spec)
 
 
 def test_expert_ranks_differ_only_in_their_rows():

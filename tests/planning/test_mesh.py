@@ -10,7 +10,7 @@ import torch
 
 from lehr.config.mesh import AXES, Mesh, meshes
 from lehr.config.model import Model
-from lehr.config.sharding import Sharding, balanced_stages, misfit
+from lehr.config.sharding import balanced_stages, misfit
 from lehr.data.batch import DataRank
 from lehr.distributed.optimizer import Matrix, deal
 from lehr.kernels import trials
@@ -18,6 +18,7 @@ from lehr.kernels.attention import attention
 from lehr.kernels.masks import BLOCK, block_mask
 from lehr.spec.attention import AttentionSpec
 from tests.support.models import HYBRID, TINY, random_model
+from tests.support.shards import assert_shards_cover_once
 from tests.support.tensors import largest_tensor
 
 
@@ -28,12 +29,7 @@ def test_the_holders_shards_cover_every_parameter_once():
         sizes |= {"vocab_size": rng.randint(13, 50), "ffn_size": rng.randint(13, 40), "attention_bias": True}
         spec = random_model(**HYBRID | sizes).spec
         mesh = rng.choice([mesh for mesh in meshes(rng.choice([6, 8, 12, 24])) if not misfit(mesh, spec)])
-        sharding = Sharding(mesh, spec, spec.parameters(), 16)
-        for name, parameter in spec.parameters().items():
-            covered = torch.zeros(parameter.shape)
-            for rank in sharding.holders(name):
-                covered[sharding.shard(name, rank)] += 1
-            assert covered.eq(1).all(), (mesh, name)
+        assert_shards_cover_once(mesh, spec)
 
 
 def test_groups_part_the_ranks_in_the_order_of_their_index():

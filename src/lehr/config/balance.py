@@ -1,7 +1,7 @@
 """Which of a model's mixtures a run balances."""
 
 from lehr.config.run import Run
-from lehr.config.trainable import all_parameters, matching, trainable
+from lehr.config.trainable import all_matching, all_parameters, trainable
 from lehr.spec.model import ModelSpec
 
 
@@ -10,8 +10,7 @@ def balanced_layers(run: Run, spec: ModelSpec) -> frozenset[int]:
     if not spec.mixtures:
         return frozenset()
     trained = trainable(run, spec)
-    names = all_parameters(run, spec)
-    frozen = {name for pattern in run.freeze for name in matching(names, pattern, "freeze")}
+    frozen = all_matching(all_parameters(run, spec), run.freeze, "freeze")
     return frozenset(
         layer
         for layer, mixture in spec.mixtures.items()

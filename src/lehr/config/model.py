@@ -31,6 +31,7 @@ FamilyName = Literal[
 ]  # fmt: skip
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "ffn_dropout", "dropout")
+TRAINING_KEYS = ("balance_rate", "balance_weight", *DROPOUTS)  # they change no logit outside training
 _LLAMA_KEYS = ("heads", "kv_heads", "head_dim", "ffn_size", "qk_norm", "rope_base", "norm_eps")
 _MODULE_KEYS = ("module", "module_options", "vocab_size", "context_length", "name", "description")
 

@@ -43,7 +43,7 @@ def adapted(lora: Lora | None, spec: ModelSpec) -> list[str]:
     matrices = {name: part for name, part in parameters if part.role == "hidden" and part.takes_adapter}
     if lora.targets:
         _refuse_routers(lora.targets, spec)
-        chosen = _all_matching(matrices, lora.targets, "lora.targets")
+        chosen = all_matching(matrices, lora.targets, "lora.targets")
     else:
         chosen = {name for name, part in matrices.items() if not part.is_narrow}
     return [name.removesuffix(".weight") for name in matrices if name in chosen]
@@ -79,17 +79,17 @@ def all_parameters(run: Run, spec: ModelSpec) -> Parameters:
 
 def trainable(run: Run, spec: ModelSpec) -> Parameters:
     parameters = all_parameters(run, spec)
-    frozen = _all_matching(parameters, run.freeze, "freeze")
+    frozen = all_matching(parameters, run.freeze, "freeze")
     frozen |= {name for name, parameter in parameters.items() if not parameter.is_trainable}
     if run.lora:
         own = spec.parameters()
-        frozen |= own.keys() - _all_matching(own, run.lora.train or (), "lora.train")
+        frozen |= own.keys() - all_matching(own, run.lora.train or (), "lora.train")
     if frozen >= parameters.keys():
         raise Refusal("leaves nothing to train. Narrow it.", "freeze")
     return {name: parameter for name, parameter in parameters.items() if name not in frozen}
 
 
-def _all_matching(names: Iterable[str], patterns: tuple[str, ...], key: str) -> set[str]:
+def all_matching(names: Iterable[str], patterns: tuple[str, ...], key: str) -> set[str]:
     matched: set[str] = set()
     for index, pattern in enumerate(patterns):
         matched.update(matching(names, pattern, f"{key}.{index}"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lehr.config import ModelSpec
-from lehr.config.model import DROPOUTS, Model, differences
+from lehr.config.model import TRAINING_KEYS, Model, differences
 from lehr.config.schema import to_plain
 from lehr.errors import Refusal
 from lehr.files import check_format, read_json
@@ -24,8 +24,6 @@ OWN_FORMAT = 1
 WITH_MODULES_FORMAT = 2  # the model names plain modules, which a reader of format 1 does not know
 # A family that lacks one of these has no name for its tensors, and so is far off whatever else it has.
 _DECISIVE_KEYS = ("attention_gate", "position_table", "experts")
-# An export may lose what acts only in training.
-_OF_TRAINING = (*DROPOUTS, "balance_rate", "balance_weight")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def _trials(spec: ModelSpec) -> Iterator[_Trial]:
         except Refusal:  # the sizes do not suit what the family adds, as an odd head does not suit RoPE
             continue
         changes = differences(spec, read_back)
-        yield _Trial(family, {key: values for key, values in changes.items() if key not in _OF_TRAINING})
+        yield _Trial(family, {key: values for key, values in changes.items() if key not in TRAINING_KEYS})
 
 
 def _nearest_trial(spec: ModelSpec) -> _Trial | None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lehr.errors import Refusal
 from lehr.model.network import Cache, Network
 from lehr.model.seeding import seeded
-from lehr.model.sequence import SequenceInfo
+from lehr.model.sequence import SequenceInfo, positions_in_documents
 from lehr.model.squared_relu import SquaredRelu
 from lehr.plugins import Plugins, accepts
 from lehr.spec.block import FEED_FORWARDS, MIXERS
@@ -93,14 +93,19 @@ class History:
         return function(self.inputs)[:, -x.shape[1] :]
 
 
-def by_document(function: Callable[[Tensor], Tensor], x: Tensor, starts: Tensor) -> Tensor:
-    """Gives each document a row, padded on the right, where a causal function does not see it."""
+def flat_starts(starts: Tensor) -> Tensor:
+    """Of all rows in one, where each row begins a document too."""
     opens = starts.clone()
     opens[:, 0] = True
-    opens = opens.flatten()
+    return opens.flatten()
+
+
+def by_document(function: Callable[[Tensor], Tensor], x: Tensor, starts: Tensor) -> Tensor:
+    """Gives each document a row, padded on the right, where a causal function does not see it."""
+    opens = flat_starts(starts)
     places = torch.arange(len(opens), device=x.device)
     documents = opens.cumsum(0) - 1
-    positions = places - (places * opens).cummax(0).values
+    positions = positions_in_documents(places, opens)
     rows = x.new_zeros(int(documents[-1]) + 1, int(positions.max()) + 1, *x.shape[2:])
     rows[documents, positions] = x.flatten(0, 1)
     return function(rows)[documents, positions].unflatten(0, x.shape[:2])

@@ -48,7 +48,7 @@ class SequenceInfo:
         documents = None
         if starts is not None:
             documents = starts.cumsum(1)
-            positions = places - (places * starts).cummax(1).values
+            positions = positions_in_documents(places, starts)
         if not isinstance(mixer, AttentionSpec):
             return cls(positions, documents, kernels=kernels)
 
@@ -83,6 +83,11 @@ class SequenceInfo:
 
     def keys_at(self, site: int) -> Tensor | None:
         return None if self.keys is None else subkeys(self.keys, ~site)
+
+
+def positions_in_documents(places: Tensor, starts: Tensor) -> Tensor:
+    """`places` count along the last dimension. These count anew from each start."""
+    return places - (places * starts).cummax(-1).values
 
 
 def _document_lengths(documents: Tensor) -> Tensor:

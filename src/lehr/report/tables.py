@@ -171,7 +171,8 @@ def experts_line(plan: dict[str, Any]) -> str:
 
     def described(block: dict[str, Any]) -> str:
         routed = f"{block['active_experts']} of {block['experts']} with width {block['expert_size']}"
-        return routed + (f" and a shared one of {size}" if (size := block["shared_expert_size"]) else "")
+        shared = block["shared_expert_size"]
+        return f"{routed} and a shared one of {shared}" if shared else routed
 
     blocks = plan["model"].get("pattern", [plan["model"]])
     mixtures = dict.fromkeys(described(block) for block in blocks if block.get("experts"))

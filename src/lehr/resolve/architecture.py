@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lehr import saved
 from lehr.config import PRESETS, ModelSpec, Run
-from lehr.config.model import DROPOUTS, Model, differences
+from lehr.config.model import TRAINING_KEYS, Model, differences
 from lehr.config.presets import MIXTURE_PRESETS
 from lehr.config.refusals import about, within
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Tokenizer
@@ -25,8 +25,13 @@ log = logging.getLogger(__name__)
 
 # Keys that trained weights leave free.
 FREE_KEYS = (
-    *("rope_base", "rope_scaling", "rope_share", "norm_eps", "final_norm_eps", "window"),
-    *("balance_rate", "balance_weight", *DROPOUTS),
+    "rope_base",
+    "rope_scaling",
+    "rope_share",
+    "norm_eps",
+    "final_norm_eps",
+    "window",
+    *TRAINING_KEYS,
 )
 STAND_IN_VOCABULARIES = (509, 2053)  # for a plugin's model, which is really built; no one rounds to them
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lehr.model.general.library import Model, contained
 from lehr.model.layers import extend
+from lehr.model.sequence import positions_in_documents
 from lehr.plugins import accepts
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and architecture
@@ -54,7 +55,7 @@ class Caller:
     def packed(self, ids: Tensor, starts: Tensor) -> Tensor:
         """transformers' masks keep documents apart where positions start anew."""
         places = torch.arange(ids.shape[1], device=ids.device)
-        positions = places - (places * starts).cummax(1).values
+        positions = positions_in_documents(places, starts)
         return self._call(ids, use_cache=False, position_ids=positions)[0]
 
     def cached(self, ids: Tensor, cache: OwnCache) -> Tensor:
