@@ -8,6 +8,7 @@ from lehr.values import BelowOne, CodeName, Natural, NonNegative, Option, Positi
 
 _BUILT_IN = ("muon", "adamw", "sgd")
 OptimizerName = Annotated[str, CodeName(_BUILT_IN)]
+FrozenType = Literal["fp32", "bf16", "fp16", "nf4"]
 _MUON_KEYS = ("momentum", "momentum_warmup", "muon_scaling")
 
 
@@ -46,6 +47,8 @@ class Optimizer:
     rules: tuple[Rule, ...] = ()  # parameter groups: settings by the parameters' names; later ones win
     no_decay: tuple[str, ...] | None = None  # globs of the parameters without weight decay, in place of roles
     options: dict[str, Option] | None = None  # further arguments for a plugin's optimizer
+    state: Literal["fp32", "8bit"] | None = None  # the type of the optimizer's state; by default fp32
+    offload: bool | None = None  # whether the optimizer's state is kept in main memory (CPU offload)
 
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:
@@ -93,6 +96,10 @@ class Lora:
     alpha: Positive | None = None  # an adapter's product is scaled by alpha / rank; by default twice the rank
     targets: tuple[str, ...] = ()  # patterns of the matrices that get an adapter; by default the blocks'
     train: tuple[str, ...] | None = None  # patterns of parameters that are trained whole beside the adapters
+    # The type of the frozen matrices; by default as they are stored, or `nf4` (QLoRA) where only that fits.
+    base: FrozenType | None = None
+    # The type of a frozen embedding and head; by default that of `base`, or with `nf4` as they are stored.
+    tables: Literal["fp32", "bf16", "fp16"] | None = None
 
     @property
     def scale(self) -> float:

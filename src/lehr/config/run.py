@@ -126,6 +126,8 @@ class Checkpointing:
     every: Interval = Duration(600)  # noqa: RUF009, frozen
     keep: Count = 3  # how many of the newest checkpoints are kept
     background: bool = True  # whether training goes on while a checkpoint is written
+    # Whether a checkpoint has the frozen weights too, and so needs no base model; by default it has not.
+    self_contained: bool | None = None
 
 
 @dataclass(frozen=True)

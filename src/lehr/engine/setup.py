@@ -7,9 +7,10 @@ import torch
 
 from lehr.config import Plan, Run
 from lehr.config.balance import balanced_layers
+from lehr.config.frozen import frozen_types
 from lehr.config.mesh import TIMEOUT, Mesh
 from lehr.config.objective import Objective
-from lehr.config.optimizer import Lora, ZLoss
+from lehr.config.optimizer import FrozenType, Lora, ZLoss
 from lehr.config.parameter_groups import Groups, parameter_groups
 from lehr.config.run import Kernels, Recompute
 from lehr.config.trainable import all_parameters
@@ -73,6 +74,7 @@ class Setup:
     z_loss: ZLoss | None
     has_user_code: bool
     balanced: frozenset[int]  # the layers whose experts' load is evened out
+    frozen: dict[str, FrozenType]  # the parameters that are not held in fp32
 
     @classmethod
     def of(cls, run: Run, spec: ModelSpec) -> "Setup":
@@ -92,4 +94,5 @@ class Setup:
             z_loss=run.z_loss,
             has_user_code=bool(user_code(run)),
             balanced=balanced_layers(run, spec),
+            frozen=frozen_types(run, spec),
         )
