@@ -8,6 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lehr.config import ModelSpec, Run
+from lehr.config.frozen import BYTES_PER_WEIGHT, frozen_types
 from lehr.config.mesh import Mesh, MicroBatches
 from lehr.config.parameter_groups import parameter_groups
 from lehr.config.run import Recompute
@@ -79,6 +80,7 @@ class Footprint:
         self._itemsize = 2 if run.precision == "bf16" else 4
         self._parameters = all_parameters(run, spec)
         self._groups = parameter_groups(run, spec)
+        self._frozen = frozen_types(run, spec)
         self._longest = max(phase.seq_len or 1 for phase in run.phases)
         self._has_user_code = bool(user_code(run))
         matrices = Counter[tuple[tuple[int, ...], int]]()
@@ -274,7 +276,7 @@ class Footprint:
             weights = layers[self._spec.layer_of(name), parameter.is_stack]
             size = parameter.size if sharding.tensor_dim(name) is None else parameter.size / tensor
             weights.elements += size
-            weights.state_bytes += size * WEIGHT_BYTES
+            weights.state_bytes += size * BYTES_PER_WEIGHT[self._frozen.get(name, "fp32")]
             if group := self._groups.get(name):
                 weights.trained += size
                 weights.state_bytes += size * state_bytes(group.name)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # Tokens in a micro-batch beyond which nothing gets faster; on a CPU, more would only leave the cache.
 FAST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
 MEMORY_SHARE = 0.8
+TIGHT_MEMORY_SHARE = 0.9  # before anything is given up that changes the result
 MICRO_BATCHES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
 RECOMPUTING = {None: 1.0, "none": 1.0, "selective": 1.05, "full": 1.33}  # the factor on a step's time
 NETWORK = 50e9  # bytes a second from each GPU to other nodes

@@ -30,20 +30,32 @@ ESTIMATE_MARGIN = 1.25  # how far the estimate of memory may be too high
 def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:
     if record and record.hardware == hardware.name:
         run = _as_before(run, record, hardware.count)
+    here = with_precision_and_compiler(run, spec, plan, hardware)
+    if run.precision not in (None, here.precision):
+        log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
+    if hardware.compiler_lack and _wants_compiler(
+        replace(run, precision=here.precision), spec, plan, hardware
+    ):
+        log.warning(without_compiler_notice(hardware.compiler_lack))
+    return layouts.fill(here, spec, plan, hardware)
+
+
+def with_precision_and_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Run:
+    """They are known before anything is sized, as half precision and compiled blocks keep less."""
     precision = run.precision or ("bf16" if hardware.prefers_bf16 else "fp32")
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
-        log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
         precision = "fp32"
-    seconds = estimates.seconds(spec, plan, hardware, precision)
-    pays = seconds > COMPILE_FROM_SECONDS.get((hardware.kind, precision), math.inf)
+    run = replace(run, device=hardware.device, precision=precision)
+    return replace(run, compile=_wants_compiler(run, spec, plan, hardware) and not hardware.compiler_lack)
+
+
+def _wants_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> bool:
+    if run.compile is not None:
+        return run.compile
     if isinstance(spec, GeneralSpec) and run.isolates and not spec.packs:
-        pays = False  # every micro-batch has another shape, and would be compiled anew
-    lack = hardware.compiler_lack
-    run = filled(replace(run, device=hardware.device, precision=precision), compile=pays)
-    if run.compile and lack:  # known before the micro-batch is sized, as compiled blocks keep less
-        log.warning(without_compiler_notice(lack))
-        run = replace(run, compile=False)
-    return layouts.fill(run, spec, plan, hardware)
+        return False  # every micro-batch has another shape, and would be compiled anew
+    seconds = estimates.seconds(spec, plan, hardware, run.precision)
+    return seconds > COMPILE_FROM_SECONDS.get((hardware.kind, run.precision), math.inf)
 
 
 def _as_before(run: Run, record: Record, devices: int) -> Run:

@@ -1,0 +1,64 @@
+"""The types in which a saved model has its matrices and tables, read from its files' headers alone."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from lehr.config import ModelSpec
+from lehr.config.optimizer import FrozenType
+from lehr.errors import Refusal
+from lehr.files import read_json
+from lehr.formats.hf_files import weight_files
+
+FloatType = Literal["fp32", "bf16", "fp16"]
+
+_IN_HEADERS: dict[str, FloatType] = {"F64": "fp32", "F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+_IN_CONFIGS: dict[str, FloatType] = {"bfloat16": "bf16", "float16": "fp16"}
+
+
+class StoredTypes(NamedTuple):
+    """The smallest that hold them without rounding."""
+
+    matrices: FrozenType = "fp32"
+    tables: FloatType = "fp32"
+
+
+def types_in(folder: Path, spec: ModelSpec) -> StoredTypes:
+    """Tensors are told apart by their shapes, as every program names them otherwise.
+
+    The config's word counts only where the weights are not there.
+    """
+    try:
+        stored = list(_shapes_and_types(folder))
+    except (Refusal, SafetensorError, OSError):  # they are refused when they are read
+        declared = _declared(folder / "config.json")
+        return StoredTypes(declared, declared)
+    parameters = spec.parameters().values()
+    tables = {part.shape for part in parameters if part.role in ("embedding", "head")}
+    matrices = {part.shape for part in parameters if part.role == "hidden"}
+    others = {part.shape for part in parameters} - matrices
+    of_matrices = {kind for shape, kind in stored if len(shape) in (2, 3) and shape not in others}
+    of_tables = {kind for shape, kind in stored if shape in tables}
+    return StoredTypes(_holding(of_matrices), _holding(of_tables or of_matrices))
+
+
+def _shapes_and_types(folder: Path) -> Iterator[tuple[tuple[int, ...], FloatType]]:
+    for path in weight_files(folder):
+        with safe_open(path, "numpy") as file:
+            keys = file.keys()
+            for tensor in map(file.get_slice, keys):
+                if kind := _IN_HEADERS.get(tensor.get_dtype()):
+                    yield tuple(tensor.get_shape()), kind
+
+
+def _holding(types: set[FloatType]) -> FloatType:
+    return next(iter(types)) if len(types) == 1 else "fp32"
+
+
+def _declared(path: Path) -> FloatType:
+    config = read_json(path) if path.is_file() else {}
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    names = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return _IN_CONFIGS.get(str(next(filter(None, names), None)), "fp32")
