@@ -17,6 +17,7 @@ from lehr.errors import Refusal
 from lehr.formats import hf_folder, hf_hub, run_folder
 from lehr.formats.heritage import Heritage
 from lehr.formats.reader import Reader
+from lehr.formats.usage import Format, with_usage
 from lehr.plugins import NO_PLUGINS, Plugins
 from lehr.spec.general import is_general
 
@@ -139,6 +140,12 @@ class SavedModel:
 
     def heritage(self) -> Heritage:
         return self.reader.heritage()
+
+    def card(self, format: Format, file: str = "", remark: str = "") -> str | None:
+        """The README.md of an export, which says how to use that format. `file` is a GGUF's name."""
+        tokenizer = self.tokenizer_if_any()
+        chats = bool(tokenizer and tokenizer.chat_template)
+        return with_usage(self.reader.card(in_transformers=format != "lehr"), format, chats, file, remark)
 
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
         """As they are stored, one at a time; a checkpoint's adapters are merged."""

@@ -5,30 +5,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from lehr import Refusal
 from lehr.checkpoint.folder import RunFolder
 from lehr.saved import SavedModel
 from tests.support.chats import write_base
-from tests.support.fake_model_hub import FakeModelHub
+from tests.support.fake_model_hub import serving_model_hub
 from tests.support.tensors import assert_same_tensors
 from tests.support.transformers_oracle import edit_json
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    with FakeModelHub() as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    with serving_model_hub(monkeypatch, tmp_path / "hub") as server:
         yield server
-        server.shutdown()
 
 
 def test_a_revision_names_its_own_weights_and_the_cache_serves_offline(hub, monkeypatch):

@@ -15,6 +15,8 @@ MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a 
 RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"
 NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
 MAX_LOCAL_PROCESSES = 256
+EXPORT_FORMATS = ["hf", "hermes", "lehr"]
+EXPORT_DTYPES = ["fp32", "bf16", "fp16"]
 EXAMPLES = """examples:
   lehr demo
   lehr train --data my-texts/
@@ -182,9 +184,15 @@ def _parser() -> argparse.ArgumentParser:
 
     add = model_command("export", "Write a folder that transformers or hermes loads.")
     add("folder", metavar="DIR", help="a new or empty folder")
-    add("--format", choices=["hf", "hermes", "lehr"], default="hf", help="lehr's own takes any model")
-    add("--dtype", choices=["fp32", "bf16", "fp16"], help="default: as the weights are stored")
+    add("--format", choices=EXPORT_FORMATS, default="hf", help="lehr's own takes any model")
+    add("--dtype", choices=EXPORT_DTYPES, help="default: as the weights are stored")
     add("--shard-bytes", type=count, metavar="N", help="the most in one file (default: 5B)")
+
+    add = model_command("push", "Upload a model to the Hugging Face hub, privately unless asked.")
+    add("repository", metavar="REPO", help="like my-name/my-model; it is created if need be")
+    add("--public", action="store_true", help="let everyone see the repository")
+    add("--format", choices=EXPORT_FORMATS, help="export it first (default: upload an export as it is)")
+    add("--dtype", choices=EXPORT_DTYPES, help="export it first, in this type")
 
     add = command("anneal", "Branch a cool-down from a checkpoint into a new run.")
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest")

@@ -268,6 +268,24 @@ def export(arguments: Namespace) -> Result:
     return {"output": str(folder)}
 
 
+def push(arguments: Namespace) -> Result:
+    from lehr.formats.hf_config import mismatch
+    from lehr.push import check_name, exported, ready_export, upload
+
+    check_name(arguments.repository)
+    is_as_it_is = not (arguments.format or arguments.dtype or arguments.model_tokenizer)
+    if is_as_it_is and (folder := ready_export(Path(arguments.model))):
+        repository = upload(folder, arguments.repository, arguments.public)
+    else:
+        saved = _saved(arguments)
+        format = arguments.format or ("lehr" if mismatch(saved.spec) else "hf")
+        with exported(saved, format, arguments.dtype) as folder:
+            repository = upload(folder, arguments.repository, arguments.public)
+    visibility = "private" if repository.is_private else "public"
+    print(printable(f"Uploaded {len(repository.files)} files to {repository.url}, which is {visibility}."))
+    return {"url": repository.url, "private": repository.is_private, "files": repository.files}
+
+
 def report(arguments: Namespace) -> Result:
     from lehr.cli.report import write_report
 
