@@ -1,13 +1,19 @@
 """The types in which a run with LoRA holds the weights that it does not train."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
 from lehr.config.optimizer import FrozenType
 from lehr.config.run import Run
 from lehr.config.trainable import trainable
 from lehr.spec.model import ModelSpec
-from lehr.spec.parameters import Parameter
+from lehr.spec.parameters import Parameter, Parameters
 
 NF4_BLOCK = 64  # weights that share one fp32 scale
 BYTES_PER_WEIGHT: dict[FrozenType, float] = {"fp32": 4, "bf16": 2, "fp16": 2, "nf4": 0.5 + 4 / NF4_BLOCK}
+CODES = "_codes"  # these two end the names of the tensors that hold a weight in NF4
+SCALES = "_scales"
 
 
 def frozen_types(run: Run, spec: ModelSpec) -> dict[str, FrozenType]:
@@ -21,7 +27,36 @@ def frozen_types(run: Run, spec: ModelSpec) -> dict[str, FrozenType]:
 
 
 def _type_of(part: Parameter, base: FrozenType | None, tables: FrozenType | None) -> FrozenType | None:
+    if part.stays_fp32:
+        return None
     if part.role in ("embedding", "head"):
         return tables
     is_matrix = part.role == "hidden" and len(part.shape) > 1
     return base if is_matrix and not part.is_narrow else None
+
+
+def stored_as(name: str, part: Parameter, frozen_type: FrozenType | None) -> Parameters:
+    """The tensors that hold a parameter, in a model and in a checkpoint."""
+    if frozen_type in (None, "fp32"):
+        return {name: part}
+    if frozen_type != "nf4":
+        return {name: replace(part, exact_type="bfloat16" if frozen_type == "bf16" else "float16")}
+    *experts, _, _ = part.shape
+    rows, columns = nf4_grid(part.shape)
+    return {
+        name + CODES: replace(part, shape=(*experts, rows, columns // 2), exact_type="uint8"),
+        name + SCALES: replace(part, shape=(*experts, rows, columns // NF4_BLOCK), exact_type="float32"),
+    }
+
+
+def stored_parameters(parameters: Parameters, frozen: Mapping[str, FrozenType]) -> Parameters:
+    stored: Parameters = {}
+    for name, part in parameters.items():
+        stored |= stored_as(name, part, frozen.get(name))
+    return stored
+
+
+def nf4_grid(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns in which a matrix is quantized: its own, or else a row for each block."""
+    *_, rows, columns = shape
+    return (math.ceil(rows * columns / NF4_BLOCK), NF4_BLOCK) if columns % NF4_BLOCK else (rows, columns)

@@ -16,6 +16,7 @@ from lehr.engine.stage import Stage
 from lehr.errors import Refusal
 from lehr.hardware import keep_freed_memory, lack_of_kernels
 from lehr.model.build import build_network, materialise
+from lehr.model.frozen import decoded
 from lehr.model.lora import add_adapters
 from lehr.model.network import Network
 from lehr.model.transformer import Transformer
@@ -43,7 +44,7 @@ class Placement(Protocol):
     shards: Mapping[str, Shard]  # where this rank's tensors lie in the whole ones, if they are parts
 
     def weights(self) -> dict[str, Tensor]:
-        """The live tensors that this rank stores, to be loaded into."""
+        """The live tensors that this rank stores, to be loaded into. For NF4 they are codes and scales."""
 
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer: ...
 
@@ -68,7 +69,7 @@ class Placement(Protocol):
         """What it is this rank's turn to write."""
 
     def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
-        """Lets `work`, on the first rank, fetch whole weights by name into main memory."""
+        """Lets `work`, on the first rank, fetch whole weights by name into main memory, as floats."""
 
 
 class OneDevice:
@@ -79,6 +80,7 @@ class OneDevice:
         self.schedule: Schedule = InTurn(self.stages[0])
         self.data_rank = ALL_ROWS
         self.shards: Mapping[str, Shard] = {}
+        self._setup: Setup | None = None
         if self.device.type == "cpu":
             keep_freed_memory()
 
@@ -89,6 +91,7 @@ class OneDevice:
         model = trainable_network(setup, plugins)
         materialise(model, device)
         placement = cls(model, HeadKernels.of(device.type, execution.dtype, setup.z_loss))
+        placement._setup = setup
         placement.data_rank = DataRank(together=rows_together)
         if lane_count(setup.spec, device.type, execution.recompute, setup.has_user_code) > 1:
             placement.schedule = Lanes(placement.stages[0], rows_together)
@@ -128,12 +131,21 @@ class OneDevice:
 
     def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
         weights = self.weights()
-        work(lambda name: weights[name].cpu())
+
+        def stored(name: str) -> Tensor:
+            return weights[name].cpu()
+
+        work(decoding(self._setup, stored) if self._setup else stored)
+
+
+def decoding(setup: Setup, stored: Fetch) -> Fetch:
+    """From the tensors that are stored, the weights that they hold."""
+    return lambda name: decoded(name, setup.parameters[name].shape, setup.frozen.get(name), stored)
 
 
 def trainable_network(setup: Setup, plugins: Plugins, layers: range | None = None) -> Network:
     """With adapters, frozen parameters and recomputation. lehr's own weights are still on the meta device."""
-    model = build_network(setup.spec, setup.longest_row, plugins, setup.seed, layers)
+    model = build_network(setup.spec, setup.longest_row, plugins, setup.seed, layers, setup.frozen)
     model.kernels = setup.execution.kernels
     if isinstance(model, Transformer) and model.is_first:
         model.embedding.padding_idx = setup.padding_id

@@ -1,8 +1,12 @@
 """A spec → the module that computes it."""
 
+from collections.abc import Mapping
+
 import torch
 
+from lehr.config.optimizer import FrozenType
 from lehr.model.custom import CustomModel, build_module
+from lehr.model.frozen import hold_frozen
 from lehr.model.general.network import GeneralModel
 from lehr.model.network import Network
 from lehr.model.transformer import Transformer
@@ -18,14 +22,18 @@ def build_network(
     plugins: Plugins = NO_PLUGINS,
     seed: int = 0,
     layers: range | None = None,
+    frozen: Mapping[str, FrozenType] | None = None,
 ) -> Network:
     """Its weights are on the meta device, until `materialise`. Only a plain module's have their values."""
     if isinstance(spec, GeneralSpec):
-        return GeneralModel(spec)
+        return GeneralModel(spec, frozen)
     if isinstance(spec, ModuleSpec):
         return CustomModel(spec, build_module(spec, plugins, seed), longest_row)
     with torch.device("meta"):
-        return Transformer(spec, layers, plugins, seed)
+        model = Transformer(spec, layers, plugins, seed)
+    if frozen:
+        hold_frozen(model, spec.parameters(), frozen)
+    return model
 
 
 def materialise(module: torch.nn.Module, device: torch.device) -> None:

@@ -151,6 +151,7 @@ def _weights_of(module: nn.Module) -> dict[str, Parameter]:
             role,
             is_trainable=role != "buffer" and tensor.requires_grad,
             exact_type=None if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch."),
+            stays_fp32=True,
         )
     return weights
 

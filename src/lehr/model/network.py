@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config.run import Kernels
+from lehr.kernels.frozen import Frozen, frozen_product
 from lehr.kernels.head_loss import scaled_and_capped
+from lehr.model.layers import in_product_type
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameter
 
@@ -90,5 +92,9 @@ class Network(nn.Module, ABC):
         weight = self.head_weight
         if weight is None:
             return hidden
-        logits = F.linear(hidden, weight, self.head_bias)
+        if weight.dtype == hidden.dtype or weight.dtype == torch.float32:
+            logits = F.linear(hidden, weight, self.head_bias)
+        else:
+            logits = frozen_product(in_product_type(hidden), Frozen.of(weight), transposed=True)
+            logits = logits if self.head_bias is None else logits + self.head_bias
         return scaled_and_capped(logits, self.spec.logit_scale, self.spec.logit_cap)

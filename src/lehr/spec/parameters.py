@@ -51,9 +51,10 @@ class Parameter:
     is_output: bool = False  # a matrix that ends a mixer or a feed-forward layer
     is_narrow: bool = False  # of so low a rank that an adapter would save nothing
     is_trainable: bool = True
-    exact_type: str | None = None  # torch's name for that of a buffer which no export rounds
+    exact_type: str | None = None  # torch's name for that of a buffer which no export rounds, or a frozen one
     active_experts: int = 0  # in a stack of [experts, outputs, inputs]: the matrices that one token meets
     takes_adapter: bool = True  # not where another program's code multiplies by it in a way of its own
+    stays_fp32: bool = False  # even when frozen, as such code may read it outside of its layer
 
     @property
     def size(self) -> int:

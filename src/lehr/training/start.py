@@ -1,10 +1,17 @@
 """An engine in the state that a launch begins in: a checkpoint's, another model's, or a new one."""
 
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
 from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
+from lehr.config.frozen import stored_as
+from lehr.config.sharding import Shard
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
 from lehr.engine.placement import OneDevice, Placement
 from lehr.hardware import explaining_memory
+from lehr.model.frozen import encoded
 from lehr.model.initialise import initial_weights
 from lehr.plugins import Plugins
 from lehr.resolve.job import Job
@@ -43,14 +50,26 @@ def _placement(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Pl
 
 
 def _fill(job: Job, placement: Placement) -> None:
+    """A tensor at a time. One for NF4 is quantized whole, or expert by expert, and only then cut."""
     weights = placement.weights()
+    frozen = job.setup.frozen
+    shards: dict[str, Shard] = {}
+    for name, part in job.setup.parameters.items():
+        key = next(iter(stored_as(name, part, frozen.get(name))))
+        if key in weights:
+            shard = placement.shards.get(key, ())
+            shards[name] = shard if key == name else shard[:1] if part.is_stack else ()
+
+    for name, values in _first_values(job, shards):
+        for key, tensor in encoded(name, values, frozen.get(name)).items():
+            shard = () if key == name else placement.shards.get(key, ())
+            weights[key].copy_(tensor[:, *shard[1:]] if shards[name] and shard else tensor[shard])
+
+
+def _first_values(job: Job, shards: Mapping[str, Shard]) -> Iterator[tuple[str, Tensor]]:
     inherited = job.spec.parameters() if job.base else {}
-    new = {
-        name: part for name, part in job.setup.parameters.items() if name in weights and name not in inherited
-    }
     if job.base:
-        shards = {name: placement.shards.get(name, ()) for name in inherited if name in weights}
-        for name, shard in inherited_shards(job.run, job.spec, job.base, job.corpus, shards):
-            weights[name].copy_(shard)
-    for name, shard in initial_weights(new, job.run.seed, job.run.init, placement.shards):
-        weights[name].copy_(shard)
+        wanted = {name: shard for name, shard in shards.items() if name in inherited}
+        yield from inherited_shards(job.run, job.spec, job.base, job.corpus, wanted)
+    new = {name: job.setup.parameters[name] for name in shards if name not in inherited}
+    yield from initial_weights(new, job.run.seed, job.run.init, shards)

@@ -1,14 +1,17 @@
 """A model of transformers as a `Network`. Its spec says which ways of calling it are right."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from torch import Tensor, nn
 
+from lehr.config.optimizer import FrozenType
 from lehr.model.custom import History, by_document
+from lehr.model.frozen import hold_frozen
 from lehr.model.general import library
 from lehr.model.general.calls import Caller, OwnCache
 from lehr.model.general.documents import by_length
+from lehr.model.general.frozen import mixin_for
 from lehr.model.general.kernels import WithCpuKernels
 from lehr.model.layers import extend
 from lehr.model.network import Cache, Network
@@ -20,9 +23,11 @@ class GeneralModel(Network):
 
     spec: GeneralSpec
 
-    def __init__(self, spec: GeneralSpec) -> None:
+    def __init__(self, spec: GeneralSpec, frozen: Mapping[str, FrozenType] | None = None) -> None:
         super().__init__(spec)
         self.inner = library.outline(config_of(spec))
+        if frozen:
+            hold_frozen(self.inner, spec.parameters(), frozen, mixin_for)
         self._caller = Caller(self.inner, spec.fuses_head)
         for block in self.own_blocks():
             extend(block, WithCpuKernels)

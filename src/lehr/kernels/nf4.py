@@ -1,0 +1,84 @@
+"""NF4 (Dettmers et al., 2023) by bitsandbytes' functions: codes of four bits, and a scale for each block.
+
+Blocks run through a matrix row by row. `config.frozen.stored_as` has the shapes of codes and scales.
+"""
+
+import logging
+import sys
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lehr.config.frozen import NF4_BLOCK, nf4_grid
+
+AT_ONCE = 2**20  # weights that are quantized, as that takes several copies of them in fp32
+TWO_ZEROS = 0x77
+
+
+class Quantized(NamedTuple):
+    codes: Tensor  # uint8. The high four bits are the earlier weight's.
+    scales: Tensor  # fp32
+
+
+@cache
+def bitsandbytes() -> Any:
+    """Its functions. On some CPUs the import would fetch a kernel from the hub, or warn that it cannot."""
+    logger = logging.getLogger("bitsandbytes")
+    level = logger.level
+    hub_kernels = sys.modules.get("kernels")
+    logger.setLevel(logging.CRITICAL)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        from bitsandbytes import functional
+    finally:
+        logger.setLevel(level)
+        del sys.modules["kernels"]
+        if hub_kernels:
+            sys.modules["kernels"] = hub_kernels
+    return functional
+
+
+def quantize(weight: Tensor) -> Quantized:
+    """Of a matrix, or of each in a stack. Always on the CPU, as other devices round close calls otherwise."""
+    *stack, _, _ = weight.shape
+    rows, columns = nf4_grid(weight.shape)
+    matrices = weight.detach().cpu().reshape(-1, *weight.shape[-2:])
+    codes = torch.full((len(matrices), rows * columns // 2), TWO_ZEROS, dtype=torch.uint8)
+    scales = torch.empty(len(matrices), rows * columns // NF4_BLOCK)
+    for matrix, own_codes, own_scales in zip(matrices, codes, scales, strict=True):
+        pieces = matrix.flatten().split(AT_ONCE)
+        places = zip(own_codes.split(AT_ONCE // 2), own_scales.split(AT_ONCE // NF4_BLOCK), strict=True)
+        for piece, (piece_codes, piece_scales) in zip(pieces, places, strict=True):
+            packed, state = bitsandbytes().quantize_4bit(piece, blocksize=NF4_BLOCK, quant_type="nf4")
+            piece_codes[: len(packed)] = packed.flatten()
+            piece_scales.copy_(state.absmax)
+    return Quantized(codes.view(*stack, rows, columns // 2), scales.view(*stack, rows, columns // NF4_BLOCK))
+
+
+def dequantize(codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`shape` ends in that of a matrix, without the zeros that fill up its last block."""
+    if codes.is_meta or not codes.numel():
+        return codes.new_empty(shape, dtype=dtype)
+    values_of = _values if codes.device.type in ("cpu", "cuda") else plain_values
+    values = values_of(codes.reshape(-1, NF4_BLOCK // 2).contiguous(), scales.flatten().contiguous(), dtype)
+    return values.view(*shape[:-2], -1)[..., : shape[-2] * shape[-1]].reshape(shape)
+
+
+def _values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    bitsandbytes()  # defines the operator
+    shape = (len(scales), NF4_BLOCK)
+    return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
+
+
+def plain_values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """A row for each block. Also for an Apple GPU, where bitsandbytes would fetch a kernel from the hub."""
+    levels = _levels(codes.device)
+    pairs = torch.stack([levels[(codes >> 4).int()], levels[(codes & 15).int()]], -1)
+    return (pairs.flatten(1) * scales[:, None]).to(dtype)
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    return bitsandbytes().get_4bit_type("nf4", device="cpu").to(device)
