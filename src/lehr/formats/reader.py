@@ -12,7 +12,9 @@ from lehr.config.model import Model
 from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.files import read_text
+from lehr.formats import hf_hub
 from lehr.formats.heritage import MAX_CARD_MB, Heritage, read_heritage
+from lehr.formats.stored_types import StoredTypes, types_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,6 +55,14 @@ class Reader(ABC):
     def shards(self, wanted: Mapping[str, Shard]) -> Iterator[tuple[str, "Tensor"]]:
         """Those slices, of the named tensors that it has."""
         return ((name, tensor[wanted[name]]) for name, tensor in self.tensors() if name in wanted)
+
+    def stored_types(self, may_fetch: bool) -> StoredTypes:
+        """Of the tensors that it gives. A hub's weights that are not here are fetched, or else guessed at."""
+        if self.dtype == "fp32":
+            return StoredTypes()
+        if may_fetch:
+            hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
+        return types_in(self.folder, self.spec)
 
     def tokenizer_folders(self) -> list[Path]:
         """Where to look, in order."""

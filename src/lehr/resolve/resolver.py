@@ -34,6 +34,7 @@ from lehr.resolve.architecture import (
     warn_of_architecture,
     with_architecture,
 )
+from lehr.resolve.frozen import fill_frozen_types
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.job import Job
 from lehr.resolve.kernels import choose_kernels
@@ -116,6 +117,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     if layout.misfit and inputs.purpose != "read" and not (past and past.finished):
         raise layout.misfit
     request = fill_request(replace(carried, parallel=layout.parallel), asked, model, listings, folder, past)
+    request = fill_frozen_types(request, hardware, past, may_fetch=inputs.purpose == "train")
     run = edits.with_past(request.run, past, folder.tokenizer) if past else request.run
     spec = request.spec
     plan = Plan(run)
