@@ -56,7 +56,8 @@ class CheckpointReader(Reader):
 
     def card(self, in_transformers: bool) -> str:
         step, record = Checkpoint(self.folder).describe()
-        return model_card(record, Plan(record.run), self.spec, step, in_transformers)
+        log = RunFolder(self.folder.absolute().parent.parent).metrics
+        return model_card(record, Plan(record.run), self.spec, step, in_transformers, log)
 
 
 def checkpoint_weights(checkpoint: Checkpoint, spec: ModelSpec) -> Mapping[str, "Tensor"]:

@@ -40,7 +40,7 @@ def export(job: Job, engine: Engine, step: int, path: Path, check: bool = False)
             packing_of(job.run),
             dtype=job.run.export.dtype,
             shard_bytes=job.run.export.shard_bytes,
-            card=model_card(job.record, job.plan, job.spec, step, in_transformers=not mismatch(job.spec)),
+            card=model_card(job.record, job.plan, job.spec, step, not mismatch(job.spec), job.folder.metrics),
             heritage=job.record.heritage,
         )
         if check:
