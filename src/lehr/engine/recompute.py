@@ -17,6 +17,7 @@ from lehr.model.network import Network
 _COSTLY = (
     "mm",
     "grouped_product",
+    "frozen_product",
     "sort",
     "addmm",
     "_linear_pointwise",

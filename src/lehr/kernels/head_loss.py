@@ -15,8 +15,9 @@ from torch import Tensor
 from lehr.config.optimizer import ZLoss
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
+from lehr.kernels.nf4_products import Frozen, times
 from lehr.kernels.pointwise import soft_cap
-from lehr.kernels.products import accumulate, product
+from lehr.kernels.products import accumulate
 from lehr.values import IGNORED
 
 # Logits in one chunk. A CPU wants them in its cache; a GPU wants few, large products.
@@ -187,7 +188,8 @@ class _HeadLoss(torch.autograd.Function):
         # Rows are zeroed and weighted here and in the result, which is cheaper than in their logits.
         inputs = (hidden * supervised).to(kernel.dtype)
         weighted_inputs = inputs if weights is None else (hidden * weights).to(kernel.dtype)
-        narrow_table = table.to(kernel.dtype)
+        # A frozen table in 16 bits is widened a slice at a time, if the products have another type.
+        held = Frozen.of(table.to(kernel.dtype) if table.itemsize > 2 else table)
         buffer = inputs.new_empty(rows, len(table))
         losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
         input_gradient = torch.empty_like(inputs)
@@ -203,12 +205,13 @@ class _HeadLoss(torch.autograd.Function):
             chunk = slice(start, start + rows)
             x = inputs[chunk]
             try:
-                logits = product(x, narrow_table.T, buffer[: len(x)])
+                logits = times(x, held, transposed=True, out=buffer[: len(x)])
                 losses[chunk], gradient = loss_of(logits, targets[chunk], supervised[chunk])
             except FloatingPointError:
-                losses[chunk], gradient = exact_loss_of(x @ narrow_table.T, targets[chunk], supervised[chunk])
+                logits = times(x, held, transposed=True)
+                losses[chunk], gradient = exact_loss_of(logits, targets[chunk], supervised[chunk])
             if wants_gradient:
-                input_gradient[chunk] = product(gradient, narrow_table)
+                input_gradient[chunk] = times(gradient, held, transposed=False)
             if wants_table:
                 table_gradient = accumulate(table_gradient, gradient.T, weighted_inputs[chunk])
 

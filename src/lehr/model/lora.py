@@ -55,11 +55,11 @@ class AdaptedTransposed(nn.Module):
 
 def add_adapters(model: Network, lora: Lora) -> None:
     names = set(adapted(lora, model.spec))
+    parameters = model.spec.parameters()
     for name, layer in model.module.named_modules():
         if name in names:
-            weight = layer.get_parameter("weight")
-            *experts, rows, columns = weight.shape
-            with weight.device:
+            *experts, rows, columns = parameters[f"{name}.weight"].shape
+            with next(layer.parameters()).device:
                 lora_a = empty(*experts, lora.rank, columns)
                 lora_b = empty(*experts, rows, lora.rank)
             extend(layer, _mixin_for(layer), lora_a=lora_a, lora_b=lora_b, lora_scale=lora.scale)
@@ -99,4 +99,4 @@ class MergedWeights(Mapping[str, Tensor]):
 
 def _merged(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
     add_product = torch.baddbmm if weight.dim() == 3 else torch.addmm
-    return add_product(weight, lora_b, lora_a, alpha=scale)
+    return add_product(weight.to(lora_a.dtype), lora_b, lora_a, alpha=scale)
