@@ -97,7 +97,7 @@ def _export(
         saved.packing,
         dtype=dtype or reader.dtype,
         shard_bytes=shard_bytes or Export.shard_bytes,
-        card=reader.card(in_transformers=not own_format),
+        card=saved.card("lehr" if own_format else "hf"),
         heritage=reader.heritage(),
         own_format=own_format,
     )
