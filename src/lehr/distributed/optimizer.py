@@ -19,9 +19,11 @@ from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, extent
 from lehr.distributed.axes import Groups, sum_in_place
 from lehr.distributed.expert_muon import ExpertExchange
+from lehr.distributed.moments import places
 from lehr.engine.setup import Setup
 from lehr.kernels.newton_schulz import orthogonalise
 from lehr.optim.expert_muon import ExpertMuon
+from lehr.optim.moments import Place
 from lehr.optim.muon import Muon
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, Optimizer
 from lehr.optim.update import Form
@@ -138,6 +140,7 @@ class ShardedOptimizer(Optimizer):
         device: torch.device,
     ) -> None:
         self._sharding = sharding
+        self._places = places(setup.groups, sharding, groups, setup.optimizer.storage)
         dtype = setup.execution.dtype
         super().__init__(parameters, setup.groups, setup.optimizer, setup.skip_spikes, dtype, device, plugins)
         mesh = groups.mesh
@@ -161,6 +164,9 @@ class ShardedOptimizer(Optimizer):
     def _form(self, name: str) -> Form:
         sharding = self._sharding
         return Form(sharding.parameters[name].shape, (sharding.tensor_dim(name), sharding.is_matrix(name)))
+
+    def _place(self, name: str) -> Place:
+        return self._places[name]
 
     def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
         """Every copy counts for a share, so that a fault in any one of them shows."""

@@ -28,10 +28,8 @@ class ExpertMuon:
         self.settings = members.settings
         self.dtype = members.dtype
         self.scale = rate_factor(members)
-        self.state = {
-            name: {"momentum": torch.zeros_like(weight), "steps": weight.new_zeros(())}
-            for name, weight in self.parameters.items()
-        }
+        self.moments = {name: {"momentum": members.moment(name)} for name in self.parameters}
+        self.steps = {name: weight.new_zeros(()) for name, weight in self.parameters.items()}
         names = tuple(self.parameters)
         parts = len(members.forms)
         self._joined = [names[start : start + parts] for start in range(0, len(names), parts)]
@@ -45,21 +43,22 @@ class ExpertMuon:
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Iterator[Directions]:
         """A few experts at a time. It uses the gradients as working memory."""
-        weight = accepted.float()
         by_name = dict(zip(self.parameters, gradients, strict=True))
-        for state in self.state.values():
-            state["steps"] += weight
+        for steps in self.steps.values():
+            steps += accepted
         for names in self._joined:
             for first in range(0, len(self.parameters[names[0]]), self._at_once):
                 experts = slice(first, first + self._at_once)
-                parts = []
-                for name in names:
-                    state = self.state[name]
-                    momentum = momentum_after(state["steps"], self.settings)
-                    parts.append(
-                        nesterov(by_name[name][experts], state["momentum"][experts], momentum, weight)
-                    )
+                parts = [self._direction(name, experts, by_name[name][experts], accepted) for name in names]
                 yield Directions(names, experts, parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+    def _direction(self, name: str, experts: slice, gradient: Tensor, accepted: Tensor) -> Tensor:
+        moment = self.moments[name]["momentum"]
+        steps = self.steps[name]
+        velocity = moment.read(experts)
+        direction = nesterov(gradient, velocity, momentum_after(steps, self.settings), accepted.float())
+        moment.write(experts, velocity, steps, accepted)
+        return direction
 
     def apply(self, updates: Directions, rate: float, accepted: Tensor) -> None:
         weight = accepted.float()

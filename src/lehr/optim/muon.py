@@ -1,11 +1,13 @@
 """Muon for a stack of whole matrices of one shape: Nesterov momentum, then an orthogonalised update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from lehr.kernels.newton_schulz import orthogonalise, orthogonalise_in_place
+from lehr.optim.moments import Moment, ResidentMoment, assign
 from lehr.optim.update import Members, OptimizerSettings
 
 # (outputs, inputs) → the factor on the rate.
@@ -59,10 +61,17 @@ class Muon:
         self._sizes = [weight.numel() for weight in self.parameters.values()]
         held = (1, sum(self._sizes[:parts])) if members.forms[0].sharding else self.shape
         first = self.parameters[names[0]]
-        self._velocity = first.new_zeros(len(self.matrices), *held)
+        self._stack_shape = (len(self.matrices), *held)
         self._steps = first.new_zeros(len(self.matrices), parts, 1)
-        states = zip(names, self._split(self._velocity), self._steps.flatten(), strict=True)
-        self.state = {name: {"momentum": velocity, "steps": steps} for name, velocity, steps in states}
+        self.steps = dict(zip(names, self._steps.flatten(), strict=True))
+
+        self._resident = first.new_zeros(self._stack_shape) if self.settings.storage.is_resident else None
+        moments: list[Moment]
+        if self._resident is None:
+            moments = [members.moment(name) for name in names]
+        else:
+            moments = [ResidentMoment(piece) for piece in self._split(self._resident)]
+        self.moments = {name: {"momentum": moment} for name, moment in zip(names, moments, strict=True)}
 
     def _split(self, stack: Tensor) -> list[Tensor]:
         pieces = zip(stack.flatten().split(self._sizes), self.parameters.values(), strict=True)
@@ -79,9 +88,26 @@ class Muon:
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:
         """The stack that is to be orthogonalised."""
         weight = accepted.float()
-        stacked = torch.cat([gradient.flatten() for gradient in gradients]).view_as(self._velocity)
+        stacked = torch.cat([gradient.flatten() for gradient in gradients]).view(self._stack_shape)
         self._steps += weight
-        return nesterov(stacked, self._velocity, momentum_after(self._steps[:, :1], self.settings), weight)
+        with self._velocity(accepted) as velocity:
+            return nesterov(stacked, velocity, momentum_after(self._steps[:, :1], self.settings), weight)
+
+    @contextmanager
+    def _velocity(self, accepted: Tensor) -> Iterator[Tensor]:
+        """The stack of momenta in fp32 on the device, to be changed in place."""
+        if self._resident is not None:
+            yield self._resident
+            return
+        stack = self._steps.new_empty(self._stack_shape)
+        pieces = dict(zip(self.parameters, self._split(stack), strict=True))
+        for name, piece in pieces.items():
+            moment = self.moments[name]["momentum"]
+            for rows in moment.slices():
+                piece[rows] = moment.read(rows)
+        yield stack
+        for name, piece in pieces.items():
+            assign(self.moments[name]["momentum"], piece, self.steps[name], accepted)
 
     def apply(self, updates: Tensor, rate: float, accepted: Tensor) -> None:
         weight = accepted.float()

@@ -15,6 +15,8 @@ from torch import Tensor
 from lehr.config import optimizer as config
 from lehr.config.parameter_groups import Groups, ParameterGroup
 from lehr.optim.guard import Guard
+from lehr.optim.moments import RESIDENT, Place, Storage, assign
+from lehr.optim.sizes import SLICE_BYTES, slice_elements
 from lehr.optim.table import OPTIMIZERS
 from lehr.optim.torch_optimizer import TorchOptimizer
 from lehr.optim.update import Form, Members, OptimizerSettings, Update
@@ -22,6 +24,7 @@ from lehr.plugins import NO_PLUGINS, Plugins
 
 MAX_STACK_ELEMENTS = 2**27  # bounds the working memory of one Muon stack
 CPU_STACK_ELEMENTS = 2**22  # a larger one leaves the cache, and is faulted in afresh at every step
+SMALL_STACK_ELEMENTS = 2**24  # where the run asks to save the state's memory
 MAX_RATE = 1e30  # torch raises for a factor beyond fp32; this wrecks the weights too, and the run says so
 
 
@@ -49,15 +52,18 @@ class Optimizer:
         device = device or next(iter(parameters.values())).device
         self.parameters = parameters
         self.clip = settings.clip
+        self._device = device
+        self._storage = settings.storage
         self.guard = Guard(skip_spikes, device)
 
         self.groups: list[tuple[float, Update]] = []  # each with its multiple of the learning rate
-        most_elements = stack_elements(device.type)
+        most_elements = stack_elements(device.type, settings.storage)
         partition = list(self._partition(treatments, most_elements))
         has_experts = any(form.is_stack for _, _, forms in partition for form in forms)
         for names, group, forms in partition:
             own = {name: parameters[name] for name in names}
-            members = Members(own, group, settings, dtype, forms, most_elements, has_experts)
+            places = {name: self._place(name) for name in names}
+            members = Members(own, places, group, settings, dtype, forms, most_elements, has_experts)
             self.groups.append((group.multiple, OPTIMIZERS[group.name].constructor(members)))
 
         self._largest_multiple = max((treatments[name].multiple for name in parameters), default=1.0)
@@ -95,9 +101,25 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of lehr's own optimizers, to be saved or loaded into."""
-        owners = {name: state for _, update in self.groups for name, state in update.state.items()}
-        owners["guard"] = self.guard.state
-        return {f"{owner}/{key}": tensor for owner, state in owners.items() for key, tensor in state.items()}
+        if self._storage.is_offloaded and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # the last step's state may still be on its way
+        state: dict[str, Tensor] = {}
+        for _, update in self.groups:
+            for name, moments in update.moments.items():
+                for key, moment in moments.items():
+                    state |= moment.tensors(f"{name}/{key}")
+                state[f"{name}/steps"] = update.steps[name]
+        return state | {f"guard/{key}": tensor for key, tensor in self.guard.state.items()}
+
+    def take_over(self, key: str, whole: Tensor) -> None:
+        """Another trainer's moment or count of steps for a whole parameter, if this rank has such state."""
+        name, _, kind = key.partition("/")
+        for _, update in self.groups:
+            if kind == "steps" and name in update.steps:
+                update.steps[name].copy_(whole)
+            elif moment := update.moments.get(name, {}).get(kind):
+                zero = torch.zeros((), device=self._device)
+                assign(moment, whole[self._place(name).shard], steps=zero, accepted=zero == 0)
 
     def plugin_state(self) -> dict[str, Tensor]:
         """A copy. Its keys and shapes are not known before it has been read."""
@@ -129,6 +151,9 @@ class Optimizer:
     def _form(self, name: str) -> Form:
         return Form(tuple(self.parameters[name].shape))
 
+    def _place(self, name: str) -> Place:
+        return Place.whole(self.parameters[name])
+
     def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients.values(), foreach=None)
 
@@ -137,5 +162,12 @@ class Optimizer:
             update.step([gradients[name] for name in update.parameters], rate * multiple, accepted)
 
 
-def stack_elements(device_type: str) -> int:
-    return min(MAX_STACK_ELEMENTS, CPU_STACK_ELEMENTS) if device_type == "cpu" else MAX_STACK_ELEMENTS
+def stack_elements(device_type: str, storage: Storage = RESIDENT) -> int:
+    if device_type == "cpu":
+        return min(MAX_STACK_ELEMENTS, CPU_STACK_ELEMENTS)
+    return MAX_STACK_ELEMENTS if storage.is_resident else SMALL_STACK_ELEMENTS
+
+
+def slice_bytes(device_type: str, storage: Storage, largest: int) -> int:
+    """The working memory for a slice of state, where the largest trained parameter has so many elements."""
+    return 0 if storage.is_resident else SLICE_BYTES * min(largest, slice_elements(device_type))

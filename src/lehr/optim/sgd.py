@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lehr.optim.moments import Moment
 from lehr.optim.update import Members
 
 
@@ -10,7 +11,8 @@ class SGD:
     def __init__(self, members: Members) -> None:
         self.parameters = members.parameters
         self.weight_decay = members.group.weight_decay
-        self.state: dict[str, dict[str, Tensor]] = {}
+        self.moments: dict[str, dict[str, Moment]] = {}
+        self.steps: dict[str, Tensor] = {}
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         for weight, gradient in zip(self.parameters.values(), gradients, strict=True):

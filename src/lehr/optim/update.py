@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lehr.config import optimizer as settings
 from lehr.config.parameter_groups import ParameterGroup
+from lehr.optim.moments import RESIDENT, Moment, Place, Storage
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class OptimizerSettings:
     momentum_warmup: int
     muon_scaling: str
     plugin_arguments: dict[str, Any]
+    storage: Storage = RESIDENT
 
     @classmethod
     def of(cls, resolved: settings.Optimizer, learning_rate: float = 1e-3) -> "OptimizerSettings":
@@ -41,6 +43,7 @@ class OptimizerSettings:
             momentum_warmup=resolved.momentum_warmup or 0,
             muon_scaling=resolved.muon_scaling or "none",
             plugin_arguments=arguments | (resolved.options or {}),
+            storage=Storage.of(resolved),
         )
 
 
@@ -61,6 +64,7 @@ class Members:
     """The parameters that one update takes together."""
 
     parameters: dict[str, Tensor]
+    places: dict[str, Place]
     group: ParameterGroup
     settings: OptimizerSettings
     dtype: torch.dtype  # of products
@@ -68,10 +72,16 @@ class Members:
     most_elements: int = 2**27  # that such an optimizer works on at once
     has_experts: bool = False  # of the model
 
+    def moment(self, name: str, is_square: bool = False) -> Moment:
+        """A new one for this parameter, stored as the run asks."""
+        return self.settings.storage.moment(self.parameters[name], self.places[name], is_square)
+
 
 class Update(Protocol):
     parameters: dict[str, Tensor]
-    state: dict[str, dict[str, Tensor]]  # by parameter; all of it starts at zero
+    # Its state, by parameter. All of it starts at zero.
+    moments: dict[str, dict[str, Moment]]
+    steps: dict[str, Tensor]  # that were accepted
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         """Changes nothing unless `accepted`, which the host must not wait for."""

@@ -43,8 +43,15 @@ def check_names(run: Run) -> None:
             run.plugins.check_not_hidden(named.name, named.key)
         elif named.is_plugin:
             run.plugins.find(named.name, named.key, named.built_in)
-    if run.optimizer.options and not any(named.kind == "optimizer" for named in user_code(run)):
+    optimizers = [named.name for named in user_code(run) if named.kind == "optimizer"]
+    if run.optimizer.options and not optimizers:
         raise Refusal("has no effect on lehr's own optimizers. Remove it.", "optimizer.options")
+    if optimizers and (run.optimizer.state == "8bit" or run.optimizer.offload):
+        raise Refusal(
+            f"`{optimizers[0]}` is a plugin's optimizer, and stores its state by itself. Remove this key, "
+            "or use `adamw` or `muon`.",
+            "optimizer.state" if run.optimizer.state == "8bit" else "optimizer.offload",
+        )
     for key, own in {"lr": "lr", "weight_decay": "optimizer.weight_decay"}.items():
         if key in (run.optimizer.options or {}):
             raise Refusal(
