@@ -83,6 +83,9 @@ class StoredTensors:
                     )
                     self._stored[name].append((path, shard))
 
+    def __contains__(self, name: str) -> bool:
+        return bool(self._stored.get(name))
+
     def read(self, name: str, into: "Tensor", shard: Shard | None = None) -> "Tensor":
         """Fills `into` with that shard, or with the whole tensor. No file stays mapped into memory."""
         wanted = shard or tuple(slice(0, size) for size in into.shape)
