@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class DataSheet(NamedTuple):
-    teraflops: int  # dense, in bf16
+    teraflops: int  # dense, in 16 bits
     memory_gib: int
     link_gb_per_second: int  # to a neighbour
     reported: str  # a pattern for the driver's whole name after the maker's
+    has_bf16: bool = True
 
 
 # As the makers give them. A laptop's chip, a slice and any other variant has other figures, and is unknown.
@@ -44,6 +45,7 @@ GPUS = {
     "RTX 5090": DataSheet(209, 31, 64, "GeForce RTX 5090"),
     "RTX 4090": DataSheet(165, 23, 32, "GeForce RTX 4090"),
     "RTX 3090": DataSheet(71, 23, 32, "GeForce RTX 3090"),
+    "T4": DataSheet(65, 14, 16, "(Tesla )?T4", has_bf16=False),
 }
 GPUS_PER_NODE = 8
 _USUAL_LINK = 16e9
@@ -64,20 +66,22 @@ class Hardware:
     prefers_bf16: bool  # and is faster for it
     fp32_flops: float  # sustained in training
     bf16_flops: float
-    peak_flops: float | None = None  # in bf16, where the device is known
+    peak_flops: float | None = None  # in 16 bits, where the device is known
     count: int = 1  # of such devices
     per_node: int = 1
     link: float = _USUAL_LINK  # bytes a second that one can send to another of its node
     alone: float = 1.0  # how much faster one would be with the node to itself
     compiler_lack: str | None = None  # why torch.compile cannot work on it, where that is plain to see
+    prefers_fp16: bool = False  # it has tensor cores for that, and none for bf16
 
     @property
     def kind(self) -> str:
         return self.device.partition(":")[0]
 
     def flops(self, precision: str | None = None) -> float:
-        bf16 = self.prefers_bf16 if precision is None else precision == "bf16"
-        return self.bf16_flops if bf16 else self.fp32_flops
+        has_fast_fp16 = self.prefers_fp16 or (self.kind == "cuda" and self.prefers_bf16)
+        is_fast = {None: self.prefers_bf16 or self.prefers_fp16, "bf16": True, "fp16": has_fast_fp16}
+        return self.bf16_flops if is_fast.get(precision) else self.fp32_flops
 
 
 def detect(device: str | None = None) -> Hardware:
@@ -169,8 +173,9 @@ def named_gpus(name: str, count: int) -> Hardware:
     found = known.get(re.sub(r"[\W_]|nvidia|amd", "", name.lower()))
     if not found:
         raise Refusal(f"lehr has no figures for a device `{name}`. {suggest(name, known)}")
-    gpu = _described("cuda", found, GPUS[found].memory_gib << 30, True, GPUS[found])
-    return replace(gpu, count=count, per_node=min(count, GPUS_PER_NODE))
+    sheet = GPUS[found]
+    gpu = _described("cuda", found, sheet.memory_gib << 30, sheet.has_bf16, sheet)
+    return replace(gpu, count=count, per_node=min(count, GPUS_PER_NODE), prefers_fp16=not sheet.has_bf16)
 
 
 def cpu_has_bf16() -> bool:
@@ -188,7 +193,9 @@ def _gpu(device: str) -> Hardware:
     model = re.sub("^(NVIDIA|AMD) ", "", properties.name)
     sheet = next((sheet for sheet in GPUS.values() if re.fullmatch(sheet.reported, model)), None)
     gpu = _described(device, properties.name, properties.total_memory, bf16, sheet)
-    return replace(gpu, compiler_lack=_compiler_lack(properties.major))
+    has_tensor_cores = properties.major >= 7 and not re.search(r"GTX|MX\d|\bT\d{3}", model)  # small Turings
+    fp16 = has_tensor_cores and not bf16
+    return replace(gpu, compiler_lack=_compiler_lack(properties.major), prefers_fp16=fp16)
 
 
 def _compiler_lack(generation: int) -> str | None:
