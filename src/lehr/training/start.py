@@ -36,8 +36,7 @@ def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> 
         engine.optimizer.load_plugin_state(checkpoint.tensors(OPTIMIZER).whole)
     if job.handover:
         for key, whole in job.handover.checkpoint.moments(job.spec):
-            if key in state:
-                state[key].copy_(whole[placement.shards.get(key, ())])
+            engine.optimizer.take_over(key, whole)
     return engine
 
 
