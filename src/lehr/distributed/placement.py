@@ -19,6 +19,7 @@ from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, cut, extent
 from lehr.data.batch import DataRank
 from lehr.distributed.axes import Groups, sum_in_place
+from lehr.distributed.moments import copied_along, state_shards
 from lehr.distributed.optimizer import REPLICA, ShardedOptimizer
 from lehr.distributed.schedules import InTurnWithFsdp, Pipeline
 from lehr.distributed.splitting import ModelAxes, VocabularyLoss, split_model
@@ -179,8 +180,7 @@ class MeshPlacement:
 
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer:
         optimizer = ShardedOptimizer(self._trained, setup, plugins, self._sharding, self._groups, self.device)
-        state = {key: self.shards[key.partition("/")[0]] for key, x in optimizer.state().items() if x.ndim}
-        self.shards = {**self.shards, **state}
+        self.shards = {**self.shards, **state_shards(optimizer.state(), self.shards)}
         return optimizer
 
     def own_targets(self, labels: Tensor) -> Tensor:
@@ -248,7 +248,7 @@ class MeshPlacement:
             name = key.partition("/")[0]
             if name not in self._sharding.parameters:
                 return self._rank == 0
-            copies = self._sharding.copied_along(name) if key in self.shards else ("replicate", *REPLICA)
+            copies = copied_along(key, self._sharding) if key in self.shards else ("replicate", *REPLICA)
             return name in turns and mesh.index(self._rank, *copies) == turns[name] % mesh.count(*copies)
 
         return State(*({key: x for key, x in tensors.items() if is_mine(key)} for tensors in state))
