@@ -53,6 +53,9 @@ class MetaGpu(TorchDispatchMode):
         if any(x.is_meta for x in inputs):
             if function is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
                 return self._on_host(args[0], kwargs.get("dtype") or args[0].dtype)
+            if function is aten.copy_.default and args[0].is_cpu:  # into pinned memory, with no wait
+                assert args[0].dtype == args[1].dtype, "a copy that also casts would wait for the device"
+                return args[0]
             _check(function, inputs)
         result = _call(function, args, kwargs, inputs)
         for x in _tensors(result):
