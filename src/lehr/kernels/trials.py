@@ -20,7 +20,8 @@ from lehr.spec.mamba import MambaSpec
 
 log = logging.getLogger(__name__)
 
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}  # of each result's largest value
+# Of each result's largest value.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2, torch.float16: 1e-2}
 SCAN_STEPS = 144  # two whole chunks and a short one
 TIMED_TOKENS = 16_384
 TIMED_ROUNDS = 5

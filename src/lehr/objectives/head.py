@@ -1,5 +1,6 @@
 """A model's output head as an objective sees it. Only `logits` ever forms all of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from lehr.kernels.head_loss import (
     scaled_and_capped,
     z_terms,
 )
+from lehr.kernels.scaled_head_loss import chunk_loss_with_factor, scaled_head_loss
 from lehr.model.network import Network
 from lehr.values import IGNORED
 
@@ -36,11 +38,14 @@ class HeadKernels:
     z_loss: ZLoss | None
     skips_ignored: bool  # never on a GPU, whose compiled loss needs one shape
     has_whole_table: bool = True  # else the ranks of the tensor axis each have a part of the vocabulary
+    gradient_factor: Tensor | None = None  # in fp16: the head's part of the loss scale
+    with_factor: Callable[..., tuple[Tensor, Tensor]] = chunk_loss_with_factor  # or that, compiled
 
     @classmethod
     def of(cls, device_type: str, dtype: torch.dtype, z_loss: ZLoss | None = None) -> "HeadKernels":
         on_cpu = device_type == "cpu"
-        scoring = HeadKernel(dtype, chunk_loss_in_place if on_cpu else chunk_loss)
+        in_place = on_cpu and dtype != torch.float16  # which is too narrow for probabilities
+        scoring = HeadKernel(dtype, chunk_loss_in_place if in_place else chunk_loss)
         training = replace(scoring, loss_of=partial(chunk_loss_with_z, z_loss)) if z_loss else scoring
         return cls(scoring, training, z_loss, skips_ignored=on_cpu)
 
@@ -48,7 +53,7 @@ class HeadKernels:
         compiled = torch.compile(dynamic=False, fullgraph=True)
         plain = self.training
         training = replace(plain, loss_of=compiled(plain.loss_of), with_cap=compiled(plain.with_cap))
-        return replace(self, training=training)
+        return replace(self, training=training, with_factor=compiled(self.with_factor))
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,10 @@ class Head:
         self, hidden: Tensor, table: Tensor, labels: Tensor, kernel: HeadKernel, weights: Tensor | None
     ) -> HeadLoss:
         loss = partial(head_loss, kernel=kernel, bias=self.bias, scale=self.scale, cap=self.cap)
+        if (factor := self.kernels.gradient_factor) is not None:
+            loss = partial(
+                scaled_head_loss, **loss.keywords, factor=factor, with_factor=self.kernels.with_factor
+            )
         is_target = labels != IGNORED
         if not self.kernels.skips_ignored or is_target.sum() >= SPARSE_SHARE * labels.numel():
             return loss(hidden, table, labels, weights=weights)
