@@ -2,7 +2,8 @@
 
 Data position, rate and phase follow from the step, so they are not saved. Format 1 has one file of
 weights and one of optimizer state. Format 2, of a model that is split over devices, has both in parts.
-Format 3 is either of them without a tokenizer.
+Format 3 is either of them without a tokenizer. Format 4 is any of them with quantized tensors, or a thin
+one: it names the run's base in place of holding the frozen weights.
 """
 
 import json
@@ -21,14 +22,15 @@ from lehr.data.tokenizer import Tokenizer
 from lehr.distributed.team import Team
 from lehr.errors import Refusal
 from lehr.files import aside, check_format, file_checksum, read_json, sync_file, writing_folder
-from lehr.values import MAX_DEVICES
+from lehr.values import MAX_DEVICES, decided
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 WHOLE_FORMAT = 1
 PARTS_FORMAT = 2
-FORMAT = 3
+WITHOUT_TOKENIZER_FORMAT = 3
+FORMAT = 4
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 FILES = {WEIGHTS, OPTIMIZER, DESCRIPTION, CHECKSUMS, *Tokenizer.FILES}
@@ -47,6 +49,10 @@ class Checkpoint:
     @property
     def has_tokenizer(self) -> bool:
         return self._described("tokenizer") is not False
+
+    @property
+    def is_thin(self) -> bool:
+        return self._described("base") is not None
 
     def damage(self) -> str | None:
         """What is wrong with it, if anything. This reads every byte."""
@@ -98,6 +104,7 @@ class Checkpoint:
         optimizer: dict[str, "Tensor"],
         team: Team | None = None,
         shards: Mapping[str, Shard] | None = None,
+        is_thin: bool = False,
     ) -> None:
         """With `shards`, every process writes a part. The first alone makes the folder, and commits it."""
         team = team or Team()
@@ -114,16 +121,27 @@ class Checkpoint:
                     checksums[path.name] = file_checksum(path)
             checksums = dict(ChainMap(*team.all_gather(checksums)))
             if team.is_first:
-                description: dict[str, Any] = {"format": WHOLE_FORMAT}
-                if shards:
-                    description |= {"format": PARTS_FORMAT, "parts": team.size}
-                if not tokenizer:
-                    description |= {"format": FORMAT, "tokenizer": False}
-                head = json.dumps(description | {"step": step}, indent=2).removesuffix("\n}")
-                _write_small_files(
-                    folder, f'{head},\n  "record": {record.json_text}\n}}', tokenizer, checksums
-                )
+                description = _description(step, record, team.size if shards else 0, bool(tokenizer), is_thin)
+                _write_small_files(folder, description, tokenizer, checksums)
         team.all_gather("it is whole")
+
+
+def _description(step: int, record: Record, parts: int, has_tokenizer: bool, is_thin: bool) -> str:
+    """In the earliest format that can say it. A run folder is known by the record's place near the start."""
+    head: dict[str, Any] = {"format": WHOLE_FORMAT}
+    if parts:
+        head |= {"format": PARTS_FORMAT, "parts": parts}
+    if not has_tokenizer:
+        head |= {"format": WITHOUT_TOKENIZER_FORMAT, "tokenizer": False}
+    run = record.run
+    if is_thin or run.optimizer.state == "8bit" or (run.lora and run.lora.base == "nf4"):
+        head |= {"format": FORMAT}
+    tail = ""
+    if is_thin:
+        base = {"reference": decided(run.model).base, "hash": decided(record.base).hash}
+        tail = f',\n  "base": {json.dumps(base)}'
+    opening = json.dumps(head | {"step": step}, indent=2).removesuffix("\n}")
+    return f'{opening},\n  "record": {record.json_text}{tail}\n}}'
 
 
 def _write_small_files(

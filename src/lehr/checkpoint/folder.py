@@ -18,6 +18,7 @@ from lehr.checkpoint.checkpoint import FILES, Checkpoint
 from lehr.checkpoint.record import Record
 from lehr.checkpoint.record_file import KIND, checkpoint_folders, read_record
 from lehr.checkpoint.seals import CARD, CHECKSUM, SealedFolder, checkpoint_damage, read_sealed, write_sealed
+from lehr.config import Plan
 from lehr.config.load import dump_plain
 from lehr.config.paths import RECORD, is_run_folder
 from lehr.data.tokenizer import Tokenizer
@@ -44,6 +45,12 @@ class RunFolder:
         self.status_file = path / "status.json"
         self.branch_file = path / "branch.json"  # what a cool-down was made from
         self._lock = path / ".lock"
+
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder | None":
+        """The one among whose checkpoints it lies."""
+        checkpoints = checkpoint.absolute().parent
+        return cls(checkpoints.parent) if checkpoints.name == "checkpoints" else None
 
     @property
     def is_run(self) -> bool:
@@ -142,10 +149,30 @@ class RunFolder:
             needs.extend(Tokenizer.FILES)
         return SealedFolder(path, self._checksums_of(path), tuple(needs), twin, is_model=True)
 
+    @property
+    def finished_step(self) -> int:
+        """0 if the run has not finished."""
+        status = self.status()
+        return status["step"] if status.get("state") == "finished" else 0
+
+    def model_at(self, step: int) -> Path | None:
+        """An export of the weights after that step, or else their checkpoint. No weights are read."""
+        phases = [
+            self.phases / each.name for each in Plan(self.record().run).phases if each.last_step == step
+        ]
+        exports = [self.final, *phases] if self.finished_step == step else phases
+        whole = [path for path in exports if not self.sealed_model(path).damage(thorough=False)]
+        return next((path for path in (*whole, self.checkpoint(step).path) if path.exists()), None)
+
+    def whole_export(self) -> Path | None:
+        """Of a finished run: `final`, or else the last phase's model."""
+        if not self.finished_step:
+            return None
+        return next((model.path for model in self._last_models() if not model.damage()), None)
+
     def newest_model(self) -> Path:
         """`final`, or else a checkpoint or the last phase's model."""
-        status = self.status()
-        if status.get("state") == "finished" and (model := self._finished_model(status["step"])):
+        if (step := self.finished_step) and (model := self._finished_model(step)):
             return model
         if step := self.newest_whole_step():
             log.info(f"{self.path} is not finished; using its checkpoint of step {step}.")
@@ -154,12 +181,15 @@ class RunFolder:
             return self.final
         raise Refusal(f"{self.path} has no model yet. Train it until its first checkpoint.")
 
+    def _last_models(self) -> tuple[SealedFolder, SealedFolder]:
+        """`final` and its twin, the last phase's."""
+        phase = self.phases / self.record().run.phase_names[-1]
+        return self.sealed_model(self.final, twin=phase), self.sealed_model(phase, twin=self.final)
+
     def _finished_model(self, step: int) -> Path | None:
-        run = self.record().run
         last = self.checkpoint(step)
-        phase = self.sealed_model(self.phases / run.phase_names[-1], twin=self.final)
-        final = self.sealed_model(self.final, twin=phase.path)
-        if run.export.dtype != "fp32" and not last.damage():
+        final, phase = self._last_models()
+        if self.record().run.export.dtype != "fp32" and not last.damage():
             if edits := [name for name in final.edits() if name != CARD]:
                 log.warning(
                     f"{last.path} is used, as it is more exact than {self.final}. To have your edits of "
@@ -168,7 +198,8 @@ class RunFolder:
             return last.path
         if not (damage := final.damage()):
             return self.final
-        copy = next((each.path for each in (last, phase) if not each.damage()), None)
+        copies = (phase, last) if last.is_thin else (last, phase)  # best one that needs no base
+        copy = next((each.path for each in copies if not each.damage()), None)
         if self.final.exists():
             problem = f"{self.final} is not as it was written: {damage}."
             if not copy:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from lehr.checkpoint.base import Base
 from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
 from lehr.files import check_format
 
@@ -28,10 +29,12 @@ class Record:
     heritage: dict[str, Any] = field(default_factory=dict)  # the base's sampling settings and licence
     files: dict[str, dict[str, str]] = field(default_factory=dict)  # of each source, with marks of content
     wandb_id: str = ""  # of the run at Weights & Biases
+    base: Base | None = None  # with it, checkpoints may leave the frozen weights out
 
     def to_json(self) -> dict[str, Any]:
         runs = {key: run_to_mapping(getattr(self, key)) for key in _RUNS}
-        return {"format": FORMAT, **{known.name: getattr(self, known.name) for known in fields(self)}, **runs}
+        plain = {known.name: getattr(self, known.name) for known in fields(self) if known.name != "base"}
+        return {"format": FORMAT, **plain, **runs} | ({"base": self.base.to_json()} if self.base else {})
 
     @cached_property
     def json_text(self) -> str:
@@ -41,9 +44,11 @@ class Record:
     @classmethod
     def from_json(cls, content: dict[str, Any], path: Path) -> "Record":
         check_format(path, content, FORMAT)
-        runs: dict[str, Any] = {key: run_from_mapping(_with_rules(content[key])) for key in _RUNS}
+        parsed: dict[str, Any] = {key: run_from_mapping(_with_rules(content[key])) for key in _RUNS}
+        if "base" in content:
+            parsed["base"] = Base.from_json(content["base"])
         names = {known.name for known in fields(cls)}
-        return cls(**{name: value for name, value in content.items() if name in names} | runs)
+        return cls(**{name: value for name, value in content.items() if name in names} | parsed)
 
     def context_length(self, step: int) -> int:
         """The longest row that the weights have been trained on by `step`."""

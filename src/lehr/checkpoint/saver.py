@@ -4,7 +4,7 @@ Where main memory has no room for one, training waits while the device's tensors
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent import futures
 from contextlib import suppress
 
@@ -32,8 +32,10 @@ class Saver:
         keep: int,
         team: Team | None = None,
         shards: Mapping[str, Shard] | None = None,
+        left_to_base: Collection[str] = (),
     ) -> None:
-        """With `shards`, each process of the team saves a part."""
+        """With `shards`, each process of the team saves a part. `left_to_base` has keys of weights."""
+        self._left_to_base = left_to_base
         self._callers = team or Team()
         self._shards = shards
         self._team = self._callers.for_thread()
@@ -54,6 +56,7 @@ class Saver:
     ) -> None:
         """Without `copy`, the caller waits for `finished` before it changes a tensor."""
         assert self._writing is None, "one save at a time"
+        weights = {key: x for key, x in weights.items() if key not in self._left_to_base}
         is_copied = copy and self._has_room(sum(x.nbytes for x in (*weights.values(), *optimizer.values())))
 
         def held(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -93,7 +96,10 @@ class Saver:
             if self._team.is_first:
                 with suppress(OSError):  # a log that is lost is no reason to lose the checkpoint
                     sync_file(self._folder.metrics)  # a checkpoint must not be ahead of the metrics
-            checkpoint.write(step, record, self._tokenizer, weights, optimizer, self._team, self._shards)
+            is_thin = bool(self._left_to_base)
+            checkpoint.write(
+                step, record, self._tokenizer, weights, optimizer, self._team, self._shards, is_thin
+            )
             if self._team.is_first:
                 self._folder.prune(self._keep)
         return checkpoint

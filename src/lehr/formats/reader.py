@@ -1,7 +1,8 @@
 """What every kind of saved model offers. `lehr.saved` has the table of the kinds."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +20,8 @@ from lehr.formats.stored_types import StoredTypes, types_in
 if TYPE_CHECKING:
     from torch import Tensor
 
+log = logging.getLogger(__name__)
+
 USUAL_CONTEXT_LENGTH = 2048
 
 
@@ -35,6 +38,8 @@ class Reader(ABC):
 
     dtype: ClassVar[str | None] = None  # of every tensor, where that is known without reading them
     keeps_tokenizer_apart: ClassVar[bool] = False  # so it has one, though there is none in the folder
+    # Whether its tensors stay where they are, and read back bit for bit on any machine, as a base's must.
+    is_lasting: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod
@@ -44,6 +49,15 @@ class Reader(ABC):
     @abstractmethod
     def tensors(self) -> Iterator[tuple[str, "Tensor"]]:
         """Under lehr's names and in the type that they are stored in, one at a time."""
+
+    def with_base(self, open_model: Callable[[str], "Reader"], named: str | None) -> "Reader":
+        """For a kind that leaves weights to another model. The user may have `named` where that lies."""
+        if named:
+            log.warning(f"--base has no effect, as {self.reference} has all its weights.")
+        return self
+
+    def check_base(self) -> None:  # noqa: B027, most kinds have none
+        """Reads all of the model that it leaves weights to, and refuses one that has changed."""
 
     def weights(self) -> Mapping[str, "Tensor"]:
         return dict(self.tensors())

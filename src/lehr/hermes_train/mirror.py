@@ -10,7 +10,7 @@ from lehr.compat.hermes.tree import Node
 from lehr.compat.hermes.weights import write_weights
 from lehr.config.parameter_groups import parameter_groups
 from lehr.files import write_json
-from lehr.formats.run_folder import checkpoint_weights, packing_of
+from lehr.formats.run_folder import packing_of
 from lehr.report.metrics import Metrics, keep_until
 from lehr.resolve.job import Job
 from lehr.saved import SavedModel
@@ -79,16 +79,15 @@ class Mirror(Callback):
         """Never an earlier step than the output has, which a lost checkpoint would bring."""
         if not step or (self._output.weights.exists() and self._output.state().get("step", 0) >= step):
             return
-        if step in job.folder.checkpoint_steps():
-            weights = checkpoint_weights(job.folder.checkpoint(step), job.spec)
-        else:
-            weights = dict(SavedModel.open(str(job.folder.final)).tensors())
+        is_saved = step in job.folder.checkpoint_steps()
+        path = job.folder.checkpoint(step).path if is_saved else job.folder.final
+        weights = dict(SavedModel.open(str(path), job.run.plugins).tensors())
         notes = {
             "config": self._definition,
             "context_length": self._flags.seq_len,
             "packing": packing_of(job.run),
         }
-        write_weights(self._output.weights, job.spec, dict(weights), notes)
+        write_weights(self._output.weights, job.spec, weights, notes)
         self._output.write_state({"step": step} | position(self._flags, job.run, job.plan, step))
 
 

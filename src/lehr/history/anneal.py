@@ -1,7 +1,9 @@
 """Branches a cool-down from a checkpoint: a new run folder with the parent's past and one more phase."""
 
 import logging
+import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,18 +17,23 @@ from lehr.config.sources import Tokenizer as TokenizerSetting
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import explaining_write, read_json, writing_folder
+from lehr.formats.base_place import present_place, recorded_place
 from lehr.formats.run_folder import whole
+from lehr.history.base import based_on
 from lehr.history.edits import phases_between
 from lehr.history.identity import wandb_id
 from lehr.history.past import changes
+from lehr.plugins import NO_PLUGINS, Plugins
 from lehr.report.metrics import keep_until
-from lehr.saved import runs_inside
-from lehr.values import Span
+from lehr.saved import SavedModel, runs_inside
+from lehr.values import Span, decided
 
 log = logging.getLogger(__name__)
 
 
-def branch(origin: Path, tokens: int, output: Path | None, *overrides: str) -> Run:
+def branch(
+    origin: Path, tokens: int, output: Path | None, *overrides: str, plugins: Plugins = NO_PLUGINS
+) -> Run:
     """`origin` is a checkpoint, or a run folder for its newest."""
     origin = next((inner.path for inner in runs_inside(origin) if inner.is_run), origin).resolve()
     if (parent := RunFolder(origin)).is_run:
@@ -44,7 +51,8 @@ def branch(origin: Path, tokens: int, output: Path | None, *overrides: str) -> R
         identity["checksums"] = read_json(whole(Checkpoint(origin)).path / CHECKSUMS)
     folder.check_ours()
     if not folder.is_run:
-        _create(folder, parent, whole(Checkpoint(origin)), tokens, identity)
+        base = _checked_base(whole(Checkpoint(origin)), parent, overrides, plugins)
+        _create(folder, parent, Checkpoint(origin), tokens, identity, base)
     known, damage = read_sealed(folder.branch_file)
     if damage or not known.keys() >= {"origin", "tokens", "run"}:
         known = _restored(folder, Checkpoint(origin), tokens, identity)
@@ -56,12 +64,30 @@ def branch(origin: Path, tokens: int, output: Path | None, *overrides: str) -> R
     return run_from_mapping(known["run"], *overrides)
 
 
+def _checked_base(
+    checkpoint: Checkpoint, parent: RunFolder, overrides: Sequence[str], plugins: Plugins
+) -> str | None:
+    """Where it lies, if the checkpoint needs one. The trainer would check it only in the new folder."""
+    if not checkpoint.is_thin:
+        return None
+    _, record = checkpoint.describe()
+    of_model = (override for override in overrides if re.match(r"\s*model(\.base)?\s*=", override))
+    named = decided(run_from_mapping(run_to_mapping(record.run), *of_model).model).base
+    place = named if named != recorded_place(record) else present_place(record, parent)
+    SavedModel.open(str(checkpoint.path), plugins, place).reader.check_base()
+    return place
+
+
 def _restored(folder: RunFolder, checkpoint: Checkpoint, tokens: int, identity: dict) -> dict:
     """The folder's branch.json, if its run is the one that this command would make. Else it is empty."""
     if checkpoint.damage():
         return {}
-    known = identity | {"run": run_to_mapping(_left_open(_branched(folder, checkpoint, tokens)))}
-    if changes(folder.record().asked, run_from_mapping(known["run"])):
+    asked = folder.record().asked
+    branched = _branched(
+        folder, checkpoint, tokens, decided(asked.model).base if checkpoint.is_thin else None
+    )
+    known = identity | {"run": run_to_mapping(_left_open(branched))}
+    if changes(asked, run_from_mapping(known["run"])):
         return {}
     with folder.locked(), explaining_write(folder.path):
         folder.set_aside(folder.branch_file)
@@ -70,9 +96,9 @@ def _restored(folder: RunFolder, checkpoint: Checkpoint, tokens: int, identity: 
     return known
 
 
-def _branched(folder: RunFolder, checkpoint: Checkpoint, tokens: int) -> Run:
+def _branched(folder: RunFolder, checkpoint: Checkpoint, tokens: int, base: str | None) -> Run:
     step, record = checkpoint.describe()
-    run = _cooled_down(record.run, step, tokens)
+    run = _cooled_down(based_on(base, record.run) if base else record.run, step, tokens)
     tokenizer = TokenizerSetting(str(folder.tokenizer)) if checkpoint.has_tokenizer else run.tokenizer
     return replace(run, output=str(folder.path), tokenizer=tokenizer)
 
@@ -93,10 +119,15 @@ def _left_open(run: Run) -> Run:
 
 
 def _create(
-    folder: RunFolder, parent: RunFolder, checkpoint: Checkpoint, tokens: int, identity: dict
+    folder: RunFolder,
+    parent: RunFolder,
+    checkpoint: Checkpoint,
+    tokens: int,
+    identity: dict,
+    base: str | None,
 ) -> None:
     step, record = checkpoint.describe()
-    run = _branched(folder, checkpoint, tokens)
+    run = _branched(folder, checkpoint, tokens, base)
     asked = _left_open(run)
     shutil.rmtree(folder.path, ignore_errors=True)  # it is empty
     with explaining_write(folder.path), writing_folder(folder.path) as path:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from lehr.config import Run
 from lehr.data.discover import some_names
 from lehr.errors import Refusal
-from lehr.history.past import FIXED, LABEL_KEYS, Past, PastChanged, changes, settings_of
+from lehr.history.past import FIXED, FREE_KEYS, Past, PastChanged, changes, settings_of
 
 NAMED_FILES = 3
 _ALWAYS_FIXED = (*FIXED, "freeze_hf", "chat", "tokenizer")
@@ -24,7 +24,7 @@ def blamed(refusal: Refusal, asked: Run, past: Past) -> Refusal:
         return refusal
     for section in _ALWAYS_FIXED + (_MAY_DECIDE_OTHERS if is_filled_in else ()):
         for edit, change in own.items():
-            if edit.partition(".")[0] == section and edit not in LABEL_KEYS:
+            if edit.partition(".")[0] == section and edit not in FREE_KEYS:
                 effect = "" if section in _ALWAYS_FIXED else f", which changes `{key}`"
                 return PastChanged(edit, change + effect, past.step)
     return refusal

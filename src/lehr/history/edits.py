@@ -18,7 +18,7 @@ from lehr.config.run import Phase
 from lehr.config.sources import Tokenizer
 from lehr.data.source import Listing
 from lehr.history.blame import changed_files, own_edits
-from lehr.history.past import FIXED, LABEL_KEYS, Past, PastChanged, changes
+from lehr.history.past import FIXED, FREE_KEYS, Past, PastChanged, changes
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _scheduled_changes(earlier: Run, request: Run) -> dict[str, str]:
 def _check_settings(request: Run, trained: Run, step: int) -> None:
     fixed = (*FIXED, "chat") if trained.chat else FIXED
     for key, change in changes(trained, request).items():
-        if _section(key) in fixed and key not in LABEL_KEYS:
+        if _section(key) in fixed and key not in FREE_KEYS:
             raise PastChanged(key, change, step)
     if request.eval.holdout_buckets != trained.eval.holdout_buckets:
         shares = " → ".join(f"{run.eval.holdout_buckets / 100:g}%" for run in (trained, request))

@@ -27,7 +27,15 @@ FIXED = (
     "objective",
     "padding_id",
 )
-LABEL_KEYS = [f"model.{label}" for label in LABELS]
+FREE_KEYS = (*(f"model.{label}" for label in LABELS), "optimizer.offload")  # in sections that are fixed
+# The words that say the same as a key which is left out of a resolved run.
+OFF = {
+    "lora.base": "fp32",
+    "lora.tables": "fp32",
+    "optimizer.state": "fp32",
+    "optimizer.offload": False,
+    "checkpoint.self_contained": False,
+}
 
 
 class PastChanged(Refusal):
@@ -69,6 +77,7 @@ class Past:
     step: int  # up to which the run is fixed, because something was saved there
     finished: bool
     recorded_at: float  # when a launch last found the data unchanged
+    has_new_base: bool = False  # the user has named another place for it, which `record` has here
 
     @classmethod
     def of(cls, folder: RunFolder, asked: Run) -> "Past | None":
@@ -125,7 +134,9 @@ def changes(old: Run, new: Run) -> dict[str, str]:
     after = settings_of(new)
     found = {}
     for key in before | after:
-        if before.get(key) == after.get(key):
+        old_value = before.get(key, OFF.get(key))
+        new_value = after.get(key, OFF.get(key))
+        if old_value == new_value:
             continue
         if key.endswith(".kind") and {before.get(key), after.get(key)} == {None, "text"}:
             continue  # the kind of plain text may stay open

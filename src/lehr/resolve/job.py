@@ -1,9 +1,10 @@
 """A run with nothing left open, its place in its run folder, and its data at hand."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
+from lehr.checkpoint.thin import self_contained
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.plan import PlannedEvaluation
 from lehr.corpus.corpus import Corpus
@@ -28,15 +29,21 @@ class Decisions:
     folder: RunFolder
     step: int  # of the checkpoint to carry on from
     finished: bool
-    base: SavedModel | None  # the weights to start from, if any
+    base: SavedModel | None  # the weights to start from, or those that the checkpoint leaves out
     handover: Handover | None  # another trainer's checkpoint, while the run has none of its own
     chosen: list[str]  # what the user left to lehr
     warnings: list[str]  # what this machine lacks
+    relies_on_base: bool = field(default=False, kw_only=True)  # so that its checkpoints may be thin
 
     @property
     def run(self) -> Run:
         """Filled in, as it is recorded."""
         return self.record.run
+
+    @property
+    def run_as_saved(self) -> Run:
+        """For the form and the size of its checkpoints."""
+        return self.run if self.relies_on_base else self_contained(self.run)
 
     @property
     def spec(self) -> ModelSpec:
@@ -64,4 +71,4 @@ class Job(Decisions):
         return self.corpus.batches(self.run, self.plan, data_rank)
 
     def without_corpus(self) -> Decisions:
-        return Decisions(**{field.name: getattr(self, field.name) for field in fields(Decisions)})
+        return Decisions(**{known.name: getattr(self, known.name) for known in fields(Decisions)})

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record import Record
+from lehr.checkpoint.thin import self_contained
 from lehr.config import Plan, Run
 from lehr.config.model import Model
 from lehr.config.plan import PlannedEvaluation
@@ -22,6 +23,7 @@ from lehr.engine.setup import Setup
 from lehr.errors import Refusal
 from lehr.hardware import Hardware, detect, detect_several, named_gpus
 from lehr.history import edits
+from lehr.history.base import with_moved_base
 from lehr.history.blame import blamed
 from lehr.history.carry import carry_choices
 from lehr.history.identity import wandb_id
@@ -34,6 +36,7 @@ from lehr.resolve.architecture import (
     warn_of_architecture,
     with_architecture,
 )
+from lehr.resolve.base import BaseUse, at_first_step, check_base, known_base, on_resume
 from lehr.resolve.frozen import fill_frozen_types
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.job import Job
@@ -42,7 +45,6 @@ from lehr.resolve.layout import choose_layout
 from lehr.resolve.recipe import warn_of_idle_settings
 from lehr.resolve.request import Request, fill_request
 from lehr.resolve.take_over import Handover
-from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class Start:
 
     step: int
     finished: bool
-    base: SavedModel | None
+    base: BaseUse
     handover: Handover | None = None
 
 
@@ -93,7 +95,7 @@ def resolve(run: Run, inputs: Inputs) -> Job:
 
 
 def _resume(asked: Run, folder: RunFolder, past: Past, inputs: Inputs) -> Job:
-    asked = with_begun_rules(asked, past.record)
+    asked, past = with_moved_base(with_begun_rules(asked, past.record), past, folder)
     try:
         return _decide(asked, folder, past, inputs)
     except Refusal as refusal:
@@ -124,14 +126,15 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
 
     # How it is trained here, and from where.
     run = execution.fill_execution(run, spec, plan, hardware, past.record if past else None)
-    start = _find_start(run, asked, request, plan, folder, past)
+    start = _find_start(run, asked, request, plan, folder, past, inputs)
     corpus = request.corpus
     if start.finished:
         _warn_of_spent_budgets(asked, request.run)
     else:
         if layout.misfit and inputs.purpose != "read":
             raise layout.misfit
-        warnings += inputs.tolerate(execution.shortcomings(run, spec, plan, hardware, folder), asked)
+        as_saved = run if start.base.is_relied_on else self_contained(run)
+        warnings += inputs.tolerate(execution.shortcomings(as_saved, spec, plan, hardware, folder), asked)
         warn_of_idle_settings(run, plan)
         warn_of_architecture(spec)
         if inputs.purpose == "train":
@@ -161,7 +164,8 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         folder=folder,
         step=start.step,
         finished=start.finished,
-        base=start.base,
+        base=start.base.model,
+        relies_on_base=start.base.is_relied_on,
         handover=start.handover,
         chosen=_left_open(asked, listings.has_text),
         warnings=warnings + corpus.warnings,
@@ -190,18 +194,23 @@ def _survey(run: Run, folder: RunFolder, inputs: Inputs) -> Machine:
 
 
 def _find_start(
-    run: Run, asked: Run, request: Request, plan: Plan, folder: RunFolder, past: Past | None
+    run: Run, asked: Run, request: Request, plan: Plan, folder: RunFolder, past: Past | None, inputs: Inputs
 ) -> Start:
+    spec = request.spec
     if past and past.finished and plan.steps == past.step:
-        return Start(past.step, finished=True, base=request.base)
-    if step := past.step_to_resume(folder) if past else 0:
-        return Start(step, finished=False, base=request.base)
+        if past.has_new_base and inputs.purpose == "train":
+            check_base(past.record, spec, run)
+        return Start(past.step, finished=True, base=BaseUse(None, is_relied_on=bool(past.record.base)))
+    if past and (step := past.step_to_resume(folder)):
+        return Start(step, finished=False, base=on_resume(run, spec, past, folder, step, inputs))
     base = request.base
-    if base is None and run.model and run.model.pretrained:  # its checkpoints are gone, so it begins again
+    if past and past.record.base:  # its checkpoints are gone, so it begins again
+        base = known_base(past.record, spec, run)
+    elif base is None and run.model and run.model.pretrained:
         base = open_base(run.model.pretrained, run)
         continuing(run.model, base, run)
-    handover = take_over.handover(run, run.take_over, asked, request.spec, plan) if run.take_over else None
-    return Start(0, finished=False, base=base, handover=handover)
+    handover = take_over.handover(run, run.take_over, asked, spec, plan) if run.take_over else None
+    return Start(0, finished=False, base=at_first_step(base, run, spec), handover=handover)
 
 
 def _warn_of_spent_budgets(asked: Run, request: Run) -> None:
@@ -231,7 +240,9 @@ def _record(run: Run, asked: Run, request: Request, hardware: Hardware, past: Pa
     if past is None:
         return record
     old = past.record
-    record = replace(record, base_context_length=old.base_context_length, heritage=old.heritage)
+    record = replace(
+        record, base_context_length=old.base_context_length, heritage=old.heritage, base=old.base
+    )
     if all(getattr(asked, key) == getattr(old.run, key) for key in ("phases", "lr", "sources")):
         return replace(record, asked=old.asked, request=old.request)  # the folder's run.yaml says nothing new
     return record

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lehr.checkpoint.record import Record
 from lehr.checkpoint.saver import Saver
+from lehr.checkpoint.thin import keys_of, left_to_base
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
 from lehr.errors import Failure
@@ -21,7 +22,10 @@ class Checkpoints:
         self._on_save = on_save
         self._every = job.run.checkpoint.every
         shards = None if job.run.mesh.is_whole else engine.placement.shards
-        self._saver = Saver(job.folder, job.corpus.tokenizer, job.run.checkpoint.keep, team, shards)
+        left_out = (
+            keys_of(left_to_base(job.run_as_saved, job.spec), job.run, job.spec) if job.record.base else ()
+        )
+        self._saver = Saver(job.folder, job.corpus.tokenizer, job.run.checkpoint.keep, team, shards, left_out)
         self.saved_step = job.steps_done
         self._saved_at = time.monotonic()
 

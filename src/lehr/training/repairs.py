@@ -8,16 +8,20 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.record_file import lost_run_file
 from lehr.checkpoint.seals import CARD, SealedFolder
 from lehr.distributed.team import Team
 from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, move, writing_folder
+from lehr.formats.base_place import present_place, recorded_place
 from lehr.formats.hf_config import mismatch
+from lehr.history.base import with_base_at
 from lehr.resolve.job import Job
 from lehr.saved import SavedModel
 from lehr.training.giving_up import describe_runaway
+from lehr.values import decided
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +110,8 @@ def _of_finished(job: Job) -> Iterator[Repair]:
     folder = job.folder
     if folder.record_json()[1] or lost_run_file(folder.path):
         yield partial(_write_record, folder)
+    if job.record.base and (place := recorded_place(job.record)) != present_place(folder.record(), folder):
+        yield partial(_write_base, folder, place)
     if folder.status().get("state") != "finished":
         yield partial(_write_status, job)
     if job.corpus.tokenizer and folder.sealed_tokenizer().damage():
@@ -116,6 +122,10 @@ def _of_finished(job: Job) -> Iterator[Repair]:
 def _write_record(folder: RunFolder) -> None:
     folder.write_record(folder.record())
     log.warning(f"{folder.record_file} and {folder.run_file.name} are written again.")
+
+
+def _write_base(folder: RunFolder, place: str) -> None:
+    folder.write_record(with_base_at(place, folder.record()))
 
 
 def _write_status(job: Job) -> None:
@@ -156,15 +166,30 @@ def _added_to(model: SealedFolder, folder: str, names: list[str]) -> set[str]:
     return set(names) - ours if ours and Path(folder) == model.path else set()
 
 
+def _readable(job: Job, checkpoint: Checkpoint) -> SavedModel | None:
+    """Refuses a thin one whose base has gone or changed."""
+    if checkpoint.damage():
+        return None
+    base = decided(job.run.model).base if checkpoint.is_thin else None
+    saved = SavedModel.open(str(checkpoint.path), job.run.plugins, base)
+    saved.reader.check_base()
+    return saved
+
+
 def _write_model(job: Job, model: SealedFolder, step: int, damage: str) -> None:
     folder = job.folder
     checkpoint = folder.checkpoint(step)
     twin = model.twin and folder.sealed_model(model.twin, twin=model.path)
     problem = f"{model.path} is damaged: {damage}." if model.path.exists() else f"{model.path} is gone."
-    if not checkpoint.damage():
+    try:
+        saved = _readable(job, checkpoint)
+    except Refusal as lack:
+        if model.path == folder.final and not (twin and not twin.damage()):
+            raise Refusal(f"{problem} {lack}") from None
+        saved = None
+    if saved:
         log.warning(f"{problem} It is restored from {checkpoint.path}.")
         export = checkpoint.describe()[1].run.export
-        saved = SavedModel.open(str(checkpoint.path), job.run.plugins)
         with rewriting(folder, model):
             saved.export(model.path, "lehr" if mismatch(job.spec) else "hf", export.dtype, export.shard_bytes)
     elif twin and not twin.damage():
@@ -174,4 +199,5 @@ def _write_model(job: Job, model: SealedFolder, step: int, damage: str) -> None:
     elif model.path == folder.final:
         raise Failure(f"{problem} No copy is left. To train it again, choose another `output`.")
     else:
-        log.warning(f"{problem} Its checkpoint is gone, so it cannot be restored.")
+        lost = "checkpoint" if checkpoint.damage() else "base"
+        log.warning(f"{problem} Its {lost} is gone, so it cannot be restored.")

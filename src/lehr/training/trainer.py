@@ -112,13 +112,16 @@ class Trainer:
             phase: build_objective(asked, self._plugins) for phase, asked in job.setup.objectives.items()
         }
         rows_together = math.lcm(*(objective.rows_together for objective in self._objectives.values()))
-        self.engine = start_engine(job, self.team, self._plugins, rows_together)
+        begun: Any = start_engine(job, self.team, self._plugins, rows_together)
+        self.engine, base = begun if isinstance(begun, tuple) else (begun, None)
+        self.job = job = replace(job, record=replace(job.record, base=base))
+        self._journal.record = job.record
         if not job.step and (runaway := self._runaway()):
             raise giving_up.before_training(runaway, job)
         self._batches = job.batches(self.engine.placement.data_rank)
         self._evaluator = Evaluator(job)
         self._checkpoints = Checkpoints(job, self.engine, self.team, lambda path: self._tell("on_save", path))
-        checkpoint_bytes = estimates.written_bytes(job.run, job.spec)
+        checkpoint_bytes = estimates.written_bytes(job.run_as_saved, job.spec)
         self._stop = StopRequests(job.run.time_limit, started, checkpoint_bytes, self.team)
 
     @property

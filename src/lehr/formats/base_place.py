@@ -1,0 +1,71 @@
+"""Where a run's base lies now, and the refusal of one that has gone or changed."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from lehr.checkpoint.folder import RunFolder
+from lehr.checkpoint.record import Record
+from lehr.config import ModelSpec
+from lehr.errors import Refusal
+from lehr.formats import hf_hub
+from lehr.formats.reader import Reader
+from lehr.values import decided
+
+WAY_OUT = (
+    "Bring it back, or name a copy of it: with `model=PATH` for train and anneal, "
+    "and with `--base PATH` for eval, generate and export."
+)
+
+
+def changed(reference: str, difference: str) -> Refusal:
+    return Refusal(f"The base {reference} is not the one that the run began with: {difference}. {WAY_OUT}")
+
+
+def recorded_place(record: Record) -> str:
+    return decided(decided(record.run.model).pretrained)
+
+
+def present_place(record: Record, folder: RunFolder | None) -> str:
+    """`folder` has the run now. It knows of a later move, and may have moved along with its base."""
+    return next((place for place in _places(record, folder) if _is_there(place)), recorded_place(record))
+
+
+def open_base(record: Record, spec: ModelSpec, place: str, open_model: Callable[[str], Reader]) -> Reader:
+    """Its settings alone are read. `spec` is the run's."""
+    base = decided(record.base)
+    folder = RunFolder(Path(place))
+    if base.step and folder.is_run:  # it may have been trained further
+        place = str(folder.model_at(base.step) or place)
+    try:
+        reader = open_model(place)
+        hf_hub.locate(reader.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
+    except Refusal as refusal:
+        problem = "is gone" if not _is_there(place) else f"cannot be read ({str(refusal).rstrip('.')})"
+        raise Refusal(
+            f"The base {place} {problem}, and the run's checkpoints hold only what is trained. {WAY_OUT}"
+        ) from None
+    theirs = reader.spec.parameters()
+    for name, ours in spec.parameters().items():
+        if name not in theirs:
+            raise changed(place, f"it has no `{name}`")
+        if ours.is_stack and ours.shape != theirs[name].shape:
+            raise changed(place, f"`{name}` has another shape")
+    return reader
+
+
+def _places(record: Record, folder: RunFolder | None) -> Iterator[str]:
+    records = [record]
+    if folder and (newest := folder.record()).base == record.base:
+        records.insert(0, newest)
+    yield from map(recorded_place, records)
+    for each in records if folder else ():
+        with suppress(ValueError):  # on Windows, they were on different drives
+            relative = os.path.relpath(recorded_place(each), each.run.output)
+            yield os.path.normpath(decided(folder).path.absolute() / relative)
+
+
+def _is_there(place: str) -> bool:
+    """A hub's model is taken to be."""
+    return Path(place).exists() or not Path(place).is_absolute()
