@@ -9,8 +9,7 @@ from lehr.config.model import Model
 from lehr.config.refusals import about
 from lehr.formats import hf_hub
 from lehr.formats.base_place import present_place
-from lehr.history.carry import is_same_reference
-from lehr.history.past import Baseline, Past
+from lehr.history.past import Baseline, Past, is_same_reference
 from lehr.values import decided
 
 

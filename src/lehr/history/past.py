@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from lehr.checkpoint.folder import RunFolder
@@ -121,6 +122,14 @@ def with_begun_rules(asked: Run, record: Record) -> Run:
 
     evaluation = replace(asked.eval, sources=kept(asked.eval.sources, record.run.eval.sources))
     return replace(asked, sources=kept(asked.sources, record.run.sources), eval=evaluation)
+
+
+def is_same_reference(now: str | None, then: str | None) -> bool:
+    """The name of a folder that is gone since now reads like a hub id."""
+    if not (now and then):
+        return False
+    is_gone = Path(then).is_absolute() and not Path(then).exists()
+    return now == then or (is_gone and Path(then).parts[-len(Path(now).parts) :] == Path(now).parts)
 
 
 def settings_of(run: Run) -> dict[str, Any]:
