@@ -57,10 +57,10 @@ class SavedModel:
     plugins: Plugins = NO_PLUGINS
 
     @classmethod
-    def open(cls, reference: str, plugins: Plugins = NO_PLUGINS) -> "SavedModel":
+    def open(cls, reference: str, plugins: Plugins = NO_PLUGINS, base: str | None = None) -> "SavedModel":
         """`reference` is a path, or a hub id with or without `@revision`.
 
-        A model with a user's own modules needs their `plugins`.
+        A model with a user's own modules needs their `plugins`. `base` is where a checkpoint's base lies now.
         """
         _check_has_weights(reference)
         path = hf_hub.locate(reference, hf_hub.SETTINGS)
@@ -73,6 +73,7 @@ class SavedModel:
                 reader = replace(reader, spec=described(reader.spec, plugins))
             except Refusal as refusal:
                 raise Refusal(f"{reference} has code that is not lehr's: {refusal}") from None
+        reader = reader.with_base(lambda place: cls.open(place, plugins).settled().reader, base)
         return cls(reader, plugins=plugins)
 
     @property

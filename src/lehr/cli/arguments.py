@@ -113,6 +113,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="for a model that has none",
         )
+        add("--base", metavar="MODEL", help="for a checkpoint whose base has moved: where that is now")
         return add
 
     add = command("demo", "Train a small model on Python's own source in about two minutes.")

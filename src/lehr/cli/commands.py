@@ -68,7 +68,13 @@ def anneal(arguments: Namespace) -> Result:
 
     output = Path(arguments.output) if arguments.output else None
     run = join_team().run_on_first(
-        lambda: branch(Path(arguments.checkpoint), arguments.tokens, output, *arguments.overrides)
+        lambda: branch(
+            Path(arguments.checkpoint),
+            arguments.tokens,
+            output,
+            *arguments.overrides,
+            plugins=arguments.plugins,
+        )
     )
     start_processes(run, arguments.nproc, arguments.words)
     return _train(replace(run, plugins=arguments.plugins))
@@ -333,7 +339,8 @@ def _state_of(entry: "Entry") -> str:
 def _saved(arguments: Namespace) -> "SavedModel":
     from lehr.saved import SavedModel
 
-    return SavedModel.open(arguments.model, arguments.plugins).with_tokenizer(arguments.model_tokenizer)
+    saved = SavedModel.open(arguments.model, arguments.plugins, arguments.base)
+    return saved.with_tokenizer(arguments.model_tokenizer)
 
 
 def _run(arguments: Namespace) -> Run:
