@@ -4,7 +4,6 @@ A key that the user set then and leaves open now is chosen afresh, and so shows 
 """
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from lehr.config import Plan, Run
@@ -15,7 +14,7 @@ from lehr.config.run import Phase
 from lehr.config.schedule import Schedule
 from lehr.config.schema import filled
 from lehr.config.sources import Source, Tokenizer
-from lehr.history.past import Past
+from lehr.history.past import Past, is_same_reference
 
 
 def carry_choices(run: Run, past: Past) -> Run:
@@ -98,16 +97,8 @@ def _chat(chat: Chat | None, asked: Chat, resolved: Chat | None) -> Chat | None:
     return filled(chat or Chat(), **chosen(asked, resolved, "template"))
 
 
-def _is_same_reference(now: str | None, then: str | None) -> bool:
-    """The name of a folder that is gone since now reads like a hub id."""
-    if not (now and then):
-        return False
-    is_gone = Path(then).is_absolute() and not Path(then).exists()
-    return now == then or (is_gone and Path(then).parts[-len(Path(now).parts) :] == Path(now).parts)
-
-
 def _tokenizer(tokenizer: Tokenizer, asked: Tokenizer, resolved: Tokenizer | None) -> Tokenizer:
-    if resolved and _is_same_reference(tokenizer.path, asked.path):  # a hub id stays at its commit
+    if resolved and is_same_reference(tokenizer.path, asked.path):  # a hub id stays at its commit
         return replace(tokenizer, path=resolved.path)
     if tokenizer.path or tokenizer.train:
         return tokenizer
@@ -115,7 +106,7 @@ def _tokenizer(tokenizer: Tokenizer, asked: Tokenizer, resolved: Tokenizer | Non
 
 
 def _model(model: Model, asked: Model, resolved: Model) -> Model:
-    if model.pretrained and _is_same_reference(model.base, asked.base):
+    if model.pretrained and is_same_reference(model.base, asked.base):
         model = replace(model, base=asked.base)
     if model == asked:
         return resolved
