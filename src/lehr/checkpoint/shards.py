@@ -20,6 +20,8 @@ from lehr.files import explaining_map
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
+PIECE = 2**22  # values
+
 
 def origins(names: Iterable[str], shards: Mapping[str, Shard]) -> dict[str, str]:
     """The metadata of a file with these tensors."""
@@ -46,13 +48,18 @@ def write_in_turn(
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for key in keys:
-            file.write(_bytes_of(fetch(key)))
+            file.writelines(_bytes_of(piece, outline[key].dtype) for piece in pieces(fetch(key)))
 
 
-def _bytes_of(tensor: "Tensor") -> memoryview:
+def pieces(tensor: "Tensor") -> tuple["Tensor", ...]:
+    """Its values in order, so few at a time that a copy of them takes little memory."""
+    return tensor.detach().flatten().split(PIECE)
+
+
+def _bytes_of(tensor: "Tensor", kind: "dtype") -> memoryview:
     import torch
 
-    values = tensor.detach().cpu().contiguous()
+    values = tensor.cpu().to(kind).contiguous()
     flat = values.as_strided([values.numel()], [1])  # a single value counts as contiguous with any stride
     return flat.view(torch.uint8).numpy().data
 

@@ -13,7 +13,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 
 from lehr.checkpoint.seals import CARD
-from lehr.checkpoint.shards import write_in_turn
+from lehr.checkpoint.shards import PIECE, pieces, write_in_turn
 from lehr.config import ModelSpec
 from lehr.config.run import Export
 from lehr.config.sharding import Shard
@@ -23,14 +23,15 @@ from lehr.errors import Failure, Refusal
 from lehr.files import explaining_write, write_json, write_text, writing_folder
 from lehr.formats.families.mixtures import OWN_KEYS, implementation_for
 from lehr.formats.general import exported_config
+from lehr.formats.general_weights import Published
 from lehr.formats.heritage import Heritage, write_generation, write_licence, write_processors
 from lehr.formats.hf_config import NOTES, family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, warn_of_adapter, weight_files
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, misplaced, shapes_in, tensor_in
-from lehr.model.general import library
 from lehr.model.network import type_of
 from lehr.spec.general import GeneralSpec
+from lehr.spec.parameters import Parameter
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +84,11 @@ def export(
     outline = _outline(names, weights, dtype)
 
     def fetch(key: str) -> Tensor:
-        exact = names.joined(key, weights)
-        tensor = exact.to(outline[key].dtype)
+        """It gets the outline's type as it is written."""
+        tensor = names.joined(key, weights)
         is_buffer = names.parameters[names.parts[key][0]].role == "buffer"  # a mask may hold -inf
-        if not (is_buffer or tensor.isfinite().all()):
-            if dtype and exact.isfinite().all():
+        if not (is_buffer or _is_finite(tensor, outline[key].dtype)):
+            if dtype and _is_finite(tensor, tensor.dtype):
                 raise Failure(f"`{key}` holds a value that is too large for {dtype}. Export in fp32.")
             raise Failure(f"`{key}` is not finite, so no model is written. Take an earlier checkpoint.")
         return tensor
@@ -112,7 +113,8 @@ def export(
     with explaining_write(path):
         with writing_folder(path) as folder:
             if general:
-                library.write_weights(config, {key: fetch(key) for key in outline}, folder, shard_bytes)
+                published = Published(config, outline, fetch)
+                _write_shards(folder, published.outline, published.fetch, shard_bytes)
             else:
                 _write_shards(folder, outline, fetch, shard_bytes)
             if tokenizer:
@@ -129,6 +131,10 @@ def export(
         for file in path.iterdir():  # an earlier export may have had other shards and templates
             if (_WEIGHT_FILE.fullmatch(file.name) or file.name == TEMPLATE_FILE) and file.name not in written:
                 file.unlink()
+
+
+def _is_finite(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return all(piece.to(dtype).isfinite().all() for piece in pieces(tensor))
 
 
 def _token_ids(generation: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
@@ -220,6 +226,35 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._parameters)
+
+
+def _in_parts(weights: Mapping[str, Tensor], name: str, part: Parameter) -> Iterator[tuple[Shard, Tensor]]:
+    """Runs of a weight's rows. Those of a stored table leave memory before the next is read."""
+    if not part.shape:
+        yield (), weights[name]
+        return
+    rows = max(1, 4 * PIECE * part.shape[0] // max(1, part.size))
+    shards = [(slice(start, start + rows),) for start in range(0, part.shape[0], rows)]
+    if isinstance(weights, StoredWeights):
+        yield from ((shard, weights.shard(name, shard)) for shard in shards)
+    else:
+        whole = weights[name]
+        yield from ((shard, whole[shard]) for shard in shards)
+
+
+def holds_exactly(
+    stored: Mapping[str, Tensor], weights: Mapping[str, Tensor], spec: ModelSpec, dtype: str
+) -> bool:
+    """Whether an export in that type has these weights."""
+    parameters = spec.parameters()
+
+    def holds(name: str) -> bool:
+        exact = weights[name]
+        stored_as = type_of(parameters[name], DTYPES[dtype])
+        parts = _in_parts(stored, name, parameters[name])
+        return all(torch.equal(part, exact[shard].to("cpu", stored_as)) for shard, part in parts)
+
+    return all(map(holds, stored))
 
 
 def read_weights(folder: Path, spec: ModelSpec) -> StoredWeights:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lehr.errors import Refusal
-from lehr.model.custom import CustomModel, build_layer, build_module, logits_in
+from lehr.model.custom import CustomModel, build_layer, build_module, is_built_in, logits_in
 from lehr.model.general.describe import described_general
 from lehr.model.network import distinct_weights
 from lehr.model.seeding import seeded
@@ -62,7 +62,7 @@ def described(spec: ModelSpec, plugins: Plugins) -> ModelSpec:
 @lru_cache(maxsize=16)  # a run asks several times as it is resolved
 def _layer_weights(spec: CustomLayerSpec, width: int, plugins: Plugins) -> tuple[tuple[str, Parameter], ...]:
     module = build_layer(spec, width, plugins, seed="trial")
-    weights = _weights_of(module)
+    weights = _weights_of(module, is_users=not is_built_in(spec))
     ending = [name for name, part in weights.items() if part.role == "hidden" and part.shape[0] == width]
     if ending:
         weights[ending[-1]] = replace(weights[ending[-1]], is_output=True)
@@ -139,7 +139,7 @@ def _logits(model: CustomModel, ids: Tensor) -> Tensor:
     return model.logits(hidden) if isinstance(hidden, Tensor) else hidden
 
 
-def _weights_of(module: nn.Module) -> dict[str, Parameter]:
+def _weights_of(module: nn.Module, is_users: bool = True) -> dict[str, Parameter]:
     weights = {}
     for name, tensor in distinct_weights(module).items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in SAVED_TYPES:
@@ -151,7 +151,7 @@ def _weights_of(module: nn.Module) -> dict[str, Parameter]:
             role,
             is_trainable=role != "buffer" and tensor.requires_grad,
             exact_type=None if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch."),
-            stays_fp32=True,
+            stays_fp32=is_users,
         )
     return weights
 

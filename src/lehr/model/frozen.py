@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lehr.config.frozen import CODES, NF4_BLOCK, SCALES, stored_as
 from lehr.config.optimizer import FrozenType
+from lehr.errors import Refusal
 from lehr.kernels import nf4
 from lehr.kernels.nf4_products import Frozen, frozen_product
 from lehr.model.experts import StackedLinear
@@ -27,7 +28,11 @@ def encoded(name: str, weight: Tensor, frozen_type: FrozenType | None) -> dict[s
     if frozen_type == "nf4":
         codes, scales = nf4.quantize(weight)
         return {name + CODES: codes, name + SCALES: scales}
-    return {name: weight.to(FLOATS[frozen_type]) if frozen_type else weight}
+    held = weight.to(FLOATS[frozen_type]) if frozen_type else weight
+    if frozen_type == "fp16" and held.numel() and any(extreme.isinf() for extreme in held.aminmax()):
+        problem = f"`{name}` holds a value" if name else "A weight is"
+        raise Refusal(f"{problem} too large for fp16. Set `lora.base` and `lora.tables` to bf16.")
+    return {name: held}
 
 
 def decoded(
@@ -92,9 +97,9 @@ def hold_frozen(
     frozen: Mapping[str, FrozenType],
     mixin_for: Callable[[nn.Module], type] = own_mixin,
 ) -> None:
-    """For a model on the meta device, before its layers are extended otherwise. Tied weights stay tied."""
+    """Before the model's layers are extended otherwise. Tied weights stay tied."""
     replacements = {
-        weight: _empty(stored_as("", parameters[name], frozen[name]))
+        weight: _replacements(weight, parameters[name], frozen[name])
         for name, weight in model.named_parameters()
         if name in frozen
     }
@@ -110,8 +115,11 @@ def hold_frozen(
                 layer.register_parameter(key + suffix, stored)
 
 
-def _empty(stored: Parameters) -> dict[str, nn.Parameter]:
-    def empty(part: Parameter) -> nn.Parameter:
-        return nn.Parameter(torch.empty(part.shape, dtype=type_of(part), device="meta"), requires_grad=False)
-
-    return {name: empty(part) for name, part in stored.items()}
+def _replacements(weight: Tensor, part: Parameter, frozen_type: FrozenType) -> dict[str, nn.Parameter]:
+    """By what each adds to the weight's name."""
+    if weight.is_meta:
+        parts = stored_as("", part, frozen_type).items()
+        stored = {suffix: torch.empty(x.shape, dtype=type_of(x), device="meta") for suffix, x in parts}
+    else:
+        stored = encoded("", weight.detach(), frozen_type)
+    return {suffix: nn.Parameter(x, requires_grad=False) for suffix, x in stored.items()}

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -11,7 +12,8 @@ from lehr.errors import Refusal
 from lehr.model.general import library, parts, trials
 from lehr.model.general.calls import Caller
 from lehr.model.general.library import Model, text_settings
-from lehr.model.general.stand_in import stand_in
+from lehr.model.general.reads import read_outside
+from lehr.model.general.stand_in import in_any_layer, stand_in
 from lehr.model.seeding import seeded
 from lehr.spec.block import BlockSpec
 from lehr.spec.custom import CustomMixerSpec
@@ -65,6 +67,13 @@ def _described(spec: ModuleSpec, model: Model, name: str) -> GeneralSpec:
         raise Refusal(f"{name} is not causal here: a position sees later tokens or other rows. {way_out}")
     if not trials.blocks_repeat(model, caller, blocks):
         blocks = []
+    packs = trials.packs(model, caller)
+    caching = trials.caching_of(model, caller)
+    exposed = read_outside(model, caller, caching)
+    parameters = {
+        key: replace(part, stays_fp32=True) if in_any_layer(key) in exposed else part
+        for key, part in parameters.items()
+    }
 
     width = model.get_input_embeddings().weight.shape[1]
     width = getattr(text_settings(model), "hidden_size", width)
@@ -87,8 +96,8 @@ def _described(spec: ModuleSpec, model: Model, name: str) -> GeneralSpec:
         architecture=type(model).__name__,
         block_names=tuple(blocks),
         fuses_head=bend is not None,
-        packs=trials.packs(model, caller),
-        caching=trials.caching_of(model, caller),
+        packs=packs,
+        caching=caching,
         steady_positions=_steady_positions(model),
         drops_layers=any(getattr(text_settings(model), name, 0) for name in _LAYER_DROPS),
         notices=tuple(_notices(model, parameters)),

@@ -7,7 +7,6 @@ pickle or adapter there to follow.
 import json
 import logging
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -191,14 +190,25 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
+class _Unread(Tensor):
+    """Stays on the meta device, wherever transformers would put it."""
+
+    def to(self, *targets: Any, **options: Any) -> Tensor:
+        types = (x for x in (*targets, *options.values()) if isinstance(x, torch.dtype))
+        return torch.empty(self.shape, dtype=next(types, self.dtype), device="meta")
+
+
 def loaded(config: Config, tensors: dict[str, Tensor], dtype: torch.dtype) -> tuple[Model, dict[str, Any]]:
-    """transformers renames, fuses and ties them, and copies no other. With its report of what did not fit."""
+    """transformers renames, fuses and ties them, and copies no other. With its report of what did not fit.
+
+    Those on the meta device stay there.
+    """
     empty = outline(config)
     with _library():
         return type(empty).from_pretrained(
             None,
             config=empty.config,
-            state_dict=tensors,
+            state_dict={key: x.as_subclass(_Unread) if x.is_meta else x for key, x in tensors.items()},
             dtype=dtype,
             use_kernels=False,
             ignore_mismatched_sizes=True,  # so that they are in the report
@@ -206,13 +216,12 @@ def loaded(config: Config, tensors: dict[str, Tensor], dtype: torch.dtype) -> tu
         )
 
 
-def write_weights(config: Config, weights: dict[str, Tensor], folder: Path, shard_bytes: int) -> None:
-    """Under the names that such a model is published with."""
-    model = outline(config)
-    with _library() as transformers:
-        model.generation_config = transformers.GenerationConfig()  # the base's own may not pass its checks
-        model.save_pretrained(folder, state_dict=weights, max_shard_size=shard_bytes)
-    for path in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", path)  # safetensors lets only the owner read them
-    for name in ("config.json", "generation_config.json"):
-        (folder / name).unlink(missing_ok=True)
+def published(model: Model, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole layers of its weights, as `save_pretrained` would write them."""
+    with _library():
+        from transformers.core_model_loading import revert_weight_conversion
+
+        left_out = model._keys_to_ignore_on_save or ()
+        return revert_weight_conversion(
+            model, {name: x for name, x in weights.items() if name not in left_out}
+        )

@@ -61,8 +61,14 @@ def parameters_of(model: Model, use: Use, blocks: list[str]) -> Parameters:
         part = _parameter(model, name, tensor, linear)
         if part.role == "hidden" and uses[tensor] > 1:  # an adapter would act in one place, and merged in all
             part = replace(part, takes_adapter=False)
+        if part.role == "head" and not linear.get(in_any_layer(_head_name(model)), True):
+            part = replace(part, stays_fp32=True)
         parameters[name] = replace(part, is_trainable=tensor.requires_grad and is_used)
     return parameters
+
+
+def _head_name(model: Model) -> str:
+    return next(name for name, layer in model.named_modules() if layer is model.get_output_embeddings())
 
 
 def _parameter(model: Model, name: str, tensor: Tensor, linear: dict[str, bool]) -> Parameter:
