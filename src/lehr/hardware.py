@@ -31,6 +31,7 @@ class DataSheet(NamedTuple):
 
 
 # As the makers give them. A laptop's chip, a slice and any other variant has other figures, and is unknown.
+# A plan takes the 3060 with 12 GB, the 3080 with 10, and the 4060 Ti and 5060 Ti with 16.
 GPUS = {
     "B200": DataSheet(2250, 179, 900, "B200"),
     "H100": DataSheet(989, 79, 450, r"H100( \d+GB HBM3)?"),
@@ -45,6 +46,16 @@ GPUS = {
     "RTX 5090": DataSheet(209, 31, 64, "GeForce RTX 5090"),
     "RTX 4090": DataSheet(165, 23, 32, "GeForce RTX 4090"),
     "RTX 3090": DataSheet(71, 23, 32, "GeForce RTX 3090"),
+    "RTX 5080": DataSheet(113, 15, 64, "GeForce RTX 5080"),
+    "RTX 5070": DataSheet(62, 11, 64, "GeForce RTX 5070"),
+    "RTX 5060 Ti": DataSheet(47, 15, 32, "GeForce RTX 5060 Ti"),
+    "RTX 4080": DataSheet(97, 15, 32, "GeForce RTX 4080"),
+    "RTX 4070": DataSheet(58, 11, 32, "GeForce RTX 4070"),
+    "RTX 4060 Ti": DataSheet(44, 15, 16, "GeForce RTX 4060 Ti"),
+    "RTX 4060": DataSheet(30, 7, 16, "GeForce RTX 4060"),
+    "RTX 3080": DataSheet(60, 9, 32, "GeForce RTX 3080"),
+    "RTX 3060": DataSheet(25, 11, 32, "GeForce RTX 3060"),
+    "L4": DataSheet(121, 22, 32, "L4"),
     "T4": DataSheet(65, 14, 16, "(Tesla )?T4", has_bf16=False),
 }
 GPUS_PER_NODE = 8
@@ -73,6 +84,7 @@ class Hardware:
     alone: float = 1.0  # how much faster one would be with the node to itself
     compiler_lack: str | None = None  # why torch.compile cannot work on it, where that is plain to see
     prefers_fp16: bool = False  # it has tensor cores for that, and none for bf16
+    is_here: bool = True  # else it is only planned for
 
     @property
     def kind(self) -> str:
@@ -175,7 +187,8 @@ def named_gpus(name: str, count: int) -> Hardware:
         raise Refusal(f"lehr has no figures for a device `{name}`. {suggest(name, known)}")
     sheet = GPUS[found]
     gpu = _described("cuda", found, sheet.memory_gib << 30, sheet.has_bf16, sheet)
-    return replace(gpu, count=count, per_node=min(count, GPUS_PER_NODE), prefers_fp16=not sheet.has_bf16)
+    per_node = min(count, GPUS_PER_NODE)
+    return replace(gpu, count=count, per_node=per_node, prefers_fp16=not sheet.has_bf16, is_here=False)
 
 
 def cpu_has_bf16() -> bool:
