@@ -1,62 +1,23 @@
-"""The tokens that a run needs and its base has never learnt, and what their rows in the tables start as.
+"""The tokens that a run needs and its base has never learnt. `NewTokens` says how their rows start.
 
 Such a token is added by the run, or it lay reserved in the tokenizer while the base was trained.
 """
 
-import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-
 import numpy as np
 import torch
-from torch import Tensor
 
-from lehr.config import ModelSpec, Run
-from lehr.config.sharding import Shard
+from lehr.checkpoint.base import NewTokens
+from lehr.config import Run
 from lehr.corpus.corpus import Corpus
 from lehr.data.kinds.samples import StoredSamples
 from lehr.data.tokenizer import END_TOKENS, Tokenizer
+from lehr.formats.base_weights import token_tables
 from lehr.saved import SavedModel
-from lehr.spec.model import POSITION_TABLE
-
-log = logging.getLogger(__name__)
 
 # Of a usual row's length. SmolLM2's unused tokens lie within 0.02% of each other, and the others 12% apart.
 ALIKE = 0.01
 COMPARED_ROWS = 4096
 SEARCHED_TOKENS = 1 << 24  # at the start of each store of samples
-
-
-@dataclass(frozen=True)
-class NewTokens:
-    known_rows: int  # of the base's tables; the rest are spare
-    ids: tuple[int, ...] = ()
-    stops: tuple[int, ...] = ()  # those of them that end a text
-    old_stop: int | None = None  # the token with which the base has learnt to end one
-
-    def started(self, table: Tensor, rows: int) -> Tensor:
-        """A new stop token begins as the old one, since the mean's logit may be too low to ever be learnt.
-
-        The other new rows begin as the mean, which hardly changes a prediction.
-        """
-        if not self.ids and rows == len(table):
-            return table
-        table = table.float()
-        mean = table[: self.known_rows].mean(0)
-        table = torch.cat([table, mean.expand(rows - len(table), *mean.shape)])
-        table[list(self.ids)] = mean
-        if self.old_stop is not None:
-            table[list(self.stops)] = table[self.old_stop].clone()
-        return table
-
-
-def token_tables(spec: ModelSpec) -> list[str]:
-    """The embedding and, unless it is tied, the head."""
-    return [
-        name
-        for name, part in spec.parameters().items()
-        if part.role in ("embedding", "head") and part.shape[0] == spec.vocab_size and name != POSITION_TABLE
-    ]
 
 
 def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool = True) -> NewTokens:
@@ -81,28 +42,6 @@ def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool 
         stops=tuple(token for token in tokenizer.stop_ids if token in new),
         old_stop=next((token for token in old_stops if token is not None and token not in new), None),
     )
-
-
-def inherited_shards(
-    run: Run, spec: ModelSpec, base: SavedModel, corpus: Corpus, shards: Mapping[str, Shard]
-) -> Iterator[tuple[str, Tensor]]:
-    """These shards of the base's tensors, with their rows for the new tokens."""
-    new = find_new_tokens(run, base, corpus)
-    if corpus.tokenizer and (untrained := [token for token in new.ids if token < new.known_rows]):
-        texts = " ".join(corpus.tokenizer.decode([token]) for token in untrained)
-        log.info(f"The base has not learnt these tokens, so their rows start anew: {texts:.200}")
-    parameters = spec.parameters()
-    by_token = {*token_tables(base.spec), "head_bias"}
-    # A table grows before it is cut. Of a stack, only this rank's experts are read.
-    wanted = {name: shard if parameters[name].is_stack else () for name, shard in shards.items()}
-    for name, tensor in base.reader.shards(wanted):
-        parameter = parameters[name]
-        if parameter.is_stack:
-            yield name, tensor
-        elif name in by_token or tensor.shape != parameter.shape:
-            yield name, new.started(tensor, parameter.shape[0])[shards[name]]
-        else:
-            yield name, tensor[shards[name]]
 
 
 def _added_tokens_in_use(run: Run, tokenizer: Tokenizer, corpus: Corpus) -> set[int]:

@@ -1,10 +1,13 @@
 """An engine in the state that a launch begins in: a checkpoint's, another model's, or a new one."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 
+from lehr.checkpoint.base import Base
 from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
+from lehr.checkpoint.thin import keys_of, unchanging
 from lehr.config.frozen import stored_as
 from lehr.config.sharding import Shard
 from lehr.distributed.team import Team
@@ -15,17 +18,23 @@ from lehr.model.frozen import encoded
 from lehr.model.initialise import initial_weights
 from lehr.plugins import Plugins
 from lehr.resolve.job import Job
-from lehr.resolve.new_tokens import inherited_shards
 from lehr.training.fallbacks import try_compiler
+from lehr.training.inheritance import Inheritance
 
 
-def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Engine:
+class Started(NamedTuple):
+    engine: Engine
+    base: Base | None  # what the run remembers of it
+
+
+def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Started:
+    inheritance = Inheritance(job, job.base) if job.base else None
     with explaining_memory():
         placement = _placement(job, team, plugins, rows_together)
+        _fill(job, placement, inheritance)
+        base = inheritance.verified(team) if inheritance else job.record.base
         if job.step:
-            job.folder.checkpoint(job.step).load(WEIGHTS, placement.weights(), placement.shards)
-        else:
-            _fill(job, placement)
+            _load(job, placement)
         engine = Engine(job.setup, placement, plugins)  # only now, as an optimizer may copy the weights
     try_compiler(engine, team)
 
@@ -37,7 +46,7 @@ def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> 
     if job.handover:
         for key, whole in job.handover.checkpoint.moments(job.spec):
             engine.optimizer.take_over(key, whole)
-    return engine
+    return Started(engine, base)
 
 
 def _placement(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Placement:
@@ -48,7 +57,14 @@ def _placement(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Pl
     return MeshPlacement(job.setup, plugins, team, rows_together)
 
 
-def _fill(job: Job, placement: Placement) -> None:
+def _load(job: Job, placement: Placement) -> None:
+    checkpoint = job.folder.checkpoint(job.step)
+    left_out = keys_of(unchanging(job.run, job.spec), job.run, job.spec) if checkpoint.is_thin else ()
+    saved = {key: x for key, x in placement.weights().items() if key not in left_out}
+    checkpoint.load(WEIGHTS, saved, placement.shards)
+
+
+def _fill(job: Job, placement: Placement, inheritance: Inheritance | None) -> None:
     """A tensor at a time. One for NF4 is quantized whole, or expert by expert, and only then cut."""
     weights = placement.weights()
     frozen = job.setup.frozen
@@ -59,16 +75,19 @@ def _fill(job: Job, placement: Placement) -> None:
             shard = placement.shards.get(key, ())
             shards[name] = shard if key == name else shard[:1] if part.is_stack else ()
 
-    for name, values in _first_values(job, shards):
+    for name, values in _first_values(job, shards, inheritance):
         for key, tensor in encoded(name, values, frozen.get(name)).items():
             shard = () if key == name else placement.shards.get(key, ())
             weights[key].copy_(tensor[:, *shard[1:]] if shards[name] and shard else tensor[shard])
 
 
-def _first_values(job: Job, shards: Mapping[str, Shard]) -> Iterator[tuple[str, Tensor]]:
-    inherited = job.spec.parameters() if job.base else {}
-    if job.base:
-        wanted = {name: shard for name, shard in shards.items() if name in inherited}
-        yield from inherited_shards(job.run, job.spec, job.base, job.corpus, wanted)
-    new = {name: job.setup.parameters[name] for name in shards if name not in inherited}
-    yield from initial_weights(new, job.run.seed, job.run.init, shards)
+def _first_values(
+    job: Job, shards: Mapping[str, Shard], inheritance: Inheritance | None
+) -> Iterator[tuple[str, Tensor]]:
+    """Of what no checkpoint gives."""
+    if inheritance:
+        yield from inheritance.shards(shards)
+    if not job.step:
+        inherited = job.spec.parameters() if inheritance else {}
+        new = {name: job.setup.parameters[name] for name in shards if name not in inherited}
+        yield from initial_weights(new, job.run.seed, job.run.init, shards)
