@@ -325,6 +325,7 @@ SHOWN_BY = {
     "test_each_attention_kernel_follows_the_portable_one": ["kernels.attention"],
     "test_a_failing_flex_attention_costs_one_notice_and_not_the_compiler": ["kernels.masked_attention"],
     "test_a_run_follows_the_portable_one_and_resumes_exactly": ["kernels.cpu"],
+    "test_shared_prefixes_change_only_the_rounding": ["kernels.prefixes"],
 }
 # Sections whose keys are those of one class.
 SAME_SECTIONS = {

@@ -155,6 +155,8 @@ class Kernels:
     masked_attention: Literal["portable", "flex"] | None = None
     # The kernels of a CPU's training step; `native` needs Linux and g++.
     cpu: Literal["portable", "native"] | None = None
+    # With `shared`, a CPU's native kernels compute the tokens with which several samples begin only once.
+    prefixes: Literal["portable", "shared"] | None = None
 
 
 def _device(text: str) -> str:
