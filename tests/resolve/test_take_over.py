@@ -46,6 +46,15 @@ def test_the_run_ends_with_the_trainers_own_weights(space):
 
 
 @pytest.mark.slow
+def test_the_moments_may_go_into_8_bits_in_main_memory(space):
+    begin(space, optimizer={"state": "8bit", "offload": True})
+    space.train()
+    before = stored("theirs/checkpoint-4")
+    for name, weight in stored("theirs/checkpoint-8").items():
+        assert (space.weights()[name] - weight).norm() < 0.05 * (weight - before[name]).norm(), name
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "key"), [("Mixtral", "balance_weight"), ("GLM-4.5", "balance_rate")])
 def test_a_mixture_ends_with_them_too_without_a_balance(space, name, key):
     begin(space, name)
