@@ -183,6 +183,8 @@ SHOWN_BY = {
         "model.balance_weight",
         "model.router",
     ],
+    "test_8bit_state_follows_fp32_state": ["optimizer.state"],
+    "test_a_gpu_holds_less_and_waits_for_nothing": ["optimizer.offload"],
     "test_expert_ranks_take_no_further_devices": ["parallel.expert"],
     "test_the_files_are_those_of_datasets": ["sources.NAME.data_dir", "sources.NAME.data_files"],
     "test_a_begun_run_keeps_all_splits_and_is_told": ["sources.NAME.rules"],
