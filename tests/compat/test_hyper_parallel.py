@@ -297,7 +297,7 @@ def test_a_mixture_trains_without_a_balance_as_it_does_there(space, changes, exp
         (["data.type=vl_dummy"], "`vl_dummy`: this is for vision data"),
         (["data.image_key=image"], "image_key: this is for vision data"),
         (["train.checkpoint.load_path=step_5"], "hyper_parallel's own format"),
-        (["train.mixed_precision={enabled: true, param_dtype: float16}"], "param_dtype: "),
+        (["train.mixed_precision={enabled: true, param_dtype: float64}"], "param_dtype: "),
         (["train.optimizer.weight_decy=0.1"], "Did you mean `weight_decay`?"),
         (["train.steps=3"], "train.steps: unknown key"),
         (["model._target_=some.Class"], "a later hyper_parallel"),

@@ -260,7 +260,7 @@ def test_notices_come_once_and_convert_needs_no_data(space):
         ("model.init_method={use_mup: true}", "use_mup: "),
         ("model.init_method={path: somewhere}", "nanotron's own format"),
         ("model.init_method.scaling_method=LAYER_INDEX", "scaling_method: "),
-        ("model.dtype=float16", "model.dtype: "),
+        ("model.dtype=float64", "model.dtype: "),
         ("checkpoints.resume_checkpoint_path=theirs", "nanotron's own format"),
         ("checkpoints.checkpoints_path=s3://bucket", "checkpoints_path: lehr reads nothing from s3://"),
         ("checkpoints.resume_checkpoint_path=.", "Name the run's folder in both"),

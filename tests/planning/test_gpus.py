@@ -2,12 +2,15 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import lehr
 from lehr import hardware
+from lehr.cli.outline import outlined
 from lehr.engine.placement import prepared_device
 from lehr.errors import Refusal
 from lehr.resolve import execution
@@ -59,6 +62,7 @@ def gpu(monkeypatch):
         ("NVIDIA GeForce RTX 5090", 209, 64),
         ("NVIDIA GeForce RTX 4090", 165, 32),
         ("NVIDIA GeForce RTX 3090", 71, 32),
+        ("Tesla T4", 65, 16),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None, 16),
         ("NVIDIA GeForce RTX 5090 Laptop GPU", None, 16),
         ("NVIDIA GeForce RTX 4090 D", None, 16),
@@ -75,6 +79,29 @@ def test_a_gpu_gets_the_figures_of_exactly_its_kind(gpu, name, teraflops, link):
     gpu.name = name
     found = hardware.detect()
     assert (found.name, found.peak_flops, found.link) == (name, teraflops and teraflops * 1e12, link * 1e9)
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "begun_in", "precision"),
+    [
+        ("Tesla T4", 7, None, "fp16"),
+        ("Tesla T4", 7, "fp16", "fp16"),
+        ("Tesla T4", 7, "fp32", "fp32"),
+        ("NVIDIA GeForce GTX 1660 Ti", 7, None, "fp32"),
+        ("NVIDIA T400", 7, None, "fp32"),
+        ("Tesla P100-PCIE-16GB", 6, None, "fp32"),
+        ("NVIDIA L4", 8, None, "bf16"),
+    ],
+)
+def test_a_new_run_takes_fp16_where_only_that_has_tensor_cores(gpu, name, major, begun_in, precision):
+    gpu.name = name
+    gpu.major = major
+    asked = lehr.load_run(None, "model=10M", "phases.0={steps: 9, seq_len: 64}", data=".")
+    for_t4, spec, plan, _ = outlined(asked, 1, "t4")
+    assert for_t4.precision == "fp16"
+    record = begun_in and SimpleNamespace(hardware="another", run=SimpleNamespace(precision=begun_in))
+    run = replace(for_t4, precision=None)
+    assert execution.fill_execution(run, spec, plan, hardware.detect(), record).precision == precision
 
 
 def test_every_kind_can_be_planned_for_by_its_name():

@@ -250,4 +250,5 @@ def expert_ranks(section: Section, name: str, has_experts: bool) -> None:
 
 
 def precision(section: Section, name: str) -> str:
-    return section.get(name, choice(bfloat16="bf16", bf16="bf16", float32="fp32", fp32="fp32"), "bf16")
+    types = choice(bfloat16="bf16", bf16="bf16", float16="fp16", fp16="fp16", float32="fp32", fp32="fp32")
+    return section.get(name, types, "bf16")

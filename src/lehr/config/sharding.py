@@ -5,19 +5,25 @@ context axes together then cut every matrix by rows.
 
 A stack of experts is dealt out whole expert by whole expert, and what is left of the shard axis then cuts a
 rank's experts together with the context axis.
+
+A frozen weight in NF4 is cut as the codes and scales that hold it, so no layout changes its values.
 """
 
 from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from lehr.config.frozen import NF4_BLOCK, stored_parameters
 from lehr.config.mesh import Mesh
+from lehr.config.optimizer import FrozenType
 from lehr.config.run import Run
 from lehr.config.trainable import all_parameters
 from lehr.spec.block import BlockSpec
 from lehr.spec.experts import ExpertsSpec
 from lehr.spec.model import ModelSpec
-from lehr.spec.parameters import Parameters
+from lehr.spec.parameters import Parameter, Parameters
 
 Shard = tuple[slice, ...]
 
@@ -117,11 +123,39 @@ def balanced_stages(spec: ModelSpec, seq_len: int, count: int) -> tuple[range, .
     return tuple(dealt(limits[lowest]))
 
 
+def _tensor_dim(parameter: Parameter, ranks: int) -> int | None:
+    split = parameter.split
+    if split is None or (split.heads and split.heads % ranks):
+        return None
+    return split.dim
+
+
+def _cuts_blocks(matrix: Parameter, ranks: int) -> bool:
+    """Whether a tensor axis would part weights that share a scale in NF4."""
+    dim = _tensor_dim(matrix, ranks)
+    if dim is None or ranks == 1 or matrix.is_stack:
+        return False
+    return matrix.shape[1] % (NF4_BLOCK * ranks if dim == 1 else NF4_BLOCK) > 0
+
+
 class Sharding:
-    def __init__(self, mesh: Mesh, spec: ModelSpec, parameters: Parameters, seq_len: int) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        spec: ModelSpec,
+        parameters: Parameters,
+        seq_len: int,
+        frozen: Mapping[str, FrozenType] | None = None,
+    ) -> None:
         self.mesh = mesh
         self.spec = spec
-        self.parameters = parameters
+        frozen = frozen or {}
+        in_nf4 = {name: parameters[name] for name, kind in frozen.items() if kind == "nf4"}
+        # Every rank of the tensor axis holds all of these, and uses its part.
+        self.uncut = {name: part for name, part in in_nf4.items() if _cuts_blocks(part, mesh.tensor)}
+        whole = {name: replace(part, split=None) for name, part in self.uncut.items()}
+        self.parameters = stored_parameters(parameters | whole, frozen)
+        self._quantized = self.parameters.keys() - parameters.keys()
         self.stages = balanced_stages(spec, seq_len, mesh.stages)
         self.expert_axes = expert_axes(mesh, spec)
         self.expert_sharding = tuple(
@@ -147,10 +181,7 @@ class Sharding:
 
     def tensor_dim(self, name: str) -> int | None:
         """The dimension that the tensor axis cuts."""
-        split = self.parameters[name].split
-        if split is None or (split.heads and split.heads % self.mesh.tensor):
-            return None
-        return split.dim
+        return _tensor_dim(self.parameters[name], self.mesh.tensor)
 
     def sharded_along(self, name: str) -> tuple[str, ...]:
         """The axes along which FSDP gathers it."""
@@ -164,6 +195,8 @@ class Sharding:
             return 0
         shards = self.mesh.count(*self.expert_sharding)
         lengths = extent(self.gathered(name, 0))
+        if name in self._quantized:  # codes and scales differ in width, and must be of the same experts
+            lengths = lengths[:2]
         return next((dim for dim, length in enumerate(lengths) if length % shards == 0), 0)
 
     def copied_along(self, name: str) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as CutAlong
 from torch.utils._pytree import tree_leaves
 
+from lehr.config.frozen import CODES, stored_parameters
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, cut, extent
 from lehr.data.batch import DataRank
@@ -24,7 +25,7 @@ from lehr.distributed.optimizer import REPLICA, ShardedOptimizer
 from lehr.distributed.schedules import InTurnWithFsdp, Pipeline
 from lehr.distributed.splitting import ModelAxes, VocabularyLoss, split_model
 from lehr.distributed.team import Team
-from lehr.engine.placement import Fetch, State, prepared_device, trainable_network
+from lehr.engine.placement import Fetch, State, decoding, prepared_device, trainable_network
 from lehr.engine.schedules import InTurn, Schedule
 from lehr.engine.setup import Setup
 from lehr.engine.stage import Stage
@@ -43,6 +44,8 @@ from lehr.values import IGNORED
 
 DATA_AXES = ("replicate", "shard")
 SMALL_MODEL = 30_000_000
+# torch 2.11's FSDP takes only floating types, so NF4's codes pass for this one. It only ever copies them.
+CODES_IN_FSDP = torch.float8_e5m2
 
 
 class MeshPlacement:
@@ -53,7 +56,9 @@ class MeshPlacement:
         self._setup = setup
         self._team = team
         self._mesh = mesh = execution.mesh
-        self._sharding = Sharding(mesh, setup.spec, setup.parameters, setup.longest_row)
+        self._sharding = Sharding(mesh, setup.spec, setup.parameters, setup.longest_row, setup.frozen)
+        frozen = {name: setup.parameters[name] for name in setup.frozen}
+        self._narrow = stored_parameters(frozen, setup.frozen).keys()
         self._groups = Groups(mesh, self.device, timedelta(seconds=execution.timeout.seconds))
         self._rank = self._groups.rank
         self._axes = ModelAxes.of(self._groups, self._sharding, execution.dtype)
@@ -118,14 +123,17 @@ class MeshPlacement:
         return replace(kernels, scoring=scoring, training=training, has_whole_table=tensor.size == 1)
 
     def _shard(self, stage: Stage) -> None:
-        """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes."""
+        """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes.
+
+        Beside narrow frozen weights all travel as they are held, since FSDP would cast those too.
+        """
         model = stage.model
         mesh = self._mesh
         sharding = self._sharding
+        _disguise_codes(model.module)
         names = {x: name for name, x in model.module.named_parameters()}
-        left_alone = {x for x, name in names.items() if not sharding.is_matrix(name)}
+        left_alone = {x for x, name in names.items() if not self._is_for_fsdp(name)}
         dtype = torch.float32 if model.spec.custom_layers else self._setup.execution.dtype
-        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         shard = partial(
             fully_shard,
             shard_placement_fn=lambda x: CutAlong(sharding.shard_dim(names[x])),
@@ -135,6 +143,9 @@ class MeshPlacement:
         def shard_each(units: Iterable[nn.Module], devices: DeviceMesh) -> None:
             lets_go = mesh.pipeline == 1 and devices.size(devices.ndim - 1) > 1  # a pipeline gathers once
             for unit in units:
+                has_narrow = any(names.get(x) in self._narrow for x in set(unit.parameters()) - left_alone)
+                travels_as = None if has_narrow else dtype
+                policy = MixedPrecisionPolicy(travels_as, torch.float32, cast_forward_inputs=False)
                 shard(unit, mesh=devices, reshard_after_forward=lets_go, mp_policy=policy)
 
         if sharding.has_experts_apart:
@@ -152,6 +163,11 @@ class MeshPlacement:
                 module.set_force_sum_reduction_for_comms(True)
                 if self._setup.has_user_code:
                     _reduce_unused_too(module)
+
+    def _is_for_fsdp(self, name: str) -> bool:
+        """Of a narrow frozen weight without shards, it would only keep a second copy."""
+        is_sharded = self._mesh.count(*self._sharding.sharded_along(name)) > 1
+        return self._sharding.is_matrix(name) and (is_sharded or name not in self._narrow)
 
     def _build_schedule(self) -> Schedule:
         if self._mesh.pipeline > 1:
@@ -176,7 +192,8 @@ class MeshPlacement:
 
     def weights(self) -> dict[str, Tensor]:
         live = {name: x for stage in self.stages for name, x in stage.model.weights().items()}
-        return {name: _local(self._parameters.get(name, x)).detach() for name, x in live.items()}
+        own = {name: _local(self._parameters.get(name, x)).detach() for name, x in live.items()}
+        return {name: x.view(torch.uint8) if x.dtype == CODES_IN_FSDP else x for name, x in own.items()}
 
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer:
         optimizer = ShardedOptimizer(self._trained, setup, plugins, self._sharding, self._groups, self.device)
@@ -265,16 +282,25 @@ class MeshPlacement:
             for rank in sharding.holders(name):
                 shard = sharding.shard(name, rank)
                 if all(extent(shard)):
-                    whole[shard] = team.receive(extent(shard), rank) if rank else weights[name]
+                    whole[shard] = team.receive(extent(shard), rank, whole.dtype) if rank else weights[name]
             return whole
 
         if team.is_first:
-            work(fetch)
+            work(decoding(self._setup, fetch))
             team.broadcast(None)
             return
         while name := team.broadcast(None):
             if self._rank in sharding.holders(name) and weights[name].numel():
                 team.send(weights[name])
+
+
+def _disguise_codes(model: nn.Module) -> None:
+    """Of a model on the meta device."""
+    for name, codes in list(model.named_parameters()):
+        if name.endswith(CODES) and codes.dtype == torch.uint8:
+            path, _, key = name.rpartition(".")
+            disguised = nn.Parameter(codes.view(CODES_IN_FSDP), requires_grad=False)
+            model.get_submodule(path).register_parameter(key, disguised)
 
 
 def _reduce_unused_too(unit: nn.Module) -> None:

@@ -144,8 +144,8 @@ class ProcessTeam(Team):
     def send(self, tensor: Tensor) -> None:
         dist.send(tensor.cpu().contiguous(), 0, self._group)
 
-    def receive(self, shape: tuple[int, ...], rank: int) -> Tensor:
-        tensor = torch.empty(shape)
+    def receive(self, shape: tuple[int, ...], rank: int, kind: torch.dtype | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=kind)
         dist.recv(tensor, rank, self._group)
         return tensor
 

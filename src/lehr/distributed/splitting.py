@@ -23,6 +23,7 @@ from lehr.kernels.head_loss import z_terms
 from lehr.model.attention import Attention
 from lehr.model.deltanet import DeltaNet
 from lehr.model.experts import Mixture
+from lehr.model.frozen import FrozenLinear
 from lehr.model.layers import Dropout, Embedding, Linear, RMSNorm, extend
 from lehr.model.mamba import Mamba
 from lehr.model.mlp import FeedForward
@@ -36,6 +37,7 @@ from lehr.spec.layer import LayerSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.model import EMBEDDING
+from lehr.spec.parameters import BY_INPUTS
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,20 @@ class RowParallel(Linear):
     def forward(self, x: Tensor) -> Tensor:
         y = self.axes.tensor.scatter(super().forward(x))
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class UncutLinear(FrozenLinear):
+    """Holds a whole matrix in NF4, as a cut would fall within blocks, and acts as its part of it."""
+
+    tensor: Axis
+    by_inputs: bool
+
+    def product(self, x: Tensor) -> Tensor:
+        length = self.in_features if self.by_inputs else self.out_features
+        own = cut(length, self.tensor.index, self.tensor.size)
+        if self.by_inputs:
+            return super().product(F.pad(x, (own.start, length - own.stop)))
+        return super().product(x)[..., own].contiguous()
 
 
 class SplitFeedForward(FeedForward):
@@ -286,6 +302,10 @@ def split_model(model: Transformer, sharding: Sharding, rank: int, axes: ModelAx
             setattr(
                 model.get_submodule(path), key, nn.Parameter(weight.new_empty(shape), weight.requires_grad)
             )
+    for name, matrix in sharding.uncut.items():
+        if model.spec.layer_of(name) in model.layers:
+            linear = model.get_submodule(name.removesuffix(".weight"))
+            extend(linear, UncutLinear, tensor=axes.tensor, by_inputs=matrix.split == BY_INPUTS)
     extend(model, SplitTransformer, axes=axes)
     extend(model.dropout, SplitDropout, piece=axes.both.index)
     if model.is_first and axes.tensor.size > 1:

@@ -13,7 +13,7 @@ from lehr.config.mesh import Parallel
 from lehr.errors import Refusal
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, dtype
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class Team:
         """To the first process."""
         raise NotImplementedError
 
-    def receive(self, shape: tuple[int, ...], rank: int) -> "Tensor":
+    def receive(self, shape: tuple[int, ...], rank: int, kind: "dtype | None" = None) -> "Tensor":
         raise NotImplementedError
 
     def for_thread(self) -> "Team":

@@ -41,15 +41,20 @@ class Balance:
         for shares in self._shares.values():
             shares.zero_()
 
-    def begin_step(self, counted: Tensor) -> None:
-        """With the mask of this rank's rows. What a failed attempt at the step has counted is dropped."""
+    def begin_step(self, counted: Tensor, loss_scale: Tensor | float = 1.0) -> None:
+        """With the mask of this rank's rows. What a failed attempt at the step has counted is dropped.
+
+        The auxiliary loss joins the backward pass within its block, so its prices carry the loss scale.
+        """
         self._tallies = {layer: [] for layer in self._mixtures}
         if not self._priced:
             return
         tokens = self._placement.sum_counts(counted.sum()) // self._ranks_with_the_same_rows
         for layer in self._priced:
             spec = self._mixtures[layer]
-            self._prices[layer] = self._shares[layer] * (spec.balance_weight * spec.experts / tokens)
+            self._prices[layer] = (
+                self._shares[layer] * (spec.balance_weight * spec.experts / tokens) * loss_scale
+            )
 
     def new_tallies(self, layers: range) -> dict[int, Tally]:
         """For one micro-batch in a stage's layers. Each has its own, so lanes need no lock."""

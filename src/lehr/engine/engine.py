@@ -15,6 +15,7 @@ from torch.profiler import record_function
 from lehr.data.batch import Batch
 from lehr.engine.balance import Balance
 from lehr.engine.integrity import ModelOutline
+from lehr.engine.loss_scale import LossScale
 from lehr.engine.placement import Placement, State
 from lehr.engine.scorer import Scorer
 from lehr.engine.setup import Execution, Setup
@@ -40,6 +41,7 @@ class Engine:
         self.device = placement.device
         self.model = placement.stages[0].model
         self.optimizer = placement.build_optimizer(setup, plugins)
+        self.loss_scale = LossScale(self.device) if setup.execution.precision == "fp16" else None
         self._balance = Balance(setup, placement)
         for stage in placement.stages:
             stage.new_tallies = self._balance.new_tallies
@@ -66,8 +68,10 @@ class Engine:
         placement = self.placement
         rows = Rows.of(batch, self.device, is_counted=bool(self._setup.spec.mixtures))
         rows = rows._replace(labels=placement.own_targets(rows.labels))
+        if self.loss_scale:
+            self.loss_scale.begin_step(count)
         if rows.counted is not None:
-            self._balance.begin_step(rows.counted)
+            self._balance.begin_step(rows.counted, self.loss_scale.scale if self.loss_scale else 1.0)
         most_rows = micro_batch_rows(self.execution.micro_batch, rows.ids.shape[1])
         size = max(1, most_rows // objective.rows_together) * objective.rows_together
         finish = partial(self._totals, objective, count, number)
@@ -75,6 +79,8 @@ class Engine:
         with record_function("lehr.micro_batches"), self._training(f"{number}/{placement.data_rank.index}"):
             parts = placement.schedule.train(rows, size, finish)
             self._warn_of_unused(placement.reduce_gradients(self.optimizer.parameters))
+            if self.loss_scale:
+                self.loss_scale.unscale(self.optimizer.parameters.values())
 
         totals = reduce(Totals.plus, parts, Totals.nothing(rows.sources, self.device))
         names = objective.metric_names
@@ -85,9 +91,13 @@ class Engine:
     def update(self, totals: Totals, rate: float, number: int) -> QueuedStep:
         with record_function("lehr.optimizer"), self._computing(str(number)):
             verdict = self.optimizer.step(rate, totals.loss)
+            scaling = None
+            if self.loss_scale:
+                scaling = self.loss_scale.update(totals.loss, verdict.gradient_norm)
+                verdict = verdict._replace(rejected_in_a_row=self.optimizer.guard.excuse(scaling.overflowed))
             self._balance.update(totals.loads, verdict.accepted)
             self.placement.share_updates()
-        queued = QueuedStep(totals, verdict, self._clock)
+        queued = QueuedStep(totals, verdict, self._clock, scaling)
         self._clock = queued.ended
         return queued
 
@@ -95,6 +105,8 @@ class Engine:
         self, objective: Objective, count: int, number: int, hidden: Tensor, head: Head, rows: Rows
     ) -> Totals:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""
+        if self.loss_scale:
+            head = self.loss_scale.reaching(head, count)
         loss = checked(
             objective.loss(Forward(rows.ids, rows.labels, hidden, head, self.model.module, number))
         )
@@ -106,7 +118,8 @@ class Engine:
         if rows.sources is not None and loss.token_losses is not None:
             by_row = [loss.token_losses.detach().sum(1), (rows.labels != IGNORED).sum(1)]
             by_source = rows.sources.T @ torch.stack(by_row, 1)
-        return Totals(loss.total.float() / count, metrics, by_source)
+        mean = loss.total.float() / count
+        return Totals(self.loss_scale.scaled(mean) if self.loss_scale else mean, metrics, by_source)
 
     def execute_as(self, execution: Execution) -> None:
         """Takes up another micro-batch size, other kernels or no compiler, and drops all gradients."""
@@ -134,7 +147,8 @@ class Engine:
         return self.optimizer.state() | self._balance.state()
 
     def to_save(self) -> State:
-        state = State(self.weights(), self.state() | self.optimizer.plugin_state())
+        scale = self.loss_scale.state() if self.loss_scale else {}
+        state = State(self.weights(), self.state() | self.optimizer.plugin_state() | scale)
         return self.placement.to_save(state)
 
     @property

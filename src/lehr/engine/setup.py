@@ -20,7 +20,7 @@ from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameters
 from lehr.values import Duration, TokenCount, decided
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Execution:
     """How a step is computed. It changes the speed, and the losses only by rounding."""
 
     device: str
-    precision: Literal["bf16", "fp32"]
+    precision: Literal["bf16", "fp16", "fp32"]
     compile: bool
     micro_batch: int | TokenCount
     recompute: Recompute

@@ -43,6 +43,11 @@ class Totals(NamedTuple):
         return Totals(loss[0], dict(zip(names, metrics, strict=True)), by_source.view_as(self.by_source))
 
 
+class ScaleVerdict(NamedTuple):
+    scale: Tensor  # on the step's loss, in fp16
+    overflowed: Tensor  # and a lower scale is left to try
+
+
 class StepResult(NamedTuple):
     seconds: float
     loss: float
@@ -53,6 +58,8 @@ class StepResult(NamedTuple):
     metrics: dict[str, float]  # the objective's own
     by_source: list[float]  # mean losses, where the step has several sources; NaN for one without targets
     loads: dict[int, list[int]]  # by layer, the tokens that each expert got
+    loss_scale: float | None = None
+    overflowed: bool = False
 
 
 def now(device: torch.device) -> Any:
@@ -65,8 +72,11 @@ def now(device: torch.device) -> Any:
 class QueuedStep:
     """Reading its figures waits for this step, and for no later one."""
 
-    def __init__(self, totals: Totals, verdict: Verdict, began: Any) -> None:
-        scalars = [totals.loss, *verdict, *totals.metrics.values()]
+    def __init__(
+        self, totals: Totals, verdict: Verdict, began: Any, scaling: ScaleVerdict | None = None
+    ) -> None:
+        scalars = [totals.loss, *verdict, *(scaling or ()), *totals.metrics.values()]
+        self._is_scaled = scaling is not None
         figures = torch.cat([torch.stack([scalar.float() for scalar in scalars]), totals.by_source.flatten()])
         self._figures = figures.to("cpu", non_blocking=figures.is_cuda)
         self._experts = {layer: len(loads) for layer, loads in totals.loads.items()}
@@ -83,6 +93,8 @@ class QueuedStep:
             self.ended.synchronize()
             seconds = self._began.elapsed_time(self.ended) / 1000
         loss, grad_norm, accepted, spike, rejected, *rest = self._figures.tolist()
+        scale = rest.pop(0) if self._is_scaled else None
+        overflowed = self._is_scaled and bool(rest.pop(0))
         metrics = dict(zip(self._metric_names, rest, strict=False))
         sums = rest[len(metrics) :: 2]
         targets = rest[len(metrics) + 1 :: 2]
@@ -92,5 +104,15 @@ class QueuedStep:
         counts = iter(self._loads.tolist())
         loads = {layer: list(islice(counts, experts)) for layer, experts in self._experts.items()}
         return StepResult(
-            seconds, loss, grad_norm, bool(accepted), bool(spike), int(rejected), metrics, by_source, loads
+            seconds,
+            loss,
+            grad_norm,
+            bool(accepted),
+            bool(spike),
+            int(rejected),
+            metrics,
+            by_source,
+            loads,
+            scale,
+            overflowed,
         )

@@ -36,6 +36,10 @@ class Guard:
         rejected.add_(1).mul_(~accepted)
         return accepted, spike
 
+    def excuse(self, is_excused: Tensor) -> Tensor:
+        """Leaves the step that was just rejected out of those in a row, and returns their number."""
+        return self.state["rejected_in_a_row"].sub_(is_excused.float()).clone()
+
     def forget_losses(self) -> None:
         """A new phase may have other data, and so another level of loss."""
         for name in ("mean", "deviation", "losses_seen"):

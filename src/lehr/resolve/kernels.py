@@ -7,9 +7,11 @@ import torch
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.run import Kernels
+from lehr.engine.setup import DTYPES
 from lehr.hardware import Hardware
 from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
+from lehr.values import decided
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         if not (m.cap or run.isolate_documents) and (m.window or min(lengths)) >= min(lengths)
     ]
     chosen: dict[str, Any] = {}
-    dtype = torch.bfloat16 if run.precision == "bf16" else torch.float32
+    dtype = DTYPES[decided(run.precision)]
     if on_gpu:
         torch.cuda.set_device(torch.device(hardware.device).index or 0)  # where Triton launches
 
@@ -53,7 +55,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
             works = all(trials.flex_works(mixer, hardware.device, dtype) for mixer in masked)
         chosen["masked_attention"] = "flex" if works else "portable"
 
-    if hardware.kind == "cpu":
+    if hardware.kind == "cpu" and run.precision != "fp16":  # which the native kernels lack
         step_flops = max(phase.tokens_per_step * spec.flops_per_token(phase.seq_len) for phase in plan.phases)
         pays = IS_SUPPORTED and not run.compile and step_flops >= NATIVE_FROM_FLOPS
         if asked.cpu == "native" or pays:

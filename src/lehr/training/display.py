@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Display(Callback):
     def on_setup(self, trainer: "Trainer") -> None:
         job = trainer.job
-        peak = (job.hardware.peak_flops or 0) * job.hardware.count if job.run.precision == "bf16" else 0
+        peak = (job.hardware.peak_flops or 0) * job.hardware.count if job.run.precision != "fp32" else 0
         self._progress = Progress(job.plan, (lambda n: peak / job.spec.flops_per_token(n)) if peak else None)
         with suppress(OSError):  # a closed pipe or terminal must not end a run before it has saved
             if not job.finished and trainer.team.is_first:

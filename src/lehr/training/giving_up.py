@@ -48,6 +48,13 @@ def after_bad_steps(line: Metrics, saved_step: int, job: Job, watch: DivergenceW
     problem = f"Giving up after {streak} bad steps in a row; none of them changed the weights."
     if watch.ongoing:
         return f"{problem} {watch.ongoing.message} {way_back(job, watch.ongoing.step)}"
+    if line["skipped"] != "spike" and job.run.precision == "fp16":
+        cause = "even at the lowest loss scale" if line["loss"] is not None else "which no loss scale mends"
+        what = "gradient" if line["loss"] is not None else "loss"
+        problem += (
+            f" The {what} is not finite, {cause}. If the model's values pass fp16's 65,504, run again with"
+            " precision=bf16 or precision=fp32."
+        )
     if line["skipped"] == "spike":
         otherwise = "If it is just harder than the text before, set guard.skip_spikes=false."
     elif first == 1 and streak >= min(2, job.plan.steps):

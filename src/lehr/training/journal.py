@@ -139,11 +139,14 @@ class Journal:
         line |= {name: finite(value) for name, value in result.metrics.items()}
         if result.by_source:
             line["losses"] = dict(zip(phase.mix.names, map(finite, result.by_source), strict=True))
-        if result.loads:
-            of_experts = load.figures(result.loads, step, ends_phase=step == phase.last_step)
-            if taken := sorted(of_experts.keys() & result.metrics.keys()):
-                raise Failure(f"The metrics have a figure `{taken[0]}` already. Rename the objective's.")
-            line |= of_experts
+        figures = load.figures(result.loads, step, ends_phase=step == phase.last_step) if result.loads else {}
+        if result.loss_scale:
+            figures["loss_scale"] = result.loss_scale
+        if taken := sorted(figures.keys() & result.metrics.keys()):
+            raise Failure(f"The metrics have a figure `{taken[0]}` already. Rename the objective's.")
+        line |= figures
+        if result.overflowed:  # which is how the scale finds its level
+            return line | {"skipped": "fp16 overflow"}
         if result.spike:
             line["spike"] = True
         if not result.accepted:

@@ -165,9 +165,9 @@ def _execution(train: Section) -> None:
     debug = train.section("debug")
     dtype = precision(mixed, "param_dtype") if mixed.get("enabled", flag) else "fp32"
     mixed.gives("precision", "param_dtype", dtype)
-    if dtype == "bf16":
+    if dtype != "fp32":
         train.translation.departs(
-            "Weights, gradients and optimizer state are kept in fp32; products are in bf16."
+            f"Weights, gradients and optimizer state are kept in fp32; products are in {dtype}."
         )
     mixed.known.add("param_dtype")
     mixed.ignore("reduce_dtype", "output_dtype")

@@ -109,7 +109,7 @@ def _optimizer(optimizer: Section, architecture: Architecture) -> None:
     optimizer.copy("optimizer.clip", "clip_grad", positive, 0.0)
     exclusions = "weight_decay_exclude_named_params"
     optimizer.gives("optimizer.no_decay", exclusions, undecayed(optimizer, exclusions))
-    if not optimizer.get("accumulate_grad_in_fp32", flag, True) and architecture.precision == "bf16":
+    if not optimizer.get("accumulate_grad_in_fp32", flag, True) and architecture.precision != "fp32":
         optimizer.translation.departs("Weights, gradients and optimizer state are kept in fp32.")
 
 
