@@ -204,7 +204,8 @@ class Run:
     time_limit: Duration | None = None  # the run saves and exits before this time has passed
     device: Annotated[str, _device] | None = None  # the device to train on; by default the fastest
     parallel: Parallel | None = None  # the layout over devices: DDP, FSDP, tensor, pipeline and context
-    precision: Literal["bf16", "fp32"] | None = None  # `bf16` is mixed precision: the weights stay in fp32
+    # `bf16` and `fp16` are mixed precision: trained weights stay in fp32. `fp16` has dynamic loss scaling.
+    precision: Literal["bf16", "fp16", "fp32"] | None = None
     compile: bool | None = None  # whether blocks go through `torch.compile`; by default where it pays
     # The size of a micro-batch on one device; gradient accumulation makes up the batch.
     micro_batch: MicroBatch | None = None
