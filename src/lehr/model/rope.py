@@ -13,21 +13,28 @@ def rotation(
     base: float, channels: int, scaling: RopeScaling, positions: Tensor, lengths: Tensor | int
 ) -> tuple[Tensor, Tensor]:
     """Cosines and sines, as `SequenceInfo` has them. `lengths` has that of each position's document."""
-    exponents = torch.arange(0, channels, 2, device=positions.device).float() / channels
-    frequencies = 1.0 / base**exponents
-    match scaling.kind:
-        case "linear":
-            frequencies = frequencies / scaling.factor
-        case "llama3":
-            frequencies = _llama3(frequencies, scaling)
-        case "yarn":
-            frequencies = _yarn(frequencies, scaling, base)
-        case "longrope":
-            frequencies = _longrope(frequencies, scaling, lengths)
+    frequencies = scaled_frequencies(base, channels, scaling, lengths, positions.device)
     angles = positions[:, :, None, None].float() * frequencies
     cos = angles.cos() * scaling.amplitude
     sin = angles.sin() * scaling.amplitude
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def scaled_frequencies(
+    base: float, channels: int, scaling: RopeScaling, lengths: Tensor | int, device: torch.device
+) -> Tensor:
+    """One for each pair of channels."""
+    exponents = torch.arange(0, channels, 2, device=device).float() / channels
+    frequencies = 1.0 / base**exponents
+    match scaling.kind:
+        case "linear":
+            return frequencies / scaling.factor
+        case "llama3":
+            return _llama3(frequencies, scaling)
+        case "yarn":
+            return _yarn(frequencies, scaling, base)
+        case "longrope":
+            return _longrope(frequencies, scaling, lengths)
 
 
 def query_factors(scaling: RopeScaling, positions: Tensor) -> Tensor | None:
