@@ -1,30 +1,24 @@
 """A Hugging Face folder that no family of lehr's reads, in and out through transformers itself."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lehr.config.model import MAX_LAYERS
 from lehr.errors import Refusal
 from lehr.files import read_json
 from lehr.formats import hf_hub
+from lehr.formats.general_weights import GeneralWeights
 from lehr.formats.heritage import Heritage, read_processors
 from lehr.formats.hf_config import NOTES, length_in, notes_in
-from lehr.formats.hf_files import has_own_head, warn_of_adapter, weight_files
+from lehr.formats.hf_files import has_own_head
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
-from lehr.formats.tensors import absent, misplaced, misshapen, reading
 from lehr.model.general import library
 from lehr.model.general.describe import described_general, failure_of, positions_in
-from lehr.model.general.stand_in import in_any_layer
-from lehr.model.network import distinct_weights
 from lehr.spec.general import Config, GeneralSpec, config_of, undescribed
-
-log = logging.getLogger(__name__)
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer")
 
@@ -55,28 +49,10 @@ class GeneralReader(Reader):
         return super().heritage() | library.cleaned(processors)  # they too may name code
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """They stay mapped from their files, but for those that transformers fuses."""
-        folder = hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
-        stored: dict[str, Tensor] = {}
-        for path in weight_files(folder):
-            with reading(path) as file:
-                keys = file.keys()
-                stored |= {key: file.get_tensor(key) for key in keys}
-        types = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
-        if any(dtype.itemsize == 1 for dtype in types):
-            raise Refusal(f"{folder} has quantized weights. Choose a model in 16 or 32 bits.")
-        dtype = types.pop() if len(types) == 1 else torch.float32
-        try:
-            model, report = library.loaded(config_of(self.spec), stored, dtype)
-        except RuntimeError:
-            problem = f"transformers cannot make a {self.spec.architecture} of the tensors in {folder}."
-            raise Refusal(f"{problem} Check the config, or download or copy them again.") from None
-        weights = distinct_weights(model)
-        _check_report(folder, report, self.spec)
-        if apart := sorted(weights.keys() ^ self.spec.parameters().keys()):
-            problem = f"config.json ties `{apart[0]}` to another tensor, and they differ in {folder}."
-            raise Refusal(f"{problem} Set `tie_word_embeddings` to false.")
-        return ((name, tensor.detach()) for name, tensor in weights.items())
+        return iter(self.weights().items())
+
+    def weights(self) -> GeneralWeights:
+        return GeneralWeights(hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS), self.spec)
 
 
 def exported_config(spec: GeneralSpec, context_length: int, packing: dict[str, Any]) -> Config:
@@ -126,21 +102,3 @@ def _check(config: Config) -> None:
     for key in _LAYER_COUNTS:
         if isinstance(config.get(key), int) and config[key] < 1:
             raise Refusal(f"`{key}: {config[key]}` would leave out every layer. Restore the file.")
-
-
-def _check_report(folder: Path, report: dict[str, Any], spec: GeneralSpec) -> None:
-    """transformers only warns, and draws what it lacks."""
-    if report["mismatched_keys"]:
-        key, stored, expected = min(report["mismatched_keys"])
-        raise misshapen(folder, key, tuple(stored), tuple(expected))
-    if report["missing_keys"]:
-        raise absent(folder, min(report["missing_keys"]))
-    surplus = sorted(report["unexpected_keys"])
-    known = set(map(in_any_layer, spec.parameters()))
-    if further := [key for key in surplus if in_any_layer(key) in known]:
-        raise misplaced(folder, further[0])
-    if surplus:
-        log.warning(
-            f"{spec.architecture} does not read {len(surplus):,} of the tensors, such as `{surplus[0]}`."
-        )
-    warn_of_adapter(folder)
