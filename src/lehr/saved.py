@@ -15,6 +15,7 @@ from lehr.config.presets import find_preset
 from lehr.data.tokenizer import Tokenizer, byte_definition
 from lehr.errors import Refusal
 from lehr.formats import hf_folder, hf_hub, run_folder
+from lehr.formats.gguf import export as gguf
 from lehr.formats.heritage import Heritage
 from lehr.formats.reader import Reader
 from lehr.formats.usage import Format, with_usage
@@ -43,6 +44,7 @@ EXPORTERS: dict[str, Callable[["SavedModel", Path, str | None, int | None], None
     ),
     "hermes": hermes.export,
     "lehr": hf_folder.export_for_lehr,
+    "gguf": gguf.export,
 }
 
 BYTES = Path("bytes")  # stands for the built-in tokenizer
@@ -169,7 +171,9 @@ class SavedModel:
     def export(
         self, path: Path, format: str = "hf", dtype: str | None = None, shard_bytes: int | None = None
     ) -> None:
-        """Without a dtype, every tensor stays as it is stored."""
+        """Without a dtype, every tensor stays as it is stored; a GGUF file is in fp16."""
+        if dtype in gguf.QUANTIZED_DTYPES and format != "gguf":
+            raise Refusal(f"`{dtype}` is a type of GGUF. Add `--format gguf`, or choose fp32, bf16 or fp16.")
         EXPORTERS[format](self.settled(), path, dtype, shard_bytes)
 
 

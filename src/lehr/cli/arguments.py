@@ -15,8 +15,8 @@ MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a 
 RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"
 NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
 MAX_LOCAL_PROCESSES = 256
-EXPORT_FORMATS = ["hf", "hermes", "lehr"]
-EXPORT_DTYPES = ["fp32", "bf16", "fp16"]
+EXPORT_FORMATS = ["hf", "hermes", "lehr", "gguf"]
+EXPORT_DTYPES = ["fp32", "bf16", "fp16", "q8_0", "q4_0"]
 EXAMPLES = """examples:
   lehr demo
   lehr train --data my-texts/
@@ -186,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     add = model_command("export", "Write a folder that transformers or hermes loads.")
     add("folder", metavar="DIR", help="a new or empty folder")
     add("--format", choices=EXPORT_FORMATS, default="hf", help="lehr's own takes any model")
-    add("--dtype", choices=EXPORT_DTYPES, help="default: as the weights are stored")
+    add("--dtype", choices=EXPORT_DTYPES, help="default: as the weights are stored; for gguf, fp16")
     add("--shard-bytes", type=count, metavar="N", help="the most in one file (default: 5B)")
 
     add = model_command("push", "Upload a model to the Hugging Face hub, privately unless asked.")

@@ -97,11 +97,14 @@ def plan(arguments: Namespace) -> Result:
     if (arguments.devices or arguments.device_type) and not (arguments.file or arguments.data):
         return _plan_layout(arguments)
     job = _job(arguments, "plan", arguments.devices, arguments.device_type)
+    from lehr.formats.gguf.export import obstacle
     from lehr.planning.describe import compare_layouts
     from lehr.report.tables import print_layouts, print_plan, print_table
     from lehr.training.summary import describe_parameters, summarise
 
     result = summarise(job) | compare_layouts(job.run, job.spec, job.plan, job.hardware)
+    context_length = job.record.context_length(job.plan.steps)
+    result["not_in_gguf"] = obstacle(job.spec, context_length, job.corpus.tokenizer)
     print_plan(result)
     print_layouts(result)
     if arguments.parameters:
@@ -128,7 +131,7 @@ def _plan_layout(arguments: Namespace) -> Result:
         raise Refusal("--rates and --parameters need a run file or --data.")
     run = load_run(None, *arguments.overrides, data=".", model=arguments.model, plugins=arguments.plugins)
     from lehr.cli.outline import outline
-    from lehr.report.tables import device_line, layout_line, print_layouts, print_table
+    from lehr.report.tables import device_line, gguf_line, layout_line, print_layouts, print_table
 
     result = outline(run, arguments.devices, arguments.device_type)
     is_sparse = result["active_parameters"] < result["parameters"]
@@ -139,6 +142,7 @@ def _plan_layout(arguments: Namespace) -> Result:
         "Device": device_line(result),
         "Layout": layout_line(result),
         "Estimates": f"{result['estimates']['memory_bytes'] / 1e9:,.1f} GB of memory a device",
+        "GGUF": gguf_line(result),
     }
     print_table(("", ""), (fact for fact in facts.items() if fact[1]), left=(0, 1))
     print_layouts(result)

@@ -6,6 +6,7 @@ from typing import Any
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
+from lehr.formats.gguf.export import obstacle
 from lehr.hardware import Hardware, detect_several, named_gpus
 from lehr.model.describe import described
 from lehr.planning import estimates, layouts, sizing
@@ -50,6 +51,7 @@ def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
         **compare_layouts(run, spec, plan, hardware),
         "parameters": spec.parameter_count,
         "active_parameters": spec.active_parameter_count,
+        "not_in_gguf": obstacle(spec, spec.longest_row or plan.phases[0].seq_len, tokenizer=None),
         "steps": plan.steps,
         "seq_len": plan.phases[0].seq_len,
         "tokens_per_step": run.tokens_per_step,
