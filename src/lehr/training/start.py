@@ -43,6 +43,8 @@ def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> 
         checkpoint = job.folder.checkpoint(job.step)
         checkpoint.load(OPTIMIZER, state, placement.shards)
         engine.optimizer.load_plugin_state(checkpoint.tensors(OPTIMIZER).whole)
+        if engine.loss_scale:
+            engine.loss_scale.restore(checkpoint.tensors(OPTIMIZER))
     if job.handover:
         for key, whole in job.handover.checkpoint.moments(job.spec):
             engine.optimizer.take_over(key, whole)
