@@ -58,7 +58,7 @@ class HoldsFrozen(nn.Module):
         """As much of it as this rank has."""
         if key in self._parameters:
             return Frozen.of(getattr(self, key))
-        codes = getattr(self, key + CODES)
+        codes = getattr(self, key + CODES).view(torch.uint8)  # FSDP holds them under a floating type
         rows, columns = self.frozen_shapes[key][-2:]
         matrix = (rows, columns) if columns % NF4_BLOCK else (codes.shape[-2], 2 * codes.shape[-1])
         return Frozen(codes, getattr(self, key + SCALES), (*codes.shape[:-2], *matrix))
@@ -70,8 +70,12 @@ class HoldsFrozen(nn.Module):
 
 
 class FrozenLinear(HoldsFrozen, Linear):
+    def product(self, x: Tensor) -> Tensor:
+        """Tensor parallelism has another where it cannot cut the weight."""
+        return frozen_product(x, self.frozen(), transposed=True)
+
     def forward(self, x: Tensor) -> Tensor:
-        y = frozen_product(in_product_type(x), self.frozen(), transposed=True)
+        y = self.product(in_product_type(x))
         return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
 
 
