@@ -56,7 +56,8 @@ class Saver:
     ) -> None:
         """Without `copy`, the caller waits for `finished` before it changes a tensor."""
         assert self._writing is None, "one save at a time"
-        weights = {key: x for key, x in weights.items() if key not in self._left_to_base}
+        if self._is_thin(record):
+            weights = {key: x for key, x in weights.items() if key not in self._left_to_base}
         is_copied = copy and self._has_room(sum(x.nbytes for x in (*weights.values(), *optimizer.values())))
 
         def held(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -65,6 +66,9 @@ class Saver:
         self._writing = self._pool.submit(self._write, step, record, held(weights), held(optimizer))
         if copy and not is_copied:
             futures.wait([self._writing])
+
+    def _is_thin(self, record: Record) -> bool:
+        return bool(record.base and self._left_to_base)
 
     def _has_room(self, size: int) -> bool:
         """On every node: a rank that trained on would wait for the others in mid-step, which has a limit."""
@@ -96,7 +100,7 @@ class Saver:
             if self._team.is_first:
                 with suppress(OSError):  # a log that is lost is no reason to lose the checkpoint
                     sync_file(self._folder.metrics)  # a checkpoint must not be ahead of the metrics
-            is_thin = bool(self._left_to_base)
+            is_thin = self._is_thin(record)
             checkpoint.write(
                 step, record, self._tokenizer, weights, optimizer, self._team, self._shards, is_thin
             )

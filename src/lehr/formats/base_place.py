@@ -23,13 +23,20 @@ def changed(reference: str, difference: str) -> Refusal:
     return Refusal(f"The base {reference} is not the one that the run began with: {difference}. {WAY_OUT}")
 
 
+def unreadable(place: str, reason: str = "") -> Refusal:
+    problem = f"cannot be read ({reason.rstrip('.')})" if is_there(place) else "is gone"
+    return Refusal(
+        f"The base {place} {problem}, and the run's checkpoints hold only what is trained. {WAY_OUT}"
+    )
+
+
 def recorded_place(record: Record) -> str:
     return decided(decided(record.run.model).pretrained)
 
 
 def present_place(record: Record, folder: RunFolder | None) -> str:
     """`folder` has the run now. It knows of a later move, and may have moved along with its base."""
-    return next((place for place in _places(record, folder) if _is_there(place)), recorded_place(record))
+    return next((place for place in _places(record, folder) if is_there(place)), recorded_place(record))
 
 
 def open_base(record: Record, spec: ModelSpec, place: str, open_model: Callable[[str], Reader]) -> Reader:
@@ -42,10 +49,7 @@ def open_base(record: Record, spec: ModelSpec, place: str, open_model: Callable[
         reader = open_model(place)
         hf_hub.locate(reader.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
     except Refusal as refusal:
-        problem = "is gone" if not _is_there(place) else f"cannot be read ({str(refusal).rstrip('.')})"
-        raise Refusal(
-            f"The base {place} {problem}, and the run's checkpoints hold only what is trained. {WAY_OUT}"
-        ) from None
+        raise unreadable(place, str(refusal)) from None
     theirs = reader.spec.parameters()
     for name, ours in spec.parameters().items():
         if name not in theirs:
@@ -57,7 +61,8 @@ def open_base(record: Record, spec: ModelSpec, place: str, open_model: Callable[
 
 def _places(record: Record, folder: RunFolder | None) -> Iterator[str]:
     records = [record]
-    if folder and (newest := folder.record()).base == record.base:
+    content = folder.record_json()[0] if folder else {}
+    if folder and content and (newest := Record.from_json(content, folder.record_file)).base == record.base:
         records.insert(0, newest)
     yield from map(recorded_place, records)
     for each in records if folder else ():
@@ -66,6 +71,6 @@ def _places(record: Record, folder: RunFolder | None) -> Iterator[str]:
             yield os.path.normpath(decided(folder).path.absolute() / relative)
 
 
-def _is_there(place: str) -> bool:
+def is_there(place: str) -> bool:
     """A hub's model is taken to be."""
     return Path(place).exists() or not Path(place).is_absolute()

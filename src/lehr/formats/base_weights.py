@@ -5,6 +5,7 @@ A hash is of a tensor's shape and its values in fp32, so no file, key or type of
 
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 
 from torch import Tensor
@@ -13,7 +14,8 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from lehr.checkpoint.base import Base, NewTokens
 from lehr.config import ModelSpec
 from lehr.config.sharding import Shard
-from lehr.formats.base_place import changed
+from lehr.errors import Refusal
+from lehr.formats.base_place import changed, unreadable
 from lehr.formats.reader import Reader
 from lehr.spec.model import POSITION_TABLE
 
@@ -54,7 +56,7 @@ class BaseWeights:
     def shards(self, wanted: Mapping[str, Shard], hashed: bool = True) -> Iterator[tuple[str, Tensor]]:
         """A table grows before it is cut. Of a stack, only this rank's experts are read."""
         read = {name: shard[:1] if self._parameters[name].is_stack else () for name, shard in wanted.items()}
-        for name, tensor in self._reader.shards(read):
+        for name, tensor in self._read(read):
             if hashed:
                 self._hash(name, tensor, first=(read[name][0].start or 0) if read[name] else 0)
             rest = (slice(None), *wanted[name][1:]) if read[name] else wanted[name]
@@ -62,7 +64,7 @@ class BaseWeights:
 
     def whole(self, name: str) -> Tensor:
         """In any order. One that is asked for again is not hashed again."""
-        tensor = self._stored[name]
+        tensor = self._read_whole(name)
         if name not in self.seen:
             self._hash(name, tensor)
         return self._started(name, tensor)
@@ -71,7 +73,7 @@ class BaseWeights:
         """Reads those that have not been hashed yet."""
         for name in self._parameters:
             if name not in self.seen and name not in skipped:
-                self._hash(name, self._stored[name])
+                self._hash(name, self._read_whole(name))
 
     def hashes(self, of_ranks: Iterable[ExpertHashes]) -> dict[str, str]:
         """Of every tensor, from what each rank has `seen`."""
@@ -84,6 +86,21 @@ class BaseWeights:
                 raise changed(self._reader.reference, f"the nodes have different values in `{name}`")
             hashes[name] = self._verified(name, joined)
         return hashes
+
+    def _read(self, wanted: Mapping[str, Shard]) -> Iterator[tuple[str, Tensor]]:
+        with self._explaining():
+            yield from self._reader.shards(wanted)
+
+    def _read_whole(self, name: str) -> Tensor:
+        with self._explaining():
+            return self._stored[name]
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            raise unreadable(self._reader.reference, str(refusal)) if self._expected else refusal from None
 
     @cached_property
     def _stored(self) -> Mapping[str, Tensor]:

@@ -1,15 +1,17 @@
 """Whether a launch needs the run's base, and whether its checkpoints may leave the frozen weights to that."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
-from lehr.checkpoint.folder import RunFolder
+from lehr.checkpoint.base import Base
+from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.checkpoint.record import Record
 from lehr.checkpoint.thin import left_to_base, unchanging
 from lehr.config import ModelSpec, Run
 from lehr.config.refusals import about
 from lehr.errors import Refusal
-from lehr.formats.base_place import open_base, recorded_place
+from lehr.formats.base_place import is_there, open_base, recorded_place, unreadable
 from lehr.formats.base_weights import BaseWeights
 from lehr.formats.reader import Reader
 from lehr.history.past import Past
@@ -21,37 +23,43 @@ log = logging.getLogger(__name__)
 
 
 class BaseUse(NamedTuple):
-    model: SavedModel | None  # from which this launch reads weights
+    known: Base | None  # what the run remembers of it so far
     is_relied_on: bool  # so that checkpoints may be thin
+    model: SavedModel | None = None  # if this launch reads weights from it
 
 
-def at_first_step(base: SavedModel | None, run: Run, spec: ModelSpec) -> BaseUse:
-    if not (base and unchanging(run, spec)):
-        return BaseUse(base, is_relied_on=False)
-    if not base.reader.is_lasting and not run.checkpoint.self_contained:
+def at_first_step(base: SavedModel | None, run: Run, spec: ModelSpec, known: Base | None) -> BaseUse:
+    has_frozen = bool(unchanging(run, spec))
+    if base and has_frozen and not base.reader.is_lasting and not run.checkpoint.self_contained:
         log.warning(
             f"The checkpoints will hold the frozen weights too, as {base.reference} may not last as it is. "
             "For small ones, start from an export of it."
         )
-    return BaseUse(base, base.reader.is_lasting)
+    return BaseUse(known, bool(base and has_frozen and base.reader.is_lasting), base)
 
 
-def on_resume(run: Run, spec: ModelSpec, past: Past, folder: RunFolder, step: int, inputs: Inputs) -> BaseUse:
-    """A run that an earlier lehr began knows no hash, so it goes on without its base."""
-    record = past.record
-    if not record.base or inputs.purpose != "train":
-        return BaseUse(None, is_relied_on=bool(record.base))
-    if folder.checkpoint(step).is_thin:
-        return BaseUse(known_base(record, spec, run), is_relied_on=True)
+def on_resume(run: Run, spec: ModelSpec, past: Past, checkpoint: Checkpoint, inputs: Inputs) -> BaseUse:
+    """A checkpoint that knows no hash, as an earlier lehr's, goes on without the base."""
+    known = checkpoint.describe()[1].base
+    record = replace(past.record, base=known)
+    if not known or inputs.purpose != "train":
+        if checkpoint.is_thin and inputs.purpose == "plan" and not is_there(recorded_place(record)):
+            log.warning(str(unreadable(recorded_place(record))))
+        return BaseUse(known, is_relied_on=bool(known))
+    if checkpoint.is_thin:
+        return BaseUse(known, is_relied_on=True, model=known_base(record, spec, run))
     if past.has_new_base:
         check_base(record, spec, run)
-    elif left_to_base(run, spec):  # they become thin from here on
+    elif left_to_base(run, spec):  # they are to become thin from here on
         try:
             check_base(record, spec, run)
-        except Refusal as refusal:
-            log.warning(f"The checkpoints keep the frozen weights. {refusal}")
-            return BaseUse(None, is_relied_on=False)
-    return BaseUse(None, is_relied_on=True)
+        except Refusal:
+            log.warning(
+                f"The checkpoints keep the frozen weights, as the base {recorded_place(record)} has gone or "
+                "changed. For small ones, name a copy of it with `model=PATH`."
+            )
+            return BaseUse(known, is_relied_on=False)
+    return BaseUse(known, is_relied_on=True)
 
 
 def known_base(record: Record, spec: ModelSpec, run: Run) -> SavedModel:

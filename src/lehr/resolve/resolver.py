@@ -37,6 +37,7 @@ from lehr.resolve.architecture import (
     with_architecture,
 )
 from lehr.resolve.base import BaseUse, at_first_step, check_base, known_base, on_resume
+from lehr.resolve.export import with_export_type
 from lehr.resolve.frozen import fill_frozen_types
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.job import Job
@@ -120,6 +121,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         raise layout.misfit
     request = fill_request(replace(carried, parallel=layout.parallel), asked, model, listings, folder, past)
     request = fill_frozen_types(request, hardware, past, may_fetch=inputs.purpose == "train")
+    request = replace(request, run=with_export_type(request.run, request.spec, past))
     run = edits.with_past(request.run, past, folder.tokenizer) if past else request.run
     spec = request.spec
     plan = Plan(run)
@@ -147,7 +149,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     corpus.check_table_size(spec.vocab_size)
 
     setup = Setup.of(run, spec)
-    record = _record(run, asked, request, hardware, past)
+    record = replace(_record(run, asked, request, hardware, past), base=start.base.known)
     if not start.finished:
         plugins.check_user_code(run, setup, plan)
     if past:
@@ -197,20 +199,21 @@ def _find_start(
     run: Run, asked: Run, request: Request, plan: Plan, folder: RunFolder, past: Past | None, inputs: Inputs
 ) -> Start:
     spec = request.spec
+    known = past.record.base if past else None
     if past and past.finished and plan.steps == past.step:
         if past.has_new_base and inputs.purpose == "train":
             check_base(past.record, spec, run)
-        return Start(past.step, finished=True, base=BaseUse(None, is_relied_on=bool(past.record.base)))
+        return Start(past.step, finished=True, base=BaseUse(known, is_relied_on=bool(known)))
     if past and (step := past.step_to_resume(folder)):
-        return Start(step, finished=False, base=on_resume(run, spec, past, folder, step, inputs))
+        return Start(step, finished=False, base=on_resume(run, spec, past, folder.checkpoint(step), inputs))
     base = request.base
-    if past and past.record.base:  # its checkpoints are gone, so it begins again
+    if past and known:  # its checkpoints are gone, so it begins again
         base = known_base(past.record, spec, run)
     elif base is None and run.model and run.model.pretrained:
         base = open_base(run.model.pretrained, run)
         continuing(run.model, base, run)
     handover = take_over.handover(run, run.take_over, asked, spec, plan) if run.take_over else None
-    return Start(0, finished=False, base=at_first_step(base, run, spec), handover=handover)
+    return Start(0, finished=False, base=at_first_step(base, run, spec, known), handover=handover)
 
 
 def _warn_of_spent_budgets(asked: Run, request: Run) -> None:
@@ -240,9 +243,7 @@ def _record(run: Run, asked: Run, request: Request, hardware: Hardware, past: Pa
     if past is None:
         return record
     old = past.record
-    record = replace(
-        record, base_context_length=old.base_context_length, heritage=old.heritage, base=old.base
-    )
+    record = replace(record, base_context_length=old.base_context_length, heritage=old.heritage)
     if all(getattr(asked, key) == getattr(old.run, key) for key in ("phases", "lr", "sources")):
         return replace(record, asked=old.asked, request=old.request)  # the folder's run.yaml says nothing new
     return record
