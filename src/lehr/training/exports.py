@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from lehr.config import ModelSpec
@@ -19,7 +18,6 @@ from lehr.formats.model_card import model_card
 from lehr.formats.run_folder import packing_of
 from lehr.generation import Sampling, generate
 from lehr.model.lora import MergedWeights
-from lehr.model.network import type_of
 from lehr.resolve.job import Job
 from lehr.saved import SavedModel
 
@@ -54,12 +52,7 @@ def export(job: Job, engine: Engine, step: int, path: Path, check: bool = False)
 
 def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedModel:
     """As a stranger's model."""
-    dtype = hf_weights.DTYPES[job.run.export.dtype]
     context_length = job.spec.position_table or job.record.context_length(job.plan.steps)
-
-    def as_exported(name: str) -> Tensor:
-        return weights[name].to("cpu", type_of(job.setup.parameters[name], dtype))
-
     try:
         saved = SavedModel.open(str(path), job.run.plugins)
         tokenizer = job.corpus.tokenizer
@@ -67,7 +60,9 @@ def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedMode
             "architecture or tying": _as_scored(saved.spec) == _as_scored(job.spec),
             "context length": saved.context_length == context_length,
             "tokenizer": not tokenizer or saved.tokenizer().fingerprint == tokenizer.fingerprint,
-            "weights": all(torch.equal(x, as_exported(name)) for name, x in saved.tensors()),
+            "weights": hf_weights.holds_exactly(
+                saved.reader.weights(), weights, job.spec, job.run.export.dtype
+            ),
         }
     except Refusal as refusal:
         raise Failure(f"The export in {path} does not read back: {refusal}") from None
