@@ -49,7 +49,8 @@ MAX_STEP_TOKENS = 2**28
 class Export:
     shorthand: ClassVar[str] = "dtype"
 
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # the type of the exported weights
+    # The type of the exported weights; by default fp32, or bf16 for a run on NF4 with over 2B parameters.
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
     shard_bytes: Count = 5_000_000_000  # the most bytes in one file of exported weights
 
 
