@@ -112,8 +112,7 @@ class Trainer:
             phase: build_objective(asked, self._plugins) for phase, asked in job.setup.objectives.items()
         }
         rows_together = math.lcm(*(objective.rows_together for objective in self._objectives.values()))
-        begun: Any = start_engine(job, self.team, self._plugins, rows_together)
-        self.engine, base = begun if isinstance(begun, tuple) else (begun, None)
+        self.engine, base = start_engine(job, self.team, self._plugins, rows_together)
         self.job = job = replace(job, record=replace(job.record, base=base))
         self._journal.record = job.record
         if not job.step and (runaway := self._runaway()):
