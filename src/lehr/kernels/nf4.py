@@ -5,6 +5,8 @@ Blocks run through a matrix row by row. `config.frozen.stored_as` has the shapes
 
 import logging
 import sys
+import threading
+import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,8 +15,11 @@ from torch import Tensor
 
 from lehr.config.frozen import NF4_BLOCK, nf4_grid
 
+log = logging.getLogger(__name__)
+
 AT_ONCE = 2**20  # weights that are quantized, as that takes several copies of them in fp32
 TWO_ZEROS = 0x77
+_IMPORTING = threading.Lock()  # a CPU's lanes may both be the first
 
 
 class Quantized(NamedTuple):
@@ -25,18 +30,19 @@ class Quantized(NamedTuple):
 @cache
 def bitsandbytes() -> Any:
     """Its functions. On some CPUs the import would fetch a kernel from the hub, or warn that it cannot."""
-    logger = logging.getLogger("bitsandbytes")
-    level = logger.level
-    hub_kernels = sys.modules.get("kernels")
-    logger.setLevel(logging.CRITICAL)
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        from bitsandbytes import functional
-    finally:
-        logger.setLevel(level)
-        del sys.modules["kernels"]
-        if hub_kernels:
-            sys.modules["kernels"] = hub_kernels
+    with _IMPORTING, warnings.catch_warnings(action="ignore"):
+        logger = logging.getLogger("bitsandbytes")
+        level = logger.level
+        hub_kernels = sys.modules.get("kernels")
+        logger.setLevel(logging.CRITICAL)
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            from bitsandbytes import functional
+        finally:
+            logger.setLevel(level)
+            del sys.modules["kernels"]
+            if hub_kernels:
+                sys.modules["kernels"] = hub_kernels
     return functional
 
 
@@ -61,19 +67,29 @@ def dequantize(codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: tor
     """`shape` ends in that of a matrix, without the zeros that fill up its last block."""
     if codes.is_meta or not codes.numel():
         return codes.new_empty(shape, dtype=dtype)
-    values_of = _values if codes.device.type in ("cpu", "cuda") else plain_values
+    values_of = _values if _has_kernel(codes.device.type) else plain_values
     values = values_of(codes.reshape(-1, NF4_BLOCK // 2).contiguous(), scales.flatten().contiguous(), dtype)
     return values.view(*shape[:-2], -1)[..., : shape[-2] * shape[-1]].reshape(shape)
 
 
+@cache
+def _has_kernel(device_type: str) -> bool:
+    """For an Apple GPU, bitsandbytes would fetch one from the hub."""
+    if device_type not in ("cpu", "cuda"):
+        return False
+    if "Mock" in type(bitsandbytes().lib).__name__:  # its stand-in for a library that did not load
+        log.warning("bitsandbytes has no kernels here, so NF4 is slower. `python -m bitsandbytes` says why.")
+        return False
+    return True
+
+
 def _values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    bitsandbytes()  # defines the operator
     shape = (len(scales), NF4_BLOCK)
     return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
 
 
 def plain_values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """A row for each block. Also for an Apple GPU, where bitsandbytes would fetch a kernel from the hub."""
+    """A row for each block."""
     levels = _levels(codes.device)
     pairs = torch.stack([levels[(codes >> 4).int()], levels[(codes & 15).int()]], -1)
     return (pairs.flatten(1) * scales[:, None]).to(dtype)
