@@ -241,6 +241,12 @@ def keep_freed_memory(largest_block: int = 2**25) -> None:
         mallopt(most_arenas, 1)  # a thread's own is handed back whenever it is empty
 
 
+def release_freed_memory() -> None:
+    """Before work with blocks so large that they would come on top of what the steps have freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an error of its own."""
     said = re.search("out of memory|can't allocate memory|not enough memory", str(error))

@@ -16,7 +16,7 @@ from lehr.model.frozen import as_trained, encoded
 from lehr.spec.parameters import Parameter
 from tests.support.frozen import rounded
 from tests.support.processes import start_python
-from tests.support.tensors import assert_twins, largest_tensor
+from tests.support.tensors import assert_twins
 
 SHAPES = [(6, 128), (10, 48), (7, 9), (3, 4, 64), (3, 5, 24)]
 
@@ -48,6 +48,7 @@ def test_values_are_bitsandbytess_and_quantizing_them_again_changes_nothing(shap
 @pytest.mark.parametrize("transposed", [True, False])
 def test_a_product_in_slices_is_that_with_the_values(frozen_type, columns, transposed, monkeypatch):
     monkeypatch.setattr(nf4_products, "CPU_SLICE", 1)
+    monkeypatch.setattr(nf4, "BLOCKS_IN_CACHE", 5)
     weight = torch.randn(150, columns)
     values = rounded(weight, frozen_type)
     fast = partial(frozen_product, matrix=held(weight, frozen_type), transposed=transposed)
@@ -67,9 +68,8 @@ def test_each_expert_multiplies_its_own_rows(frozen_type):
 def test_a_large_matrix_is_never_wide_as_a_whole_nor_copied_in_its_own_type(monkeypatch):
     monkeypatch.setattr(nf4_products, "CPU_SLICE", 1)
     table = Frozen.of(torch.randn(256, 16).bfloat16())
-    with largest_tensor() as largest:
-        nf4_products.times(torch.randn(2, 16), table, transposed=True)
-    assert largest.size == 64 * 16
+    slices = {(wide.shape, wide.data_ptr()) for _, wide in table.slices(torch.float32)}
+    assert [shape for shape, _ in slices] == [(64, 16)]
     assert [wide.data_ptr() for _, wide in table.slices(torch.bfloat16)] == [table.held.data_ptr()]
 
 

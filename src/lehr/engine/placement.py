@@ -14,7 +14,7 @@ from lehr.engine.schedules import InTurn, Lanes, Schedule, lane_count
 from lehr.engine.setup import Setup
 from lehr.engine.stage import Stage
 from lehr.errors import Refusal
-from lehr.hardware import keep_freed_memory, lack_of_kernels
+from lehr.hardware import keep_freed_memory, lack_of_kernels, release_freed_memory
 from lehr.model.build import build_network, materialise
 from lehr.model.frozen import decoded
 from lehr.model.lora import add_adapters
@@ -130,6 +130,7 @@ class OneDevice:
         return state
 
     def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
+        release_freed_memory()
         weights = self.weights()
 
         def stored(name: str) -> Tensor:

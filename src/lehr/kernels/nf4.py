@@ -18,6 +18,7 @@ from lehr.config.frozen import NF4_BLOCK, nf4_grid
 log = logging.getLogger(__name__)
 
 AT_ONCE = 2**20  # weights that are quantized, as that takes several copies of them in fp32
+BLOCKS_IN_CACHE = 2**12
 TWO_ZEROS = 0x77
 _IMPORTING = threading.Lock()  # a CPU's lanes may both be the first
 
@@ -63,12 +64,25 @@ def quantize(weight: Tensor) -> Quantized:
     return Quantized(codes.view(*stack, rows, columns // 2), scales.view(*stack, rows, columns // NF4_BLOCK))
 
 
-def dequantize(codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """`shape` ends in that of a matrix, without the zeros that fill up its last block."""
+def dequantize(
+    codes: Tensor, scales: Tensor, shape: tuple[int, ...], dtype: torch.dtype, room: Tensor | None = None
+) -> Tensor:
+    """`shape` ends in that of a matrix, without the zeros that fill up its last block.
+
+    `room` is a flat tensor of that type for the result.
+    """
     if codes.is_meta or not codes.numel():
         return codes.new_empty(shape, dtype=dtype)
     values_of = _values if _has_kernel(codes.device.type) else plain_values
-    values = values_of(codes.reshape(-1, NF4_BLOCK // 2).contiguous(), scales.flatten().contiguous(), dtype)
+    codes = codes.reshape(-1, NF4_BLOCK // 2).contiguous()
+    scales = scales.flatten().contiguous()
+    if room is None:
+        values = values_of(codes, scales, dtype)
+    else:  # bitsandbytes takes none on a CPU
+        values = room[: 2 * codes.numel()].view(-1, NF4_BLOCK)
+        for start in range(0, len(values), BLOCKS_IN_CACHE):
+            own = slice(start, start + BLOCKS_IN_CACHE)
+            values[own] = values_of(codes[own], scales[own], dtype)
     return values.view(*shape[:-2], -1)[..., : shape[-2] * shape[-1]].reshape(shape)
 
 

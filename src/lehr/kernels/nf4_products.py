@@ -5,6 +5,7 @@ in the backward pass. Only what is held is saved between them.
 """
 
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ from lehr.config.frozen import NF4_BLOCK
 from lehr.kernels import nf4
 from lehr.kernels.products import accumulate, product
 
-# Weights that are wide at once. A CPU reuses blocks of this size; a GPU wants few, large products.
+# Weights that are wide at once. A CPU keeps room for them; a GPU wants few, large products.
 CPU_SLICE = 2**22
 GPU_SLICE = 2**26
+
+_thread = threading.local()
 
 
 class Frozen(NamedTuple):
@@ -31,30 +34,48 @@ class Frozen(NamedTuple):
     def of(cls, values: Tensor) -> "Frozen":
         return cls(values, None, tuple(values.shape))
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        """No copy, if that is its type."""
-        if self.scales is None:
+    def widened(self, dtype: torch.dtype, room: Tensor | None = None) -> Tensor:
+        """No copy, if that is its type. `room` is a flat tensor for the result."""
+        if self.scales is not None:
+            return nf4.dequantize(self.held, self.scales, self.shape, dtype, room)
+        if room is None:
             return self.held.to(dtype)
-        return nf4.dequantize(self.held, self.scales, self.shape, dtype)
+        return room[: self.held.numel()].view(self.shape).copy_(self.held)
 
-    def part(self, index: int | slice) -> "Frozen":
-        """One matrix of a stack, or some rows of a matrix whose blocks end with its rows."""
-        held = self.held[index]
-        shape = self.shape[1:] if isinstance(index, int) else (len(held), *self.shape[1:])
-        return Frozen(held, None if self.scales is None else self.scales[index], shape)
+    def expert(self, index: int) -> "Frozen":
+        """One matrix of a stack."""
+        return Frozen(self.held[index], None if self.scales is None else self.scales[index], self.shape[1:])
 
     def slices(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        """A matrix's rows, widened in turn."""
+        """A matrix's rows, widened in turn. On a CPU each takes the place of the one before."""
         rows, columns = self.shape
-        most = CPU_SLICE if self.held.is_cpu else GPU_SLICE
-        has_whole_rows = self.scales is None or columns % NF4_BLOCK == 0
-        if self.held.dtype == dtype or rows * columns <= most or not has_whole_rows:
-            yield slice(None), self.widened(dtype)
+        if self.held.dtype == dtype or not rows * columns:
+            yield slice(0, rows), self.widened(dtype)
             return
-        size = max(64, most // columns // 64 * 64)
+        most = CPU_SLICE if self.held.is_cpu else GPU_SLICE
+        size = max(1, most // columns // NF4_BLOCK) * NF4_BLOCK  # so it ends with a block
+        room = _room(size * columns, dtype) if self.held.is_cpu else None
         for start in range(0, rows, size):
-            own = slice(start, start + size)
-            yield own, self.part(own).widened(dtype)
+            own = slice(start, min(start + size, rows))
+            yield own, self._rows(own).widened(dtype, room)
+
+    def _rows(self, own: slice) -> "Frozen":
+        columns = self.shape[1]
+        shape = (own.stop - own.start, columns)
+        if self.scales is None:
+            return Frozen(self.held[own], None, shape)
+        if columns % NF4_BLOCK:
+            own = slice(own.start * columns // NF4_BLOCK, math.ceil(own.stop * columns / NF4_BLOCK))
+        return Frozen(self.held[own], self.scales[own], shape)
+
+
+def _room(count: int, dtype: torch.dtype) -> Tensor:
+    """This thread's own. Activations would settle in what each slice had freed, and the heap would grow."""
+    size = count * dtype.itemsize
+    if not hasattr(_thread, "room") or len(_thread.room) < size:
+        with torch.inference_mode(False):
+            _thread.room = torch.empty(max(size, 4 * CPU_SLICE), dtype=torch.uint8, device="cpu")
+    return _thread.room[:size].view(dtype)
 
 
 def frozen_product(x: Tensor, matrix: Frozen, transposed: bool, counts: Tensor | None = None) -> Tensor:
@@ -71,7 +92,7 @@ def times(x: Tensor, matrix: Frozen, transposed: bool, out: Tensor | None = None
     """The same for rows and one matrix, without a gradient. It may use `out`."""
     slices = matrix.slices(x.dtype)
     rows, wide = next(slices)
-    if rows == slice(None):
+    if rows.stop == matrix.shape[0]:
         return product(x, wide.T if transposed else wide, out)
     if transposed:
         y = x.new_empty(len(x), matrix.shape[0]) if out is None else out
@@ -96,9 +117,9 @@ def _product(
         return torch.ops.lehr.grouped_product(x, stack.mT if transposed else stack, counts)
     y = _product_shape(x, held, scales, shape, transposed, counts)
     sizes = counts.tolist()
-    for expert, (rows, out) in enumerate(zip(x.split(sizes), y.split(sizes), strict=True)):
+    for index, (rows, out) in enumerate(zip(x.split(sizes), y.split(sizes), strict=True)):
         if len(rows):
-            out.copy_(times(rows, matrix.part(expert), transposed))
+            out.copy_(times(rows, matrix.expert(index), transposed))
     return y
 
 
