@@ -5,6 +5,7 @@ import json
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -141,7 +142,7 @@ def test_gradients_of_any_size_in_one_block_give_ordinary_updates():
             optimizer.parameters["matrix"].zero_()
         step(exact, small, make=lambda weight: torch.randn_like(weight) * sizes_by_column)
         largest = {each: max(x, each.parameters["matrix"].abs().max()) for each, x in largest.items()}
-    assert largest[small] < 4 * largest[exact]
+    assert largest[small] < 3 * largest[exact]
     assert not small.parameters["matrix"][:, -1].any()
 
 
@@ -220,6 +221,13 @@ def test_a_gpu_holds_less_and_waits_for_nothing(name, experts):
             beside_state.add((gpu.live - sum(x.nbytes for x in state if x.is_meta), gpu.copies_to_host))
     assert len(beside_state) == 1
     assert peaks[0] > peaks[1] > peaks[2]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine that cannot pin memory")
+def test_state_that_cannot_be_pinned_is_offloaded_all_the_same(caplog):
+    weight = SimpleNamespace(shape=(3, 5), dtype=torch.float32, device=torch.device("cuda"))
+    (stored,) = Storage(is_offloaded=True).moment(weight, Place.whole(weight)).tensors("x").values()
+    assert stored.is_cpu and "pinned memory" in caplog.text
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """A moment in 8 bits: each block of a row has a scale, and each value a code for its share of that scale.
 
 Codes go by the square root of a mean and the fourth root of a mean square, so both resolve gradients down to
-1/16,000 of the block's largest. They are rounded up or down in proportion to their nearness, as with a beta
+1/4,000 of the block's largest. They are rounded up or down in proportion to their nearness, as with a beta
 of 0.999 a step moves a moment by less than half a code. bitsandbytes has only rounding to the nearest, and
 blocks that run across rows, which sharding would move.
 """
@@ -15,7 +15,7 @@ from lehr.optim.sizes import BLOCK, blocks_in
 
 MEAN_CODES = 127  # and a sign
 SQUARE_CODES = 255
-LEAST_SQUARE_CODE = 2  # its root is the mean's least code, so their quotient stays an ordinary update
+LEAST_SQUARE_CODE = 4  # with 2, a mean that is rounded up makes updates of five times the usual largest
 # Shares of 2**16 that are far from any simple fraction: the golden ratio, and roots of 2, 3, 7 and 11.
 STEP_STRIDE = 40503
 PLACE_STRIDES = (27145, 47975, 42321, 20751)
@@ -27,11 +27,11 @@ def dither(shard: Shard, steps: Tensor) -> Tensor:
 
     Over the steps, a place's numbers fill their range evenly, so less error builds up than with random ones.
     """
-    total = (steps.long() * STEP_STRIDE).short()
+    total = _wrapped(steps.long() * STEP_STRIDE)
     for dim, side in enumerate(shard):
         stride = PLACE_STRIDES[dim % len(PLACE_STRIDES)]
         places = torch.arange(side.start * stride, side.stop * stride, stride, device=steps.device)
-        total = total[..., None] + places.short()  # both wrap around
+        total = total[..., None] + _wrapped(places)  # the sum wraps around too
     return total
 
 
@@ -67,6 +67,10 @@ def decode(codes: Tensor, scales: Tensor, is_square: bool) -> Tensor:
         return codes.float().div_(SQUARE_CODES).square_().square_().mul_(scales)
     roots = codes.float().div_(MEAN_CODES)
     return roots.mul_(roots.abs()).mul_(scales)
+
+
+def _wrapped(numbers: Tensor) -> Tensor:
+    return (numbers % 2**16 - 2**15).short()
 
 
 def _rounded(levels: Tensor, noise: Tensor) -> Tensor:

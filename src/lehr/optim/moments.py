@@ -4,9 +4,11 @@ An update reads some rows of a moment as fp32 on the device, changes them, and w
 state passes through the same arithmetic as any other, and the host waits for none of it.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +18,8 @@ from lehr.config.optimizer import Optimizer
 from lehr.config.sharding import Shard
 from lehr.optim import eight_bit
 from lehr.optim.sizes import blocks_in, slice_elements, takes_8bit
+
+log = logging.getLogger(__name__)
 
 SCALES = "_scales"  # ends the key of an 8-bit moment's scales
 VECTOR = 64  # elements. A CPU's kernels round otherwise in what is left after their whole vectors.
@@ -168,7 +172,17 @@ def _slices(rows: int, row_elements: int, device: torch.device, multiple: int = 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, is_offloaded: bool) -> Tensor:
     if not is_offloaded:
         return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    if device.type == "cuda":
+        try:
+            return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+        except RuntimeError:  # Windows and WSL pin only a part of main memory
+            _warn_of_unpinned()
+    return torch.zeros(shape, dtype=dtype, device="cpu")
+
+
+@cache
+def _warn_of_unpinned() -> None:
+    log.warning("Not all of the offloaded state fits into pinned memory, so each step waits for its copies.")
 
 
 def _fetched(stored: Tensor, device: torch.device) -> Tensor:
