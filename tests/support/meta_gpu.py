@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import lehr
 from lehr.cli.outline import outlined
+from lehr.config import Run
 from lehr.data.batch import Batch
 from lehr.engine.engine import Engine
 from lehr.engine.placement import OneDevice
@@ -25,6 +26,7 @@ from lehr.engine.setup import Setup
 from lehr.kernels import attention
 from lehr.model import layers
 from lehr.planning import estimates
+from lehr.planning.footprint import Memory
 from lehr.plugins import NO_PLUGINS
 
 aten = torch.ops.aten
@@ -170,7 +172,12 @@ def meta_gpu(has_attention_kernel=True):
 class Planned:
     engine: Engine
     batch: Batch  # of a whole step
-    estimate: int  # of the peak memory
+    run: Run
+    memory: Memory  # as it is estimated
+
+    @property
+    def estimate(self):
+        return self.memory.total
 
     def step(self):
         return self.engine.step(self.batch, 1e-3)
@@ -179,14 +186,14 @@ class Planned:
         return self.engine.scorer.evaluate(replace(self.batch, keys=None))
 
 
-def planned(*overrides, kind="cuda"):
-    """Within `meta_gpu`: a run without data, as it is planned for an H100. `kind` is for the estimate."""
+def planned(*overrides, kind="cuda", card="h100"):
+    """Within `meta_gpu`: a run without data, as it is planned for that card. `kind` is for the estimate."""
     asked = lehr.load_run(None, "compile=false", "kernels.attention=flash", *overrides, data=".")
-    run, spec, plan, h100 = outlined(asked, 1, "h100")
-    estimate = estimates.peak_memory_bytes(run, spec, plan, replace(h100, device=kind))
+    run, spec, plan, hardware = outlined(asked, 1, card)
+    memory = estimates.peak_memory(run, spec, plan, replace(hardware, device=kind))
     setup = Setup.of(replace(run, device="meta"), spec)
     (phase,) = plan.phases
     ids = np.zeros((phase.rows_per_step, phase.seq_len), np.int64)
     starts = ids > 0 if run.isolates else None
     batch = Batch(ids, ids, starts, keys=np.arange(len(ids)), sources=np.ones((len(ids), 2), np.float32))
-    return Planned(Engine(setup, OneDevice.for_training(setup, NO_PLUGINS)), batch, estimate)
+    return Planned(Engine(setup, OneDevice.for_training(setup, NO_PLUGINS)), batch, run, memory)

@@ -1,13 +1,14 @@
 """The types in which a saved model has its matrices and tables, read from its files' headers alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from lehr.config import ModelSpec
-from lehr.config.optimizer import FrozenType
+from lehr.config.optimizer import FrozenType, Lora
 from lehr.errors import Refusal
 from lehr.files import read_json
 from lehr.formats.hf_files import weight_files
@@ -23,6 +24,11 @@ class StoredTypes(NamedTuple):
 
     matrices: FrozenType = "fp32"
     tables: FloatType = "fp32"
+
+    def kept_in(self, lora: Lora) -> Lora:
+        """Where it leaves a type open. Tables follow a `base` that it names, if they can."""
+        tables = lora.base if lora.base and lora.base != "nf4" else self.tables
+        return replace(lora, base=lora.base or self.matrices, tables=lora.tables or tables)
 
 
 def types_in(folder: Path, spec: ModelSpec) -> StoredTypes:

@@ -1,4 +1,4 @@
-"""A run's layout over devices, and the others that it could have, as `lehr plan --json` shows them."""
+"""A run's memory, its layout and the others that it could have, as `lehr plan --json` shows them."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ from lehr.config.schema import to_plain
 from lehr.config.sharding import Sharding
 from lehr.hardware import Hardware
 from lehr.planning import estimates, layouts
+from lehr.planning.advice import Advice
 
 SUGGESTIONS = 5
 
@@ -20,6 +21,27 @@ def describe_layout(run: Run, spec: ModelSpec, hardware: Hardware) -> dict[str, 
         "parallel": to_plain(run.parallel),
         "layout": str(run.mesh),
         "stage_layers": [len(layers) for layers in Sharding.of(run, spec).stages],
+    }
+
+
+def describe_memory(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> dict[str, int]:
+    """`memory_bytes` is of a device and `offloaded_bytes` of a node. The others are of the whole model."""
+    return {
+        "memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware),
+        "frozen_bytes": estimates.frozen_bytes(run, spec),
+        "optimizer_bytes": estimates.optimizer_bytes(run, spec),
+        "offloaded_bytes": estimates.offloaded_bytes(run, spec, hardware),
+        "checkpoint_bytes": estimates.checkpoint_bytes(run, spec),
+    }
+
+
+def describe_advice(advice: Advice | None) -> dict[str, Any] | None:
+    if advice is None:
+        return None
+    return {
+        "arguments": list(advice.arguments),
+        "memory_bytes": advice.memory_bytes,
+        "offloaded_bytes": advice.offloaded_bytes,
     }
 
 

@@ -1,34 +1,54 @@
 """What a run will take in memory, disk and time, by arithmetic on its sizes."""
 
 from lehr.config import ModelSpec, Plan, Run
+from lehr.config.frozen import BYTES_PER_WEIGHT
 from lehr.config.parameter_groups import parameter_groups
-from lehr.config.trainable import all_parameters
+from lehr.config.trainable import all_parameters, trainable
 from lehr.hardware import GPUS_PER_NODE, Hardware
 from lehr.kernels.newton_schulz import STEPS
-from lehr.optim import table
-from lehr.planning.footprint import WEIGHT_BYTES, Footprint, Memory
+from lehr.planning.footprint import Footprint, Memory
+from lehr.planning.parameter_bytes import parameter_bytes
 from lehr.values import Duration, decided, micro_batch_rows
 
+HOST_LINK = 12e9  # bytes a second between a GPU and pinned main memory, over PCIe
 METRICS_BYTES = 500  # of a step
 # In each process, for this step's batch and the next one's.
 BATCH_TOKEN_BYTES = 64  # of its own rows
 BATCH_ROW_BYTES = 1500  # of all the step's rows
 
 
-def state_bytes(run: Run, spec: ModelSpec) -> int:
-    """Weights and optimizer state, which is also the size of a checkpoint."""
-    parameters = all_parameters(run, spec)
-    groups = parameter_groups(run, spec)
-    weights = WEIGHT_BYTES * sum(part.size for part in parameters.values())
-    return weights + sum(
-        parameters[name].size * table.state_bytes(group.name) for name, group in groups.items()
-    )
+def checkpoint_bytes(run: Run, spec: ModelSpec) -> int:
+    return sum(size.saved for size in parameter_bytes(run, spec, "cpu").values())
+
+
+def frozen_bytes(run: Run, spec: ModelSpec) -> int:
+    """Of the weights that are not trained, as they are held."""
+    trained = trainable(run, spec)
+    return sum(size.weight for name, size in parameter_bytes(run, spec, "cpu").items() if name not in trained)
+
+
+def optimizer_bytes(run: Run, spec: ModelSpec) -> int:
+    return sum(size.state for size in parameter_bytes(run, spec, "cpu").values())
+
+
+def offloaded_bytes(run: Run, spec: ModelSpec, hardware: Hardware) -> int:
+    """Of one node's main memory. Where the device has none of its own, that is in `peak_memory`."""
+    if not run.optimizer.offload:
+        return 0
+    sizes = parameter_bytes(run, spec, hardware.kind).values()
+    whole = sum(size.offloaded for size in sizes)
+    return whole * run.mesh.replicate * hardware.per_node // hardware.count
+
+
+def offload_seconds(run: Run, spec: ModelSpec, hardware: Hardware) -> float:
+    """Of a step, in which the state travels there and back."""
+    return 2 * offloaded_bytes(run, spec, hardware) / hardware.per_node / HOST_LINK
 
 
 def written_bytes(run: Run, spec: ModelSpec) -> int:
     """Of a checkpoint, by one node. Each is taken to have a disk's speed to itself."""
     nodes = 1 if run.mesh.is_whole else -(-run.mesh.size // GPUS_PER_NODE)
-    return state_bytes(run, spec) // nodes
+    return checkpoint_bytes(run, spec) // nodes
 
 
 def peak_memory(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Memory:
@@ -90,6 +110,6 @@ def disk_bytes(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int
         saves = int(seconds(spec, plan, hardware, run.precision) / every.seconds)
     else:
         saves = plan.steps // every
-    checkpoints = min(len(plan.phases) + saves, run.checkpoint.keep + 1) * state_bytes(run, spec)
-    models = (len(plan.phases) + 1) * WEIGHT_BYTES * spec.parameter_count
+    checkpoints = min(len(plan.phases) + saves, run.checkpoint.keep + 1) * checkpoint_bytes(run, spec)
+    models = (len(plan.phases) + 1) * int(BYTES_PER_WEIGHT[run.export.dtype]) * spec.parameter_count
     return checkpoints + models + METRICS_BYTES * plan.steps

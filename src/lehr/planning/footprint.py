@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lehr.config import ModelSpec, Run
-from lehr.config.frozen import BYTES_PER_WEIGHT, frozen_types
+from lehr.config.frozen import frozen_types
 from lehr.config.mesh import Mesh, MicroBatches
 from lehr.config.parameter_groups import parameter_groups
 from lehr.config.run import Recompute
@@ -18,8 +18,10 @@ from lehr.engine.schedules import lane_count
 from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
 from lehr.kernels.head_loss import chunk_rows
-from lehr.optim.optimizer import MAX_STACK_ELEMENTS, stack_elements
-from lehr.optim.table import state_bytes
+from lehr.kernels.nf4_products import CPU_SLICE, GPU_SLICE
+from lehr.optim.moments import Storage
+from lehr.optim.optimizer import MAX_STACK_ELEMENTS, slice_bytes, stack_elements
+from lehr.planning.parameter_bytes import parameter_bytes
 from lehr.spec.block import BlockSpec
 from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import Workload
@@ -36,12 +38,16 @@ class Memory(NamedTuple):
     state: int  # weights and optimizer state
     gradients: int
     gathered: int  # weights from other shards, their gradients, and a pipeline's buffers
-    activations: int  # or Muon's working memory, if that is more
+    activations: int  # or the optimizer's working memory, if that is more
     overhead: int
 
     @property
     def total(self) -> int:
         return sum(self)
+
+    @property
+    def tensors(self) -> int:
+        return self.total - self.overhead
 
 
 @dataclass
@@ -51,7 +57,18 @@ class _Weights:
     elements: float = 0
     trained: float = 0
     muon: float = 0
+    narrow: float = 0  # frozen in 16 bits or in NF4
+    narrow_bytes: float = 0
     state_bytes: float = 0
+    saved_bytes: float = 0
+
+    @property
+    def wide(self) -> float:
+        return self.elements - self.narrow
+
+    def gathered_bytes(self, itemsize: int) -> float:
+        """Those in fp32 travel with this size, and the others as they are held."""
+        return itemsize * self.wide + self.narrow_bytes
 
 
 class _Device(NamedTuple):
@@ -77,10 +94,13 @@ class Footprint:
         self._run = run
         self._spec = spec
         self._hardware = hardware
-        self._itemsize = 2 if run.precision == "bf16" else 4
+        self._itemsize = 2 if run.precision in ("bf16", "fp16") else 4
         self._parameters = all_parameters(run, spec)
         self._groups = parameter_groups(run, spec)
         self._frozen = frozen_types(run, spec)
+        self._bytes = parameter_bytes(run, spec, hardware.kind)
+        self._storage = Storage.of(run.optimizer)
+        self._largest_trained = max((self._parameters[name].size for name in self._groups), default=0)
         self._longest = max(phase.seq_len or 1 for phase in run.phases)
         self._has_user_code = bool(user_code(run))
         matrices = Counter[tuple[tuple[int, ...], int]]()
@@ -91,6 +111,7 @@ class Footprint:
         self._largest_matrix = max((size for _, size in matrices), default=0)
         largest_stack = max((size * count for (_, size), count in matrices.items()), default=0)
         self._stack = min(MAX_STACK_ELEMENTS, largest_stack)
+        self._widened = self._widened_bytes()
         self._by_layer = cache(self._weights_by_layer)
         self._by_device = cache(self._weights_by_device)
 
@@ -126,14 +147,18 @@ class Footprint:
             work = tokens * (waiting * sum(kept[layer % len(cycle)] for layer in device.layers) + passing)
             if device.index_in_pipeline == mesh.pipeline - 1:
                 work += self._head(mesh, tokens, device)
+            work += self._widened / mesh.tensor
             experts = self._experts(mesh, device)
             state = (device.blocks.state_bytes + device.ends.state_bytes) / shards
             state += experts.weights.state_bytes / experts.shards
+            saved = (device.blocks.saved_bytes + device.ends.saved_bytes) / shards
+            saved += experts.weights.saved_bytes / experts.shards
             trained = (device.blocks.trained + device.ends.trained) / shards
             gradients = WEIGHT_BYTES * (trained + experts.weights.trained / experts.shards) * lanes
             gathered = self._gathered(mesh, recompute, device) + buffers
-            activations = max(lanes * work, self._muon(mesh, device))
-            overhead = self._overhead(mesh, state + gradients + gathered + activations, state)
+            update = slice_bytes(self._hardware.kind, self._storage, self._largest_trained)
+            activations = max(lanes * work, update + self._muon(mesh, device))
+            overhead = self._overhead(mesh, state + gradients + gathered + activations, saved)
             return Memory(int(state), int(gradients), int(gathered), int(activations), int(overhead))
 
         return max(map(on, self._devices(mesh)), key=sum)
@@ -157,7 +182,8 @@ class Footprint:
 
         # A pipeline gathers its weights once a step, and FSDP alone in each direction of each micro-batch.
         gathers = 2 if mesh.pipeline == 1 else 1
-        sharding = gathers * itemsize * blocks.elements + WEIGHT_BYTES * (ends.elements + trained)
+        sharding = gathers * blocks.gathered_bytes(itemsize) + ends.gathered_bytes(WEIGHT_BYTES)
+        sharding += WEIGHT_BYTES * trained
         if mesh.pipeline == 1:
             sharding *= cut.number
         specs = [spec for layer in layers for spec in self._spec.block(layer).layers.values()]
@@ -177,7 +203,7 @@ class Footprint:
         }
         if self._spec.mixtures:
             experts, shards, replicas = self._experts(mesh, device)
-            sharding = gathers * itemsize * experts.elements + WEIGHT_BYTES * experts.trained
+            sharding = gathers * experts.gathered_bytes(itemsize) + WEIGHT_BYTES * experts.trained
             sent["shard"] += away(shards) * sharding * (cut.number if mesh.pipeline == 1 else 1)
             summed = WEIGHT_BYTES * experts.trained + itemsize * experts.muon
             sent["replicate"] += 2 * away(replicas) * summed / shards
@@ -219,6 +245,8 @@ class Footprint:
             logit_bytes = 2 * self._itemsize
         else:
             logit_bytes = self._itemsize + 17
+        if self._run.precision == "fp16":
+            logit_bytes += 4
         gradient = 8 * vocabulary * self._spec.hidden_size if device.ends.trained else 0
         return rows * vocabulary * logit_bytes + gradient
 
@@ -230,19 +258,34 @@ class Footprint:
         def of(share: _Share) -> float:
             weights = share.weights
             if share.shards * share.replicas == 1:  # autocast's copies, which recomputation does not keep
-                return casts * weights.elements / (layers if recompute in ("selective", "full") else 1)
+                return casts * weights.wide / (layers if recompute in ("selective", "full") else 1)
             if share.shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
-                return (3 * itemsize * weights.elements + (itemsize + 8) * weights.trained) / layers
-            return itemsize * weights.elements + WEIGHT_BYTES * weights.trained
+                return (3 * weights.gathered_bytes(itemsize) + (itemsize + 8) * weights.trained) / layers
+            return weights.gathered_bytes(itemsize) + WEIGHT_BYTES * weights.trained
 
         ends = device.ends
         dense = _Share(device.blocks, mesh.count(*SHARDING), mesh.replicate)
         has_fsdp = dense.shards * dense.replicas > 1
-        tables = WEIGHT_BYTES * (ends.elements + ends.trained) if has_fsdp else casts * ends.elements
+        tables = (
+            ends.gathered_bytes(WEIGHT_BYTES) + WEIGHT_BYTES * ends.trained if has_fsdp else casts * ends.wide
+        )
         return tables + of(dense) + of(self._experts(mesh, device))
 
+    def _widened_bytes(self) -> float:
+        """Of frozen weights in the products' type at once: two slices, or on a GPU a stack."""
+        is_cpu = self._hardware.kind == "cpu"
+        most = 2 * (CPU_SLICE if is_cpu else GPU_SLICE)
+        parts = (self._parameters[name] for name, kind in self._frozen.items() if kind != self._run.precision)
+        sizes = (
+            part.size if part.is_stack and not is_cpu else min(part.size, most)
+            for part in parts
+            if part.role != "embedding"
+        )
+        return self._itemsize * max(sizes, default=0)
+
     def _muon(self, mesh: Mesh, device: _Device) -> float:
-        in_place = 16 * max(self._largest_matrix, min(self._stack, stack_elements(self._hardware.kind)))
+        stack = min(self._stack, stack_elements(self._hardware.kind, self._storage))
+        in_place = 16 * max(self._largest_matrix, stack)
         if mesh.size == 1:
             return in_place if device.blocks.muon or device.experts.muon else 0
         experts = self._experts(mesh, device)  # each rank takes its own, a few at a time
@@ -254,14 +297,14 @@ class Footprint:
         exchanged = (8 + 2 * self._itemsize) * elements / mesh.count(*SHARDING)
         return max(for_experts, exchanged + 20 * max(owned, self._largest_matrix))
 
-    def _overhead(self, mesh: Mesh, tensors: float, state: float) -> float:
+    def _overhead(self, mesh: Mesh, tensors: float, saved: float) -> float:
         """Only a CPU's memory is that of the whole process."""
         if self._hardware.kind != "cpu":
             return 0
         overhead = PROCESS_BYTES + (HEAP_SLACK - 1) * tensors
         if self._run.compile or mesh.size > 1:
             overhead += COMPILER_BYTES
-        return overhead + state if _saves_midway(self._run) else overhead
+        return overhead + saved if _saves_midway(self._run) else overhead
 
     def _devices(self, mesh: Mesh) -> list[_Device]:
         return self._by_device(
@@ -274,12 +317,17 @@ class Footprint:
         layers: dict[tuple[int, bool], _Weights] = defaultdict(_Weights)
         for name, parameter in self._parameters.items():
             weights = layers[self._spec.layer_of(name), parameter.is_stack]
-            size = parameter.size if sharding.tensor_dim(name) is None else parameter.size / tensor
+            share = 1 if sharding.tensor_dim(name) is None else 1 / tensor
+            size = share * parameter.size
+            held = self._bytes[name]
             weights.elements += size
-            weights.state_bytes += size * BYTES_PER_WEIGHT[self._frozen.get(name, "fp32")]
+            weights.state_bytes += share * (held.weight + held.state)
+            weights.saved_bytes += share * held.saved
+            if name in self._frozen:
+                weights.narrow += size
+                weights.narrow_bytes += share * held.weight
             if group := self._groups.get(name):
                 weights.trained += size
-                weights.state_bytes += size * state_bytes(group.name)
                 weights.muon += size if group.name == "muon" else 0
         return layers
 

@@ -40,6 +40,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Experts": experts_line(plan),
         "Weights": plan["base"],
         "Trained": _trained_line(plan),
+        "Held": held_line(plan),
         "Chat": ", ".join(f"{key} {value}" for key, value in (plan["chat"] or {}).items()),
         "Tokenizer": _tokenizer_line(plan),
         "Training": f"{plan['steps']:,} steps, {count(plan['tokens'])} tokens, {plan['optimizer']['name']}",
@@ -122,6 +123,20 @@ def print_layouts(plan: dict[str, Any]) -> None:
     else:
         print("No layout of these devices has enough memory. To plan for others, add `--device-type h100`.")
     print("All of these are estimates from sizes and data sheets, not measurements.")
+
+
+def held_line(plan: dict[str, Any]) -> str:
+    """Frozen weights and optimizer state, if a key says how they are held."""
+    guess = plan["estimates"]
+    optimizer = plan["optimizer"]
+    facts = []
+    if lora := plan["lora"]:
+        types = f"matrices in {lora.get('base', 'fp32')}, tables in {lora.get('tables', 'fp32')}"
+        facts.append(f"{size(guess['frozen_bytes'])} of frozen weights: {types}")
+    places = {"in 8 bits": optimizer.get("state") == "8bit", "in main memory": optimizer.get("offload")}
+    if how := [words for words, is_so in places.items() if is_so]:
+        facts.append(f"{size(guess['optimizer_bytes'])} of optimizer state {', '.join(how)}")
+    return "; ".join(facts)
 
 
 def _trained_line(plan: dict[str, Any]) -> str:

@@ -17,7 +17,9 @@ from lehr.hardware import Hardware
 from lehr.history.carry import chosen
 from lehr.kernels.trials import without_compiler_notice
 from lehr.planning import estimates, layouts
+from lehr.planning.advice import Advice
 from lehr.resolve import layout
+from lehr.resolve.advice import room_for_offload
 from lehr.spec.general import GeneralSpec
 
 log = logging.getLogger(__name__)
@@ -80,39 +82,69 @@ def _unrecorded(run: Run) -> str | None:
 
 
 def shortcomings(
-    run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, folder: RunFolder
+    run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, folder: RunFolder, advice: Advice | None = None
 ) -> list[Refusal]:
-    """What this machine lacks for the run."""
+    """What this machine lacks for the run. `advice` is what would make it fit into memory."""
     found = []
     if run.precision == "bf16" and not hardware.has_bf16:
         found.append(Refusal(f"{hardware.name} cannot compute in bf16. Use `precision=auto`.", "precision"))
-    found += memory_shortcomings(run, spec, plan, hardware) or _batch_shortcomings(run, spec, plan, hardware)
+    found += memory_shortcomings(run, spec, plan, hardware, advice) or _batch_shortcomings(
+        run, spec, plan, hardware
+    )
     held = sum(file.stat().st_size for file in folder.path.glob("**/*.safetensors"))
-    needed = max(estimates.disk_bytes(run, spec, plan, hardware) - held, estimates.state_bytes(run, spec))
+    needed = max(
+        estimates.disk_bytes(run, spec, plan, hardware) - held, estimates.checkpoint_bytes(run, spec)
+    )
     if lack := lack_of_disk(folder.path, needed):
-        way_out = "Make room, lower `checkpoint.keep`, or choose another `output`."
+        smaller = "set `export.dtype=bf16`, " if run.export.dtype == "fp32" else ""
+        way_out = f"Make room, lower `checkpoint.keep`, {smaller}or choose another `output`."
         found.append(Refusal(f"checkpoints and models {lack} {way_out}", "output"))
     return found
 
 
-def memory_shortcomings(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[Refusal]:
+def memory_shortcomings(
+    run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, advice: Advice | None = None
+) -> list[Refusal]:
     """State and gradients are counted. The rest is estimated, so a near miss is only a notice."""
     parts = estimates.peak_memory(run, spec, plan, hardware)
     if parts.total <= hardware.memory:
-        return []
+        return _offload_shortcomings(run, spec, hardware)
     where = " on each device" if hardware.count > 1 else ""
     problem = f"needs about {parts.total / 1e9:,.1f} GB of memory{where}"
     problem += f", and {hardware.name} has {hardware.memory / 1e9:,.1f}."
+    way_out = (
+        f"{str(advice)[0].upper()}{str(advice)[1:]}" if advice else "Use more devices, or a smaller model."
+    )
     if parts.state + parts.gradients > hardware.memory:
         state = (
             f"Weights, gradients and optimizer state alone take {(parts.state + parts.gradients) / 1e9:,.1f}."
         )
-        return [Refusal(f"the run {problem} {state} Use more devices, or a smaller model.", "model")]
-    way_out = "Lower `micro_batch` or `seq_len`, use more devices, or choose a smaller model."
+        return [Refusal(f"the run {problem} {state} {way_out}", "model")]
     if parts.total > ESTIMATE_MARGIN * hardware.memory:
         return [Refusal(f"the run {problem} {way_out}", "model")]
     log.warning(f"The run may not fit: it {problem} {way_out}")
-    return []
+    return _offload_shortcomings(run, spec, hardware)
+
+
+def _offload_shortcomings(run: Run, spec: ModelSpec, hardware: Hardware) -> list[Refusal]:
+    offloaded = estimates.offloaded_bytes(run, spec, hardware)
+    room = room_for_offload(hardware)
+    if offloaded <= room:
+        return []
+    problem = (
+        f"the state needs about {offloaded / 1e9:,.1f} GB of main memory, and there are {room / 1e9:,.1f}."
+    )
+    smaller = (
+        ""
+        if run.optimizer.state == "8bit"
+        else "Begin a run with `optimizer.state=8bit`, which has a quarter. "
+    )
+    return [
+        Refusal(
+            f"{problem} {smaller}Use a machine with more, or more devices without offload.",
+            "optimizer.offload",
+        )
+    ]
 
 
 def _batch_shortcomings(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> list[Refusal]:

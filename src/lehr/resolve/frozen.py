@@ -49,14 +49,15 @@ def with_frozen_types(run: Run, spec: ModelSpec, stored: StoredTypes, hardware: 
 
 def _choices(lora: Lora, stored: StoredTypes) -> list[Lora]:
     """The most exact first."""
+    exact = stored.kept_in(lora)
     if lora.base and lora.base != "nf4":
-        return [replace(lora, tables=lora.tables or lora.base)]
-    base = lora.base or stored.matrices
-    tables = lora.tables or stored.tables
-    half_base = "bf16" if base == "fp32" else base
-    half_tables = lora.tables or ("bf16" if tables == "fp32" else tables)
-    types = [(base, tables), (half_base, half_tables), ("nf4", tables), ("nf4", half_tables)]
-    return [replace(lora, base=base, tables=tables) for base, tables in dict.fromkeys(types)]
+        return [exact]
+    half = replace(
+        exact,
+        base="bf16" if exact.base == "fp32" else exact.base,
+        tables=lora.tables or ("bf16" if exact.tables == "fp32" else exact.tables),
+    )
+    return list(dict.fromkeys([exact, half, replace(exact, base="nf4"), replace(half, base="nf4")]))
 
 
 def _notice(chosen: Lora, exact: Lora, needed: int, hardware: Hardware) -> str:

@@ -5,6 +5,8 @@ resume must round in the same way.
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from lehr.errors import Failure
 from lehr.hardware import is_out_of_memory
 from lehr.kernels.trials import compiler_fault, first_line, without_compiler_notice
 from lehr.objectives.objective import Objective
+from lehr.resolve.advice import advise_after_failure
+from lehr.resolve.job import Job
 from lehr.values import TokenCount, micro_batch_rows
 
 log = logging.getLogger(__name__)
@@ -58,6 +62,21 @@ def accumulate_alone(
         if engine.execution.compile or not fallback.needs_compiler:
             log.warning(fallback.notice)
     return totals
+
+
+@contextmanager
+def explaining_memory(job: Job, engine: Engine | None = None) -> Iterator[None]:
+    """Without an engine, while the weights and the optimizer's state are placed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = advise_after_failure(job, engine.execution.micro_batch if engine else None)
+        way_out = (
+            f"Run the same command again, but {advice}" if advice else "Use more devices, or a smaller model."
+        )
+        raise Failure(f"The device ran out of memory. {way_out}") from None
 
 
 def _after(error: Exception, execution: Execution, batch: Batch, may_shrink: bool) -> Fallback | None:

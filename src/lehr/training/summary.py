@@ -10,15 +10,18 @@ from lehr.config.trainable import all_parameters, trainable
 from lehr.errors import Refusal
 from lehr.formats.hf_config import mismatch
 from lehr.planning import estimates, layouts
-from lehr.planning.describe import describe_layout
+from lehr.planning.describe import describe_layout, describe_memory
 from lehr.resolve.job import Job
 
 
 def summarise(job: Job) -> dict[str, Any]:
-    run = job.run
+    run = job.run_as_saved
     spec = job.spec
     plan = job.plan
     hardware = job.hardware
+    update_seconds = estimates.muon_seconds(run, spec, hardware) + estimates.offload_seconds(
+        run, spec, hardware
+    )
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
@@ -58,12 +61,12 @@ def summarise(job: Job) -> dict[str, Any]:
         "kernels": to_plain(run.kernels),
         "micro_batch": to_plain(run.micro_batch),
         "estimates": {
-            "memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware),
+            **describe_memory(run, spec, plan, hardware),
             "disk_bytes": estimates.disk_bytes(run, spec, plan, hardware),
             "seconds": round(
                 layouts.slowdown(run, spec, plan, hardware)
                 * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done)
-                + (plan.steps - job.steps_done) * estimates.muon_seconds(run, spec, hardware)
+                + (plan.steps - job.steps_done) * update_seconds
             ),
         },
         "warnings": job.warnings,
