@@ -25,13 +25,17 @@ from lehr.spec.general import GeneralSpec
 log = logging.getLogger(__name__)
 
 # Compiling takes up to a minute, and pays in a run longer than this. A CPU is faster with its own kernels.
-COMPILE_FROM_SECONDS = {("cuda", "bf16"): 120.0, ("cuda", "fp32"): 600.0}
+COMPILE_FROM_SECONDS = {("cuda", "bf16"): 120.0, ("cuda", "fp16"): 120.0, ("cuda", "fp32"): 600.0}
 ESTIMATE_MARGIN = 1.25  # how far the estimate of memory may be too high
 
 
 def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, record: Record | None) -> Run:
     if record and record.hardware == hardware.name:
         run = _as_before(run, record, hardware.count)
+    if record and hardware.prefers_fp16 and record.run.precision != "fp16":
+        run = filled(run, precision="fp32")  # in a wider range, the model may have left fp16's
+    if run.precision == "fp16" and hardware.kind == "cpu":
+        log.warning("fp16 is slow on most CPUs. It is meant for GPUs without bf16.")
     here = with_precision_and_compiler(run, spec, plan, hardware)
     if run.precision not in (None, here.precision):
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
@@ -45,6 +49,8 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
 def with_precision_and_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Run:
     """They are known before anything is sized, as half precision and compiled blocks keep less."""
     precision = run.precision or ("bf16" if hardware.prefers_bf16 else "fp32")
+    if not run.precision and hardware.prefers_fp16:
+        precision = "fp16"
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         precision = "fp32"
     run = replace(run, device=hardware.device, precision=precision)
