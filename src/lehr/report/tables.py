@@ -51,6 +51,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Chosen": f"by lehr, as they were left open: {', '.join(chosen)}" if chosen else "",
         "Output": plan["output"],
         "Export": f"in lehr's own format: {why_own_format}" if why_own_format else "",
+        "GGUF": gguf_line(plan),
     }
     print_table(("", ""), ((name, text) for name, text in facts.items() if text), left=(0, 1))
     print_table(
@@ -59,6 +60,13 @@ def print_plan(plan: dict[str, Any]) -> None:
         left=(0, 4, 5),
     )
     print_sources(plan)
+
+
+def gguf_line(plan: dict[str, Any]) -> str:
+    """Only `lehr plan` looks into it."""
+    if "not_in_gguf" not in plan:
+        return ""
+    return f"no: {plan['not_in_gguf']}" if plan["not_in_gguf"] else "yes, with `lehr export --format gguf`"
 
 
 def _tokenizer_line(plan: dict[str, Any]) -> str:
