@@ -72,7 +72,7 @@ def write_twin(frozen):
         slow("llama", "fp16", {}),
         slow("jamba", "nf4", {"targets": ["*.mixer.b", "*.mixer.x"]}),
         slow("qwen3.5", "nf4", {}),
-        slow("squared_relu", "nf4", {}),
+        slow("squared_relu", "nf4", {"train": ["head_bias"]}),
         slow("gpt2", "bf16", {}),
         slow("openai-gpt", "nf4", {}),
         slow("ernie4_5_moe", "nf4", {}),
