@@ -149,16 +149,20 @@ def head_loss(
     cap: float = 0.0,
 ) -> HeadLoss:
     """Over the positions whose label is not IGNORED. `weights` has a constant factor for each position."""
-    if bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
+    own_bias = None
+    if bias is not None and table.itemsize == 2:  # a frozen table is not to be copied
+        own_bias = bias * scale
+    elif bias is not None:  # as one more input that is always 1; the padding keeps a GPU's products aligned
         hidden = F.pad(F.pad(hidden, (0, 1), value=1.0), (0, 7))
         table = torch.cat([table, F.pad(bias[:, None], (0, 7))], 1)
     if scale != 1:  # the hidden states are far fewer than the logits
         hidden = hidden * scale
     if weights is not None:
         weights = weights.detach().float().where(labels != IGNORED, 0.0).reshape(-1, 1)
-    wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or table.requires_grad)
+    is_learnt = any(x is not None and x.requires_grad for x in (hidden, table, own_bias))
+    wants_gradient = torch.is_grad_enabled() and is_learnt
     total, losses = _HeadLoss.apply(
-        hidden.flatten(0, -2), table, labels.flatten(), weights, kernel, cap, wants_gradient
+        hidden.flatten(0, -2), table, own_bias, labels.flatten(), weights, kernel, cap, wants_gradient
     )
     return HeadLoss(total, losses.view_as(labels))
 
@@ -169,6 +173,7 @@ class _HeadLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         table: Tensor,
+        bias: Tensor | None,
         labels: Tensor,
         weights: Tensor | None,
         kernel: HeadKernel,
@@ -200,37 +205,48 @@ class _HeadLoss(torch.autograd.Function):
         sums_in_fp32 = kernel.always_sums_in_fp32 or shared or len(inputs) > FEW_CHUNKS * rows
         if wants_table and table_gradient is None and sums_in_fp32:
             table_gradient = torch.zeros_like(table)
+        factors = supervised if weights is None else weights
+        wants_bias = wants_gradient and ctx.needs_input_grad[2]
+        bias_gradient = losses.new_zeros(len(table)) if wants_bias else None
+
+        def logits_of(x: Tensor, out: Tensor | None = None) -> Tensor:
+            logits = times(x, held, transposed=True, out=out)
+            return logits if bias is None else logits.add_(bias)
 
         for start in range(0, len(inputs), rows):
             chunk = slice(start, start + rows)
             x = inputs[chunk]
             try:
-                logits = times(x, held, transposed=True, out=buffer[: len(x)])
+                logits = logits_of(x, buffer[: len(x)])
                 losses[chunk], gradient = loss_of(logits, targets[chunk], supervised[chunk])
             except FloatingPointError:
-                logits = times(x, held, transposed=True)
-                losses[chunk], gradient = exact_loss_of(logits, targets[chunk], supervised[chunk])
+                losses[chunk], gradient = exact_loss_of(logits_of(x), targets[chunk], supervised[chunk])
             if wants_gradient:
                 input_gradient[chunk] = times(gradient, held, transposed=False)
             if wants_table:
                 table_gradient = accumulate(table_gradient, gradient.T, weighted_inputs[chunk])
+            if bias_gradient is not None:
+                bias_gradient += (factors[chunk].T.to(gradient.dtype) @ gradient)[0]
 
         ctx.shared = shared
         if shared:
             shared.total = table_gradient
         if wants_gradient:
-            factors = supervised if weights is None else weights
             ctx.save_for_backward(
-                input_gradient.to(hidden.dtype).mul_(factors), None if shared else table_gradient
+                input_gradient.to(hidden.dtype).mul_(factors),
+                None if shared else table_gradient,
+                bias_gradient,
             )
         ctx.mark_non_differentiable(losses)
         return (losses if weights is None else losses * weights).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        input_gradient, table_gradient = ctx.saved_tensors
+        input_gradient, table_gradient, bias_gradient = ctx.saved_tensors
         if ctx.shared:
             table_gradient = ctx.shared.take()
         if table_gradient is not None:
             table_gradient = table_gradient * scale
-        return input_gradient * scale, table_gradient, None, None, None, None, None
+        if bias_gradient is not None:
+            bias_gradient = bias_gradient * scale
+        return input_gradient * scale, table_gradient, bias_gradient, None, None, None, None, None

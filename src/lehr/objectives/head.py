@@ -22,6 +22,7 @@ from lehr.kernels.head_loss import (
     scaled_and_capped,
     z_terms,
 )
+from lehr.kernels.nf4_products import Frozen, frozen_product
 from lehr.kernels.scaled_head_loss import chunk_loss_with_factor, scaled_head_loss
 from lehr.model.network import Network
 from lehr.values import IGNORED
@@ -92,7 +93,10 @@ class Head:
         if self.table is None:
             return hidden.float()
         dtype = self.kernels.scoring.dtype
-        logits = F.linear(hidden.to(dtype), self.table.to(dtype)).float()
+        if self.table.itemsize == 2:
+            logits = frozen_product(hidden.to(dtype), Frozen.of(self.table), transposed=True).float()
+        else:
+            logits = F.linear(hidden.to(dtype), self.table.to(dtype)).float()
         return scaled_and_capped(logits if self.bias is None else logits + self.bias, self.scale, self.cap)
 
     def _fused(
