@@ -155,17 +155,26 @@ class SavedModel:
         return self.reader.tensors()
 
     def load(self, device: str) -> "Network":
+        """It computes in fp32. Its weights are held in less only where they would not fit."""
         import torch
 
+        from lehr.formats.holding import holding
+        from lehr.hardware import detect
         from lehr.model.build import build_network, materialise
+        from lehr.model.frozen import encoded
+        from lehr.model.lora import add_adapters
 
         saved = self.settled()
         saved.tell_notices()
-        model = build_network(saved.spec, self.context_length, self.plugins)
+        held = holding(saved.reader, detect(device))
+        model = build_network(saved.spec, self.context_length, self.plugins, frozen=held.frozen)
+        if held.lora:
+            add_adapters(model, held.lora)
         materialise(model, torch.device(device))
         weights = model.requires_grad_(False).weights()
-        for name, tensor in saved.tensors():
-            weights[name].copy_(tensor)
+        for name, tensor in held.tensors:
+            for key, part in encoded(name, tensor, held.frozen.get(name)).items():
+                weights[key].copy_(part)
         return model.eval()
 
     def export(

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from lehr import Refusal, load_run
+from lehr.cli import arguments
 from lehr.config import dump_run, run_from_mapping, run_to_mapping
 from lehr.values import Duration, Span, whole_number
 
@@ -66,7 +67,7 @@ def test_a_count_parses_exactly_or_is_refused():
         ("\nseed: many", "run.yaml:3: seed: expected a whole number"),
         ("phases:\n- steps: 0", "run.yaml:3: phases.0.steps: expected a whole number of 1 or more"),
         ("phases: {steps: 3}", "expected a list"),
-        ("precision: fp8", "expected one of bf16, fp16, fp32, found `fp8`"),
+        ("precision: fp8", "expected one of fp32, bf16, fp16, found `fp8`"),
         ("optimizer: {clip: [1]}", "optimizer.clip: expected a number of 0 or more, found a list"),
         ("checkpoint: {every: 30m}", "or a time (90s, 30min, 2h)"),
         ("checkpoint: 5", "expected a mapping"),
@@ -231,3 +232,8 @@ def test_settings_that_would_not_do_what_they_say_get_a_notice(space, setting, n
 def test_what_pasting_brings_along_is_named(space, text, cause):
     Path("run.yaml").write_text(text, encoding="utf-8")
     assert cause in space.refusal()
+
+
+def test_overrides_apply_in_the_order_typed_wherever_they_stand():
+    words = ["train", "run.yaml", "a=1", "--data", "x", "lora=16", "--output", "o", "lora.base=nf4"]
+    assert arguments.parse(words).overrides == ["a=1", "lora=16", "lora.base=nf4"]

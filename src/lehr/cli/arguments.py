@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,11 +54,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             words = run_files + words
             names_file = True
         arguments.file, arguments.overrides = (words[0], words[1:]) if names_file else (None, words)
+        arguments.overrides = _as_typed(arguments.overrides, sys.argv[1:] if argv is None else argv)
         if named := getattr(arguments, "config_file", None):
             if arguments.file:
                 parser.error(f"both {arguments.file} and --config-file name a run file. Leave out one.")
             arguments.file = named
     return arguments
+
+
+def _as_typed(overrides: list[str], argv: Sequence[str]) -> list[str]:
+    """In the order of the command line, as a later one wins. argparse hands them over in groups."""
+    places = {word: place for place, word in enumerate(argv)}
+    return sorted(overrides, key=lambda word: places.get(word, len(argv)))
 
 
 def _is_override(word: str) -> bool:

@@ -206,7 +206,7 @@ class Run:
     device: Annotated[str, _device] | None = None  # the device to train on; by default the fastest
     parallel: Parallel | None = None  # the layout over devices: DDP, FSDP, tensor, pipeline and context
     # `bf16` and `fp16` are mixed precision: trained weights stay in fp32. `fp16` has dynamic loss scaling.
-    precision: Literal["bf16", "fp16", "fp32"] | None = None
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
     compile: bool | None = None  # whether blocks go through `torch.compile`; by default where it pays
     # The size of a micro-batch on one device; gradient accumulation makes up the batch.
     micro_batch: MicroBatch | None = None
