@@ -83,13 +83,13 @@ def test_a_checkpoint_with_nf4_has_the_same_values_on_any_layout(space):
 def _measure(rank):
     trainer = lehr.Trainer(lehr.load_run("run.yaml", "parallel.shard=2"))
     gathered = []
-    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
 
-        def recording(output, *rest, gather=getattr(dist, name), **options):
-            gathered.append(output.nbytes)
-            return gather(output, *rest, **options)
+    def recording(gather, output, *rest, **options):
+        gathered.append(output.nbytes)
+        return gather(output, *rest, **options)
 
-        setattr(dist, name, recording)
+    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():  # by torch's version
+        setattr(dist, name, partial(recording, getattr(dist, name)))
     trainer.train_step()
     held = sum(x.untyped_storage().nbytes() for x in trainer.engine.weights().values())
     ranks.note(rank, held=held, gathered=sorted(set(gathered)))

@@ -96,7 +96,7 @@ def test_a_gpu_gets_the_figures_of_exactly_its_kind(gpu, name, teraflops, link):
 def test_a_new_run_takes_fp16_where_only_that_has_tensor_cores(gpu, name, major, begun_in, precision):
     gpu.name = name
     gpu.major = major
-    asked = lehr.load_run(None, "model=10M", "phases.0={steps: 9, seq_len: 64}", data=".")
+    asked = lehr.load_run(None, "model=1m", "phases.0={steps: 9, seq_len: 64}", data=".")
     for_t4, spec, plan, _ = outlined(asked, 1, "t4")
     assert for_t4.precision == "fp16"
     record = begun_in and SimpleNamespace(hardware="another", run=SimpleNamespace(precision=begun_in))
