@@ -131,13 +131,14 @@ def _plan_layout(arguments: Namespace) -> Result:
         raise Refusal("--rates and --parameters need a run file or --data.")
     run = load_run(None, *arguments.overrides, data=".", model=arguments.model, plugins=arguments.plugins)
     from lehr.cli.outline import outline
-    from lehr.report.tables import device_line, gguf_line, layout_line, print_layouts, print_table
+    from lehr.report.tables import device_line, gguf_line, held_line, layout_line, print_layouts, print_table
 
     result = outline(run, arguments.devices, arguments.device_type)
     is_sparse = result["active_parameters"] < result["parameters"]
     active = f", {result['active_parameters']:,} of them active" if is_sparse else ""
     facts = {
         "Model": f"{result['parameters']:,} parameters{active}",
+        "Held": held_line(result),
         "Step": f"{result['tokens_per_step']:,} tokens in rows of {result['seq_len']:,}",
         "Device": device_line(result),
         "Layout": layout_line(result),

@@ -7,12 +7,15 @@ from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
 from lehr.formats.gguf.export import obstacle
+from lehr.formats.stored_types import StoredTypes
 from lehr.hardware import Hardware, detect_several, named_gpus
 from lehr.model.describe import described
-from lehr.planning import estimates, layouts, sizing
-from lehr.planning.describe import compare_layouts, describe_layout
+from lehr.planning import layouts, sizing
+from lehr.planning.describe import compare_layouts, describe_advice, describe_layout, describe_memory
+from lehr.resolve.advice import advise_without_data
 from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution, memory_shortcomings
+from lehr.resolve.frozen import with_frozen_types
 from lehr.resolve.plugins import check_names, with_plugin_model
 from lehr.resolve.recipe import fill_recipe
 from lehr.saved import SavedModel
@@ -25,8 +28,9 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
     model = with_architecture(run).model or Model()
     count = devices or run.mesh.size
     phase = run.phases[0]
-    spec = SavedModel.open(model.pretrained, run.plugins).spec if model.pretrained else model.spec()
-    spec = described(spec, run.plugins)
+    base = SavedModel.open(model.pretrained, run.plugins) if model.pretrained else None
+    spec = described(base.spec if base else model.spec(), run.plugins)
+    stored = base.reader.stored_types(may_fetch=False) if base else StoredTypes()
     hardware = named_gpus(name, count) if name else detect_several(run.device, count, count)
     layouts.check(run, spec, count)
     seq_len = phase.seq_len or sizing.usual_seq_len(spec)
@@ -40,12 +44,14 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
     steps = phase.steps or max(1, tokens // batch)
     phase = replace(phase, seq_len=seq_len, steps=steps, mix=dict.fromkeys(run.sources, 1.0), sources=None)
     run = fill_recipe(replace(run, phases=(phase,), samples_per_step=None, tokens_per_step=batch), spec)
+    run = with_frozen_types(run, spec, stored, hardware)
     plan = Plan(run)
     return fill_execution(run, spec, plan, hardware, None), spec, plan, hardware
 
 
-def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
-    run, spec, plan, hardware = outlined(run, devices, name)
+def outline(asked: Run, devices: int | None, name: str | None) -> dict[str, Any]:
+    run, spec, plan, hardware = outlined(asked, devices, name)
+    advice = advise_without_data(run, asked, spec, hardware)
     return {
         **describe_layout(run, spec, hardware),
         **compare_layouts(run, spec, plan, hardware),
@@ -55,7 +61,11 @@ def outline(run: Run, devices: int | None, name: str | None) -> dict[str, Any]:
         "steps": plan.steps,
         "seq_len": plan.phases[0].seq_len,
         "tokens_per_step": run.tokens_per_step,
-        **{key: to_plain(getattr(run, key)) for key in ("precision", "compile", "micro_batch")},
-        "estimates": {"memory_bytes": estimates.peak_memory_bytes(run, spec, plan, hardware)},
-        "warnings": [str(lack) for lack in memory_shortcomings(run, spec, plan, hardware)],
+        **{
+            key: to_plain(getattr(run, key))
+            for key in ("precision", "compile", "micro_batch", "lora", "optimizer")
+        },
+        "estimates": describe_memory(run, spec, plan, hardware),
+        "advice": describe_advice(advice),
+        "warnings": [str(lack) for lack in memory_shortcomings(run, spec, plan, hardware, advice)],
     }
