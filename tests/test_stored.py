@@ -21,6 +21,7 @@ RUNS = {"checkpoint-1": 1, "checkpoint-1-samples": 1, "checkpoint-2": 2, "checkp
 RUNS |= {"hybrid": 1, "lora-chats": 1}  # Mamba, attention and DeltaNet with dropout; adapters and new tokens
 RUNS |= {"store-2": 1}  # checksums of a store and of the run folder; the second rules, and a barred turn
 RUNS |= {"general": 1}  # a model that transformers computes; its base is gone
+RUNS |= {"checkpoint-4": 4}  # thin, on NF4, with new tokens in a frozen table; its base has moved with it
 HERMES = (
     "hermes train --config model.mal -t bytes.json -d input.jsonl -o out --seq-len 16 -b 2 --grad-accum 2 "
     "--max-steps 6 --warmup-steps 2 --lr 0.01 device=cpu precision=fp32 cache=cache --resume"
@@ -77,6 +78,16 @@ def test_a_stored_run_resumes_on_ranks(space, name, layout):
     result = ranks.Launch(size, *unpack(name), *ranks.overrides_of(layout)).finish()
     assert "Resuming after step 3" in result.out
     assert space.status()["world_size"] == size
+    assert_ends_as_it_did(space)
+
+
+@pytest.mark.slow
+def test_a_stored_run_with_adapters_goes_on_without_its_base(space):
+    command = unpack("lora-chats")
+    shutil.rmtree("base")
+    space.lehr(*command, "--stop-after", 4, "lora.base=fp32", "checkpoint.self_contained=false")
+    assert json.loads(Path("out/checkpoints/step-4/checkpoint.json").read_text())["format"] == 1
+    assert "Edits" not in space.lehr(*command).err
     assert_ends_as_it_did(space)
 
 

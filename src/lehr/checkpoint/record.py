@@ -1,7 +1,7 @@
 """What a run folder remembers of its run, so that a later launch can tell what has been edited."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 from lehr.checkpoint.base import Base
 from lehr.config import Plan, Run, run_from_mapping, run_to_mapping
+from lehr.config.schema import filled
 from lehr.files import check_format
 
 FORMAT = 1
@@ -45,6 +46,8 @@ class Record:
     def from_json(cls, content: dict[str, Any], path: Path) -> "Record":
         check_format(path, content, FORMAT)
         parsed: dict[str, Any] = {key: run_from_mapping(_with_rules(content[key])) for key in _RUNS}
+        for key in ("run", "request"):  # the first release had no other type, and no key for it
+            parsed[key] = replace(parsed[key], export=filled(parsed[key].export, dtype="fp32"))
         if "base" in content:
             parsed["base"] = Base.from_json(content["base"])
         names = {known.name for known in fields(cls)}
