@@ -18,6 +18,7 @@ _COSTLY = (
     "mm",
     "grouped_product",
     "frozen_product",
+    "adapted_linear",
     "sort",
     "addmm",
     "_linear_pointwise",

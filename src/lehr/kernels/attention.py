@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from lehr.kernels.block_attention import block_attention
-from lehr.kernels.masks import Mask, MaskInParts, causal_mask
+from lehr.kernels.masks import Mask, MaskInParts, TreeMask, causal_mask
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
 from lehr.kernels.pointwise import soft_cap
@@ -52,13 +52,17 @@ def attention(
         return flex_attention(q, k, v, capped, mask, enable_gqa=True)
     if isinstance(mask, MaskInParts):
         return _in_parts(q, k, v, mask, cap)
-    if cap:
-        return plain_attention(q, k, v, mask, cap=cap)
     queries = q.shape[2]
     keys = k.shape[2]
+    is_native = not cap and queries == keys and takes(q, k, v) and q.shape[3] % native.HEAD_MULTIPLE == 0
+    if is_native and (mask is None or isinstance(mask, TreeMask)):
+        ends = None if mask is None else mask.ends
+        return native.Attention.apply(*(x.transpose(1, 2) for x in (q, k, v)), ends).transpose(1, 2)
+    if isinstance(mask, TreeMask):
+        mask = mask.dense()
+    if cap:
+        return plain_attention(q, k, v, mask, cap=cap)
     on_cpu = _is_cpu(q.device)
-    if mask is None and queries == keys and takes(q, k, v) and q.shape[3] % native.HEAD_MULTIPLE == 0:
-        return native.Attention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     if on_cpu and q.dtype == torch.bfloat16 and queries > 1 and kernel not in _FUSED:
         return block_attention(q, k, v, mask)
     if mask is None and 1 < queries < keys:

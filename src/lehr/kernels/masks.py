@@ -1,4 +1,4 @@
-"""Which keys each query sees, as a dense mask, as a rule for making its parts, or in FlexAttention's blocks.
+"""Which keys each query sees: a dense mask, a rule for making its parts, a tree, or FlexAttention's blocks.
 
 Where there are fewer queries than keys, as when decoding with a cache, the queries are the last positions.
 """
@@ -46,7 +46,19 @@ class MaskInParts:
         return visible & (self.documents[:, None, queries, None] == self.documents[:, None, None, keys])
 
 
-Mask = Tensor | MaskInParts | BlockMask
+@dataclass(frozen=True)
+class TreeMask:
+    """For one row that lists a tree depth first. A token sees itself and its ancestors."""
+
+    ends: Tensor  # [length]: the position after each token's last descendant
+
+    def dense(self) -> Tensor:
+        length = len(self.ends)
+        queries = torch.arange(length, device=self.ends.device)[:, None]
+        return (causal_mask(length, length, self.ends.device) & (queries < self.ends))[None, None]
+
+
+Mask = Tensor | MaskInParts | TreeMask | BlockMask
 
 
 def dense_mask(

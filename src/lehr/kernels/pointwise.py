@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
+from lehr.kernels.recipe import made_by
 
 
 def plain_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -41,7 +42,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype | None = No
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return native.SwiGLU.apply(gate, up) if takes(gate, up) else plain_swiglu(gate, up)
+    return made_by(native.SwiGLU.apply, gate, up) if takes(gate, up) else plain_swiglu(gate, up)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

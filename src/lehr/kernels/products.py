@@ -49,6 +49,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def row_multiple(dtype: torch.dtype) -> int:
+    """To which rows of any number are best filled up: oneDNN builds and keeps a kernel for each shape."""
+    return 32 if USES_ONEDNN or dtype != torch.float32 else 1
+
+
 def prefers_onednn(x: Tensor) -> bool:
     return USES_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 

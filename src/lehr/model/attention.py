@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
 from lehr.kernels.attention import attention, plain_attention
+from lehr.kernels.masks import TreeMask
 from lehr.kernels.pointwise import rotate
 from lehr.model.layers import Dropout, Linear, add_parts
 from lehr.model.sequence import SequenceInfo
@@ -86,7 +87,7 @@ class Attention(nn.Module):
         if cache is not None:
             k, v = cache.extend(k, v)
         mask = sequence.mask
-        if self.dropout.rate and sequence.keys is not None and not isinstance(mask, BlockMask):
+        if self.dropout.rate and sequence.keys is not None and not isinstance(mask, BlockMask | TreeMask):
             mixed = plain_attention(q, k, v, mask, partial(self.dropout, keys=sequence.keys), self.cap)
         else:
             mixed = attention(q, k, v, mask, sequence.kernels.attention or "portable", self.cap)

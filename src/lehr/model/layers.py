@@ -1,6 +1,6 @@
 """The parts that layers are made of. Weights are left empty, for `initialise` or a load to fill."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.kernels.dropout import dropout
+from lehr.kernels.native.library import takes
 from lehr.kernels.pointwise import rms_norm
 from lehr.kernels.products import linear
+from lehr.kernels.recipe import made_by
 from lehr.spec.layer import LinearPart, NormPart, Parts
 from lehr.spec.norm import NormSpec
 from lehr.spec.parameters import Parameter
@@ -84,7 +86,10 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = _product_type(x) if self.feeds_products else x.dtype
-        return rms_norm(x.float(), self.gain, self.eps, dtype)
+        normalise = partial(rms_norm, eps=self.eps, dtype=dtype)
+        if self.feeds_products and takes(x):  # else the recipe would outlive the block
+            return made_by(normalise, x.float(), self.gain)
+        return normalise(x.float(), self.gain)
 
 
 class OffsetRMSNorm(RMSNorm):

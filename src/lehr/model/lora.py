@@ -8,9 +8,13 @@ from torch import Tensor, nn
 
 from lehr.config.optimizer import Lora
 from lehr.config.trainable import adapted
+from lehr.kernels.adapted import adapted_linear
 from lehr.kernels.grouped import grouped_linear
+from lehr.kernels.native.library import takes
+from lehr.kernels.nf4_products import Frozen
 from lehr.model.experts import StackedLinear
-from lehr.model.layers import empty, extend
+from lehr.model.frozen import FrozenLinear
+from lehr.model.layers import empty, extend, in_product_type
 from lehr.model.network import Network
 from lehr.spec.model import ModelSpec
 
@@ -28,6 +32,20 @@ class Adapted(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) + F.linear(F.linear(x, self.lora_a) * self.lora_scale, self.lora_b)
+
+
+class AdaptedFrozen(Adapted):
+    """Extends lehr's own layer with a narrow weight."""
+
+    frozen: Callable[[], Frozen]
+    adds_bias: bool
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Under tensor parallelism, a layer may hold more of the matrix than it acts as.
+        if not takes(x) or self.frozen().shape != (len(self.lora_b), self.lora_a.shape[1]):
+            return super().forward(x)
+        y = adapted_linear(in_product_type(x), self.frozen(), self.lora_a, self.lora_b, self.lora_scale)
+        return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
 
 
 class AdaptedStack(StackedLinear):
@@ -68,6 +86,8 @@ def add_adapters(model: Network, lora: Lora) -> None:
 def _mixin_for(layer: nn.Module) -> type:
     if isinstance(layer, StackedLinear):
         return AdaptedStack
+    if isinstance(layer, FrozenLinear):
+        return AdaptedFrozen
     return Adapted if isinstance(layer, nn.Linear) else AdaptedTransposed
 
 

@@ -1,6 +1,6 @@
 """Where each token stands: what a mixer needs to know about a batch besides its values."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from lehr.config import ModelSpec
 from lehr.config.run import Kernels
 from lehr.kernels.attention import queries_at_once
 from lehr.kernels.dropout import subkeys
-from lehr.kernels.masks import Mask, MaskInParts, block_mask, dense_mask
+from lehr.kernels.masks import Mask, MaskInParts, TreeMask, block_mask, dense_mask
+from lehr.model.prefixes import PrefixTree
 from lehr.model.rope import query_factors, rotation
 from lehr.model.routing import Tally
 from lehr.spec.attention import AttentionSpec
@@ -65,16 +66,20 @@ class SequenceInfo:
             mask = MaskInParts(at_once, documents, window, mixer.causal)
         elif is_masked:
             mask = dense_mask(length, offset + length, ids.device, documents, window, mixer.causal)
-        if mixer.rope_base is None:
-            return cls(positions, documents, mask, kernels=kernels)
+        return cls(positions, documents, mask, kernels=kernels)._with_angles(mixer, offset + length)
 
+    @classmethod
+    def of_tree(cls, mixer: AttentionSpec, tree: PrefixTree) -> "SequenceInfo":
+        return cls(tree.positions, None, TreeMask(tree.ends))._with_angles(mixer, len(tree.ends))
+
+    def _with_angles(self, mixer: AttentionSpec, row_length: int) -> "SequenceInfo":
+        if mixer.rope_base is None:
+            return self
         scaling = mixer.rope_scaling
-        lengths = (
-            _document_lengths(documents) if scaling.switch and documents is not None else offset + length
-        )
-        cos, sin = rotation(mixer.rope_base, mixer.rope_dim, scaling, positions, lengths)
-        factors = query_factors(scaling, positions)
-        return cls(positions, documents, mask, cos, sin, kernels=kernels, query_factors=factors)
+        documents = self.documents
+        lengths = _document_lengths(documents) if scaling.switch and documents is not None else row_length
+        cos, sin = rotation(mixer.rope_base, mixer.rope_dim, scaling, self.positions, lengths)
+        return replace(self, cos=cos, sin=sin, query_factors=query_factors(scaling, self.positions))
 
     @property
     def starts(self) -> Tensor | None:

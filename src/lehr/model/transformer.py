@@ -20,6 +20,7 @@ from lehr.model.layers import Dropout, Embedding, Linear, RMSNorm, empty, make_n
 from lehr.model.mamba import Mamba
 from lehr.model.mlp import FeedForward
 from lehr.model.network import Cache, Network
+from lehr.model.prefixes import PrefixTree
 from lehr.model.routing import Tally
 from lehr.model.sequence import SequenceInfo
 from lehr.plugins import NO_PLUGINS, Plugins
@@ -171,6 +172,14 @@ class Transformer(Network):
         if cache:
             cache.length += ids.shape[1]
         return self.normalise(x) if self.is_last else x
+
+    def forward_tree(self, tree: PrefixTree) -> Tensor:
+        """The same hidden states at the targets' positions, for a whole model that `can_share_prefixes`."""
+        sequences = {mixer: SequenceInfo.of_tree(mixer, tree) for mixer in set(self.spec.attentions)}
+        x = self.embed(tree.ids, tree.positions, None)
+        for block, mixer in zip(self.blocks, self.spec.attentions, strict=True):
+            x = block(x, sequences[mixer])
+        return tree.in_rows(self.normalise(x))
 
     def _read_again(self, ids: Tensor, cache: Cache) -> Tensor:
         """Past LongRoPE's switch, nothing that the cache holds is right any more."""

@@ -2,8 +2,10 @@
 //
 // Tensors are [rows, length, heads, size]. Scores are [keys, queries], so a softmax runs down the columns and
 // needs no sums across a vector. `size` is a multiple of 32.
+//
+// With `ends`, the one row is a tree: a key is seen from its own position up to its end. `ends` fills whole tiles.
 
-const Size TILE = 64;
+const Size ROW_TILE = 64, TREE_TILE = 32;  // most of a tree's scores are masked, and small tiles skip more
 
 // c[m, n] = a[m, k] b[k, n], or += with `adds`.
 static void multiply(Size m, Size k, Size n, const Word* a, const Word* b, float* c, bool adds) {
@@ -30,6 +32,7 @@ static void transpose(Size rows, Size columns, const Number* x, Number* out) {
 }
 
 // One head of one row, tile by tile. Positions past the end are zeros.
+template <Size TILE>
 struct Head {
     Size length, size, stride, words = TILE * size / PACK;
     Buffer<T> tile{TILE * size};
@@ -61,20 +64,34 @@ struct Head {
     }
 };
 
-static void score(Size size, const Word* keys, const Word* queries, bool is_diagonal, float* scores) {
+// Whether some query of tile m sees a key of tile n, which is no later.
+template <Size TILE>
+static bool sees(const int32_t* ends, Size m, Size n) {
+    bool found = !ends;
+    for (Size key = n * TILE; !found && key < (n + 1) * TILE; key++) found = ends[key] > m * TILE;
+    return found;
+}
+
+template <Size TILE>
+static void score(Size size, const Word* keys, const Word* queries, const int32_t* ends, Size m, Size n,
+                  float* scores) {
     multiply(TILE, size, TILE, keys, queries, scores, false);
-    for (int key = 0; is_diagonal && key < TILE; key++)
-        SIMD for (int i = 0; i < TILE; i++) scores[key * TILE + i] = i < key ? -INF : scores[key * TILE + i];
+    for (int key = 0; (ends || n == m) && key < TILE; key++) {
+        const int first = n == m ? key : 0, end = ends ? ends[n * TILE + key] - m * TILE : TILE;
+        SIMD for (int i = 0; i < TILE; i++) scores[key * TILE + i] =
+            i < first || i >= end ? -INF : scores[key * TILE + i];
+    }
 }
 
 // `totals` is [rows, heads, whole tiles], and gets the log-sum-exp of each query's scores.
-KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, const T* q, const T* k,
-                 const T* v, T* y, float* totals) {
+template <Size TILE>
+static void forward(Size rows, Size length, Size heads, Size kv_heads, Size size, const T* q, const T* k,
+                    const T* v, const int32_t* ends, T* y, float* totals) {
     const Size tiles = (length + TILE - 1) / TILE, words = TILE * size / PACK;
     const float scale = 1 / __builtin_sqrtf(size);
 #pragma omp parallel
     {
-        Head own(length, heads, size), shared(length, kv_heads, size);
+        Head<TILE> own(length, heads, size), shared(length, kv_heads, size);
         Buffer<Word> keys(tiles * words), values(tiles * words), queries(words), weights(TILE * TILE / PACK);
         Buffer<float> scores(TILE * TILE), mixed(size * TILE), result(TILE * size);
         Size held = -1;
@@ -89,10 +106,11 @@ KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, c
             held = kv_at;
             for (Size m = 0; m < tiles; m++) {
                 float before[TILE], largest[TILE], sum[TILE] = {}, kept[TILE];
-                for (Size i = 0; i < TILE; i++) largest[i] = -INF;
+                for (Size i = 0; i < TILE; i++) largest[i] = -__FLT_MAX__;  // a query may see nothing at first
                 own.right_transposed(q + at, m, queries);
-                for (Size n = 0; n <= m; n++) {
-                    score(size, keys + n * words, queries, n == m, scores);
+                for (Size n = 0, seen = 0; n <= m; n++) {
+                    if (!sees<TILE>(ends, m, n)) continue;
+                    score<TILE>(size, keys + n * words, queries, ends, m, n, scores);
                     memcpy(before, largest, sizeof before);
                     for (float* s = scores; s < scores + TILE * TILE; s += TILE)
                         SIMD for (Size i = 0; i < TILE; i++) largest[i] =
@@ -102,10 +120,10 @@ KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, c
                     for (float* s = scores; s < scores + TILE * TILE; s += TILE)
                         SIMD for (Size i = 0; i < TILE; i++) sum[i] += s[i] =
                             exponential((s[i] - largest[i]) * scale);
-                    for (float* x = mixed; n && x < mixed + size * TILE; x += TILE)
+                    for (float* x = mixed; seen && x < mixed + size * TILE; x += TILE)
                         SIMD for (Size i = 0; i < TILE; i++) x[i] *= kept[i];
                     as_right<float>(TILE, TILE, scores, weights);
-                    multiply(size, TILE, TILE, values + n * words, weights, mixed, n > 0);
+                    multiply(size, TILE, TILE, values + n * words, weights, mixed, seen++ > 0);
                 }
                 for (Size i = 0; i < TILE; i++)
                     totals[(task * tiles + m) * TILE + i] = largest[i] * scale + __builtin_logf(sum[i]);
@@ -119,14 +137,15 @@ KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, c
 }
 
 // `dk` and `dv` have `groups` heads, each the sum over a part of those that share a key.
-KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Size groups, Size size,
-                          const T* dy, const T* q, const T* k, const T* v, const T* y, const float* totals,
-                          T* dq, T* dk, T* dv) {
+template <Size TILE>
+static void backward(Size rows, Size length, Size heads, Size kv_heads, Size groups, Size size, const T* dy,
+                     const T* q, const T* k, const T* v, const int32_t* ends, const T* y, const float* totals,
+                     T* dq, T* dk, T* dv) {
     const Size tiles = (length + TILE - 1) / TILE, words = TILE * size / PACK, area = TILE * size;
     const float scale = 1 / __builtin_sqrtf(size);
 #pragma omp parallel
     {
-        Head own(length, heads, size), shared(length, kv_heads, size), grouped(length, groups, size);
+        Head<TILE> own(length, heads, size), shared(length, kv_heads, size), grouped(length, groups, size);
         Buffer<Word> keys(tiles * words), keys_t(tiles * words), values(tiles * words),
             weights(TILE * TILE / PACK);
         Buffer<Word> queries(words), queries_t(words), outer(words), outer_t(words);
@@ -154,9 +173,10 @@ KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Siz
                     }
                     own.right(q + at, m, queries), own.right_transposed(q + at, m, queries_t);
                     own.right(dy + at, m, outer), own.right_transposed(dy + at, m, outer_t);
-                    for (Size n = 0; n <= m; n++) {
+                    for (Size n = 0, seen = 0; n <= m; n++) {
+                        if (!sees<TILE>(ends, m, n)) continue;
                         const bool is_first = n == m && head == group * members;  // to reach these keys
-                        score(size, keys + n * words, queries_t, n == m, p);
+                        score<TILE>(size, keys + n * words, queries_t, ends, m, n, p);
                         multiply(TILE, size, TILE, values + n * words, outer_t, ds, false);
                         for (Size key = 0; key < TILE * TILE; key += TILE)
                             SIMD for (Size i = 0; i < TILE; i++) {
@@ -168,7 +188,7 @@ KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Siz
                         as_left<float>(TILE, TILE, ds, weights);
                         multiply(TILE, TILE, size, weights, queries, d_keys + n * area, !is_first);
                         as_right<float>(TILE, TILE, ds, weights);
-                        multiply(size, TILE, TILE, keys_t + n * words, weights, d_queries_t, n > 0);
+                        multiply(size, TILE, TILE, keys_t + n * words, weights, d_queries_t, seen++ > 0);
                     }
                     transpose<float>(size, TILE, d_queries_t, d_queries);
                     own.write(d_queries, m, scale, dq + at);
@@ -179,4 +199,17 @@ KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Siz
             }
         }
     }
+}
+
+KERNEL attention(Size rows, Size length, Size heads, Size kv_heads, Size size, const T* q, const T* k,
+                 const T* v, const int32_t* ends, T* y, float* totals) {
+    const auto tiled = ends ? forward<TREE_TILE> : forward<ROW_TILE>;
+    tiled(rows, length, heads, kv_heads, size, q, k, v, ends, y, totals);
+}
+
+KERNEL attention_backward(Size rows, Size length, Size heads, Size kv_heads, Size groups, Size size,
+                          const T* dy, const T* q, const T* k, const T* v, const int32_t* ends, const T* y,
+                          const float* totals, T* dq, T* dk, T* dv) {
+    const auto tiled = ends ? backward<TREE_TILE> : backward<ROW_TILE>;
+    tiled(rows, length, heads, kv_heads, groups, size, dy, q, k, v, ends, y, totals, dq, dk, dv);
 }

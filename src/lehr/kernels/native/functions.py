@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.kernels.native.library import call
 
 GAIN_PARTS = 16
 # As in attention.h.
-TILE = 64
+ROW_TILE = 64
 HEAD_MULTIPLE = 32
 
 
@@ -72,6 +73,11 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return losses
 
 
+def nf4_values(codes: Tensor, scales: Tensor, levels: Tensor, values: Tensor) -> None:
+    """Fills `values`. They and the codes have a row for each block."""
+    call("nf4_values", values.dtype, *values.shape, codes, scales, levels, values)
+
+
 def orthogonalise(
     matrices: Tensor, dtype: torch.dtype, steps: int, most_joined: int, *constants: float
 ) -> None:
@@ -80,20 +86,23 @@ def orthogonalise(
 
 
 class Attention(torch.autograd.Function):
-    """Of [rows, length, heads, size]."""
+    """Of [rows, length, heads, size]. `ends` are those of a `TreeMask`."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ends: Tensor | None) -> Tensor:
         rows, length, heads, size = q.shape
         q, k, v = (x.contiguous() for x in (q, k, v))
         y = torch.empty_like(q)
-        totals = torch.empty(rows, heads, -(-length // TILE) * TILE)
-        call("attention", q.dtype, rows, length, heads, k.shape[2], size, q, k, v, y, totals)
-        ctx.save_for_backward(q, k, v, y, totals)
+        rest = -length % ROW_TILE
+        totals = torch.empty(rows, heads, length + rest)
+        if ends is not None:
+            ends = F.pad(ends.int(), (0, rest), value=length + rest)
+        call("attention", q.dtype, rows, length, heads, k.shape[2], size, q, k, v, ends, y, totals)
+        ctx.save_for_backward(q, k, v, ends, y, totals)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         saved = ctx.saved_tensors
         q, k, *_ = saved
         rows, length, heads, size = q.shape
@@ -107,4 +116,4 @@ class Attention(torch.autograd.Function):
         )
         if groups > kv_heads:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in (dk, dv))
-        return dq, dk, dv
+        return dq, dk, dv, None

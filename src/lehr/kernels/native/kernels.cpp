@@ -3,5 +3,6 @@
 
 #include "attention.h"
 #include "newton_schulz.h"
+#include "nf4.h"
 #include "pointwise.h"
 #include "scan.h"

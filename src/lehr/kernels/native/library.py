@@ -47,12 +47,14 @@ def takes(*tensors: Tensor) -> bool:
     return are_alike and dtype in (torch.float32, torch.bfloat16)
 
 
-def call(name: str, dtype: torch.dtype, *arguments: int | float | Tensor) -> None:
+def call(name: str, dtype: torch.dtype, *arguments: int | float | Tensor | None) -> None:
     """`dtype` is the kernel's `T`."""
     getattr(load(dtype), name)(*map(_to_c, arguments))
 
 
-def _to_c(value: int | float | Tensor) -> object:
+def _to_c(value: int | float | Tensor | None) -> object:
+    if value is None:
+        return ctypes.c_void_p()
     if isinstance(value, Tensor):
         assert value.is_contiguous()
         return ctypes.c_void_p(value.data_ptr())

@@ -1,0 +1,78 @@
+"""The peer in LoRA: TRL's SFTTrainer with peft, on given samples in their order. Prints its steps as JSON."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_begin(self, *_, **__) -> None:
+        self.last = time.perf_counter()
+
+    def on_step_end(self, *_, **__) -> None:
+        now = time.perf_counter()
+        self.seconds.append(now - self.last)
+        self.last = now
+
+
+def load_model(name: str, dtype: torch.dtype, nf4: bool) -> torch.nn.Module:
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    options = {"quantization_config": quantization, "device_map": "cpu"} if nf4 else {}
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("samples", type=Path, help="a JSON array of `input_ids` and `labels`")
+    parser.add_argument("output")
+    for name in ("rank", "samples-per-step", "samples-per-pass", "bf16", "nf4", "padding-free", "compile"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--rate", type=float, required=True)
+    options = parser.parse_args()
+
+    config = SFTConfig(
+        options.output,
+        use_cpu=True,
+        bf16=bool(options.bf16),
+        num_train_epochs=1,
+        learning_rate=options.rate,
+        per_device_train_batch_size=options.samples_per_pass,
+        gradient_accumulation_steps=options.samples_per_step // options.samples_per_pass,
+        train_sampling_strategy="sequential",
+        padding_free=bool(options.padding_free),
+        max_length=None,
+        gradient_checkpointing=False,
+        torch_compile=bool(options.compile),
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = SFTTrainer(
+        load_model(options.model, torch.bfloat16 if options.bf16 else torch.float32, options.nf4),
+        config,
+        train_dataset=Dataset.from_list(json.loads(options.samples.read_text())),
+        peft_config=LoraConfig(r=options.rank, lora_alpha=2 * options.rank, target_modules="all-linear"),
+        callbacks=[clock := Clock()],
+    )
+    trainer.train()
+    trainer.save_model()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    print(json.dumps({"step_seconds": clock.seconds, "losses": losses}))
+
+
+if __name__ == "__main__":
+    main()
