@@ -13,6 +13,7 @@ from lehr.data.batches import Batches
 from lehr.data.tokenizer import Tokenizer
 from lehr.engine.setup import Setup
 from lehr.hardware import Hardware
+from lehr.planning.advice import Advice
 from lehr.resolve.take_over import Handover
 from lehr.saved import SavedModel
 
@@ -34,6 +35,7 @@ class Decisions:
     chosen: list[str]  # what the user left to lehr
     warnings: list[str]  # what this machine lacks
     relies_on_base: bool = field(default=False, kw_only=True)  # so that its checkpoints may be thin
+    advice: Advice | None = field(default=None, kw_only=True)  # what would make it fit into memory
 
     @property
     def run(self) -> Run:

@@ -29,6 +29,7 @@ from lehr.history.carry import carry_choices
 from lehr.history.identity import wandb_id
 from lehr.history.past import Past, PastChanged, with_begun_rules
 from lehr.resolve import execution, plugins, take_over
+from lehr.resolve.advice import advise
 from lehr.resolve.architecture import (
     choose_model,
     continuing,
@@ -130,13 +131,16 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     run = execution.fill_execution(run, spec, plan, hardware, past.record if past else None)
     start = _find_start(run, asked, request, plan, folder, past, inputs)
     corpus = request.corpus
+    advice = None
     if start.finished:
         _warn_of_spent_budgets(asked, request.run)
     else:
         if layout.misfit and inputs.purpose != "read":
             raise layout.misfit
         as_saved = run if start.base.is_relied_on else self_contained(run)
-        warnings += inputs.tolerate(execution.shortcomings(as_saved, spec, plan, hardware, folder), asked)
+        advice = advise(as_saved, asked, request, hardware, is_begun=past is not None)
+        lacks = execution.shortcomings(as_saved, spec, plan, hardware, folder, advice)
+        warnings += inputs.tolerate(lacks, asked)
         warn_of_idle_settings(run, plan)
         warn_of_architecture(spec)
         if inputs.purpose == "train":
@@ -171,6 +175,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         handover=start.handover,
         chosen=_left_open(asked, listings.has_text),
         warnings=warnings + corpus.warnings,
+        advice=advice,
         corpus=corpus,
     )
 

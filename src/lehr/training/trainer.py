@@ -24,7 +24,6 @@ from lehr.engine.totals import QueuedStep
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
-from lehr.hardware import explaining_memory
 from lehr.history.divergence import DivergenceWatch
 from lehr.objectives.table import build_objective
 from lehr.planning import estimates
@@ -37,7 +36,7 @@ from lehr.training import giving_up
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.checkpoints import Checkpoints
 from lehr.training.exports import export
-from lehr.training.fallbacks import accumulate_alone
+from lehr.training.fallbacks import accumulate_alone, explaining_memory
 from lehr.training.journal import Follower, Journal
 from lehr.training.repairs import repair_finished, rewriting
 from lehr.training.sampling import samples
@@ -303,7 +302,11 @@ class Trainer:
     def _working(self) -> Iterator[None]:
         _paused.pop(self.job.folder.path.resolve(), None)
         try:
-            with self.team.reporting(), explaining_write(self.job.folder.path), explaining_memory():
+            with (
+                self.team.reporting(),
+                explaining_write(self.job.folder.path),
+                explaining_memory(self.job, self.engine),
+            ):
                 self.engine.check_model()
                 if not self._journal.is_open:
                     self._open()
