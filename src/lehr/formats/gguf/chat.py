@@ -1,12 +1,13 @@
 """The chat template for llama.cpp's Jinja, which gives a template other variables than transformers does."""
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
+from jinja2 import Environment, TemplateSyntaxError
+
 from lehr.data.messages import Message
-from lehr.data.sandbox import TemplateError, compiled
+from lehr.data.sandbox import TODAY, TemplateError, compiled
 from lehr.data.tokenizer import Tokenizer
 from lehr.formats.gguf.architectures import Keys
 
@@ -24,6 +25,16 @@ _ALWAYS_GIVEN = {
     "datetime": ("Jan 01 2000",),
 }
 
+# Its `map` takes no filter, which lehr's own templates use to list tools.
+_MAPPED_TOOLS = r"{%- set listed = '<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>' -%}"
+_LOOPED_TOOLS = (
+    r"{%- set listed -%}{{ '<tools>\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}"
+    "</tools>{%- endset -%}"
+)
+_DATE = re.compile(r"""\bstrftime_now\((['"])([ \w%,./:-]*)\1\)""")
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})
+_UNKNOWN_ESCAPE = re.compile(r"""\\[^ntrbfv\\'"]""")
+
 
 def trial_chats() -> list[list[Message]]:
     return [
@@ -40,7 +51,8 @@ def prompt_of(tokenizer: Tokenizer, messages: list[Message]) -> str | None:
 def template_metadata(tokenizer: Tokenizer, start: str) -> Keys:
     """`start` is what llama.cpp will call `bos_token`."""
     texts = {
-        re.sub(r"\W", "_", name, flags=re.ASCII): "".join(_first_lines(text, tokenizer, start)) + text
+        re.sub(r"\W", "_", name, flags=re.ASCII): "".join(_first_lines(text, tokenizer, start))
+        + _respelt(text)
         for name, text in tokenizer.chat_templates.items()
     }
     metadata: Keys = {"tokenizer.chat_template": texts.pop("default")} if "default" in texts else {}
@@ -68,11 +80,27 @@ def _first_lines(text: str, tokenizer: Tokenizer, start: str) -> list[str]:
             if any(prompts(others | {name: value}) != expected for value in values):
                 lines.append(f"{{% set {name} = undefined %}}\n")
         elif name in ("tools", "documents"):
-            if prompts(others) != expected:
+            if any(expected) and prompts(others) != expected:
                 lines.append(f"{{% if {name} is not defined %}}{{% set {name} = none %}}{{% endif %}}\n")
         elif ours.get(name, "") != given.get(name, ""):
-            lines.append(f"{{% set {name} = {json.dumps(ours.get(name, ''), ensure_ascii=False)} %}}\n")
+            lines.append(f"{{% set {name} = {_literal(ours.get(name, ''))} %}}\n")
     return lines
+
+
+def _respelt(text: str) -> str:
+    """Without what llama.cpp's Jinja is known to lack, or to compute otherwise."""
+    jinja = Environment()
+    with suppress(TemplateSyntaxError):
+        for string in {token for _, kind, token in jinja.lex(text) if kind == "string"}:
+            if _UNKNOWN_ESCAPE.search(string):
+                (value,) = (token.value for token in jinja.lexer.tokenize(string, state="variable"))
+                text = text.replace(string, _literal(value))
+    text = _DATE.sub(lambda call: _literal(TODAY.strftime(call[2])), text)  # the day that it was trained with
+    return text.replace(_MAPPED_TOOLS, _LOOPED_TOOLS)
+
+
+def _literal(text: str) -> str:
+    return f'"{text.translate(_ESCAPES)}"'
 
 
 def _lehrs_variables(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def export(saved: "SavedModel", path: Path, dtype: str | None, shard_bytes: int 
     tensors = list(entries(architecture, spec, saved.reader.weights()))
     with explaining_write(path), writing_folder(path) as folder:
         write_file(folder / WEIGHTS_FILE, architecture.name, metadata, tensors, dtype or USUAL_DTYPE)
-        write_text(folder / MODELFILE, modelfile(WEIGHTS_FILE, vocabulary, parameters))
+        write_text(folder / MODELFILE, modelfile(WEIGHTS_FILE, architecture.name, vocabulary, parameters))
         write_licence(folder, heritage)
         if card := saved.card("gguf", WEIGHTS_FILE):
             write_text(folder / CARD, card)

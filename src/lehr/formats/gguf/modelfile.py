@@ -12,8 +12,18 @@ log = logging.getLogger(__name__)
 
 MODELFILE = "Modelfile"
 
+# Ollama runs these in an engine of its own, which splits text as their published models do.
+_OWN_RULES = {
+    "qwen3": "qwen2",
+    "qwen3moe": "qwen2",
+    "qwen35": "qwen35",
+    "qwen35moe": "qwen35",
+    "mistral3": "tekken",
+}
 
-def modelfile(weights_file: str, vocabulary: Vocabulary, parameters: Keys) -> str:
+
+def modelfile(weights_file: str, architecture: str, vocabulary: Vocabulary, parameters: Keys) -> str:
+    _tell_limits(architecture, vocabulary.splitting.pre)
     tokenizer = vocabulary.tokenizer
     lines = [f"FROM ./{weights_file}"]
     if template := _template(vocabulary):
@@ -25,6 +35,16 @@ def modelfile(weights_file: str, vocabulary: Vocabulary, parameters: Keys) -> st
             lines.append(f'PARAMETER stop "{stop}"')
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     return "\n".join(lines) + "\n"
+
+
+def _tell_limits(architecture: str, rule: str) -> None:
+    if architecture == "step35":
+        log.warning("This model's windows need llama.cpp's architecture step35, which Ollama 0.24 lacks.")
+    if _OWN_RULES.get(architecture, rule) != rule:
+        log.warning(
+            f"Ollama 0.24 splits text for a {architecture} model by the rule `{_OWN_RULES[architecture]}`, "
+            f"and not by this tokenizer's `{rule}`. So some words get other ids there than in lehr."
+        )
 
 
 def _template(vocabulary: Vocabulary) -> str | None:

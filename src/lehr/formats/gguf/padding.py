@@ -12,6 +12,11 @@ LEAST_SHARED_SIZE = 32  # a block of the quantized types
 
 def padded(architecture: Architecture, spec: ModelSpec) -> ModelSpec:
     blocks = [_with_whole_mixture(architecture, block) for block in spec.blocks]
+    if architecture.name == "glm4moe":  # Ollama's older llama.cpp needs the biases
+        blocks = [
+            replace(block, mixer=replace(mixer, bias=True))
+            for block, mixer in zip(blocks, spec.attentions, strict=True)
+        ]
     if architecture.has_windows and all(mixer.window for mixer in spec.attentions):
         # llama.cpp aborts unless some layer sees the whole context.
         blocks.append(replace(blocks[-1], mixer=replace(spec.attentions[-1], window=None)))

@@ -8,6 +8,8 @@ from lehr.spec.mamba import MambaSpec
 from lehr.spec.mlp import FeedForwardSpec
 from lehr.spec.model import ModelSpec
 
+LONGEST_CONTEXT = 2**31 - 1
+
 _ROUTERS = {"softmax": 1, "sigmoid": 2}
 
 
@@ -18,7 +20,7 @@ def model_settings(architecture: Architecture, spec: ModelSpec, context_length: 
     epsilon = "layer_norm_epsilon" if first.norm.kind == "layer" else "layer_norm_rms_epsilon"
     settings: Keys = {
         "vocab_size": spec.vocab_size,
-        "context_length": spec.position_table or context_length,
+        "context_length": spec.position_table or min(context_length, LONGEST_CONTEXT),
         "embedding_length": spec.hidden_size,
         "block_count": spec.layers,
         "feed_forward_length": next(dense_sizes, spec.ffn_size),

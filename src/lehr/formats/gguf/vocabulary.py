@@ -52,7 +52,7 @@ class Vocabulary:
             raise Refusal(f"llama.cpp puts one token before a text, and this tokenizer {len(leading)}.")
         adds_start = bool(leading) and all(tokenizer.encode(prompt)[:1] == leading for prompt in prompts)
         usual = cls(tokenizer, parts, splitting_of(parts, tokenizer.backend.model), adds_start)
-        if usual._is_exact or usual._agrees_on(prompts):
+        if usual._is_exact or not prompts or usual._agrees_on(prompts):
             return usual
         other = replace(usual, splitting=replace(usual.splitting, adds_space=False, is_exact=False))
         if usual.splitting.adds_space and other._agrees_on(prompts):
