@@ -22,6 +22,7 @@ RUNS |= {"hybrid": 1, "lora-chats": 1}  # Mamba, attention and DeltaNet with dro
 RUNS |= {"store-2": 1}  # checksums of a store and of the run folder; the second rules, and a barred turn
 RUNS |= {"general": 1}  # a model that transformers computes; its base is gone
 RUNS |= {"checkpoint-4": 4}  # thin, on NF4, with new tokens in a frozen table; its base has moved with it
+RUNS |= {"8bit-state": 4}  # of AdamW and Muon
 HERMES = (
     "hermes train --config model.mal -t bytes.json -d input.jsonl -o out --seq-len 16 -b 2 --grad-accum 2 "
     "--max-steps 6 --warmup-steps 2 --lr 0.01 device=cpu precision=fp32 cache=cache --resume"

@@ -28,6 +28,6 @@ class FrozenWatch:
 
 def _sum_of_bits(weight: Tensor) -> Tensor:
     """In a type as wide as its words, where it wraps around, so that nothing is copied."""
-    flat = weight.reshape(-1).view(torch.uint8)
+    flat = weight.contiguous().as_strided([weight.numel()], [1]).view(torch.uint8)
     words = flat if len(flat) % 4 or flat.storage_offset() % 4 else flat.view(torch.int32)
     return words.sum(dtype=words.dtype).int()
