@@ -7,8 +7,6 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from lehr.errors import Failure, Refusal, suggest
+from lehr.errors import Refusal, suggest
 
 log = logging.getLogger(__name__)
 
@@ -253,19 +251,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said)):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps its errors
-
-
-@contextmanager
-def explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise Failure(
-            "The device ran out of memory. Run the same command with a lower `micro_batch`, which changes "
-            "the speed and not the result. If one row is too much, try `recompute=full`, or more devices."
-        ) from None
 
 
 def peak_memory(device: torch.device) -> int:

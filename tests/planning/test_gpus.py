@@ -153,7 +153,8 @@ def test_left_open_such_a_gpu_costs_a_notice_and_a_full_one_none(space, gpu):
 )
 def test_without_triton_a_micro_batch_is_sized_for_uncompiled_blocks(space, gpu, lack, reason):
     def planned(*settings):
-        arguments = ("plan", "--model", "100m", "--devices", 1, "precision=bf16", "tokens_per_step=1048576")
+        batch = f"tokens_per_step={720 * 2048}"  # rows that many sizes of micro-batch divide
+        arguments = ("plan", "--model", "100m", "--devices", 1, "precision=bf16", batch)
         plan = space.json(*arguments, *settings)
         return plan["compile"], plan["micro_batch"], plan["estimates"]
 

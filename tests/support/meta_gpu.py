@@ -134,10 +134,11 @@ class Autocast:
         return lambda *inputs, **options: function(*map(cast, inputs), **options)
 
 
-def _fused_attention(q, k, v, mask=None, is_causal=False, enable_gqa=False):
+def _fused_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """What CUDA's kernels keep. The meta device's own choice would keep every head's scores."""
     if enable_gqa:
         return aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal)[0]
+    mask = attn_mask
     if mask is not None:
         mask = torch.where(mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
     return aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, is_causal=is_causal)[0]

@@ -59,11 +59,11 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def chunk_loss(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:
-    """In fp32 whatever the logits are. Compiled, it makes no fp32 copy of them."""
+    """In fp32 whatever the logits are. It makes one fp32 copy of them, and compiled none."""
     log_probabilities = logits.log_softmax(1, dtype=torch.float32)
+    losses = -log_probabilities.gather(1, targets) * supervised
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    gradient = (log_probabilities.exp() - is_target.float()).to(logits.dtype)
-    return -log_probabilities.gather(1, targets) * supervised, gradient
+    return losses, log_probabilities.exp_().add_(is_target, alpha=-1).to(logits.dtype)
 
 
 def chunk_loss_in_place(logits: Tensor, targets: Tensor, supervised: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lehr.config import ModelSpec, Run
-from lehr.config.frozen import frozen_types
+from lehr.config.frozen import frozen_types, stored_as
 from lehr.config.mesh import Mesh, MicroBatches
 from lehr.config.parameter_groups import parameter_groups
 from lehr.config.run import Recompute
@@ -98,6 +98,7 @@ class Footprint:
         self._parameters = all_parameters(run, spec)
         self._groups = parameter_groups(run, spec)
         self._frozen = frozen_types(run, spec)
+        self._has_narrow_head = any(self._parameters[name].role == "head" for name in self._frozen)
         self._bytes = parameter_bytes(run, spec, hardware.kind)
         self._storage = Storage.of(run.optimizer)
         self._largest_trained = max((self._parameters[name].size for name in self._groups), default=0)
@@ -144,10 +145,9 @@ class Footprint:
 
         def on(device: _Device) -> Memory:
             waiting = _waiting(mesh, device.index_in_pipeline, cut.number)
-            work = tokens * (waiting * sum(kept[layer % len(cycle)] for layer in device.layers) + passing)
-            if device.index_in_pipeline == mesh.pipeline - 1:
-                work += self._head(mesh, tokens, device)
-            work += self._widened / mesh.tensor
+            work = tokens * waiting * sum(kept[layer % len(cycle)] for layer in device.layers)
+            head = self._head(mesh, tokens, device) if device.index_in_pipeline == mesh.pipeline - 1 else 0
+            work += max(head, tokens * passing + self._widened / mesh.tensor)
             experts = self._experts(mesh, device)
             state = (device.blocks.state_bytes + device.ends.state_bytes) / shards
             state += experts.weights.state_bytes / experts.shards
@@ -236,7 +236,7 @@ class Footprint:
         return gathered * len(block.layers) + block.activation_bytes(width, workload)
 
     def _head(self, mesh: Mesh, tokens: float, device: _Device) -> float:
-        """One chunk of logits, and the head's gradient if it has one."""
+        """One chunk of logits beside the head's gradient if it has one, or that gradient twice."""
         vocabulary = self._spec.vocab_size // mesh.tensor
         rows = min(tokens * mesh.tensor, chunk_rows(vocabulary, self._hardware.kind, self._spec.hidden_size))
         if self._hardware.kind == "cpu" and mesh.tensor == 1:
@@ -244,16 +244,23 @@ class Footprint:
         elif self._run.compile:
             logit_bytes = 2 * self._itemsize
         else:
-            logit_bytes = self._itemsize + 17
+            logit_bytes = 3 * self._itemsize + 5
         if self._run.precision == "fp16":
             logit_bytes += 4
-        gradient = 8 * vocabulary * self._spec.hidden_size if device.ends.trained else 0
-        return rows * vocabulary * logit_bytes + gradient
+        table = vocabulary * self._spec.hidden_size
+        cast = 2 * table if self._itemsize == 2 and not self._has_narrow_head else 0
+        gradient = WEIGHT_BYTES * table if device.ends.trained >= table else 0
+        return max(rows * vocabulary * logit_bytes + cast + gradient, 2 * gradient)
 
     def _gathered(self, mesh: Mesh, recompute: Recompute | None, device: _Device) -> float:
         itemsize = self._itemsize
         layers = len(device.layers)
         casts = 2 if itemsize == 2 else 0
+
+        def whole(weights: _Weights, itemsize: int, shards: int) -> float:
+            """Without shards, what is frozen in a narrow type has no second copy."""
+            gathered = weights.gathered_bytes(itemsize) if shards > 1 else itemsize * weights.wide
+            return gathered + WEIGHT_BYTES * weights.trained
 
         def of(share: _Share) -> float:
             weights = share.weights
@@ -261,14 +268,12 @@ class Footprint:
                 return casts * weights.wide / (layers if recompute in ("selective", "full") else 1)
             if share.shards > 1 and mesh.pipeline == 1:  # one block at work, one arriving and one leaving
                 return (3 * weights.gathered_bytes(itemsize) + (itemsize + 8) * weights.trained) / layers
-            return weights.gathered_bytes(itemsize) + WEIGHT_BYTES * weights.trained
+            return whole(weights, itemsize, share.shards)
 
         ends = device.ends
         dense = _Share(device.blocks, mesh.count(*SHARDING), mesh.replicate)
         has_fsdp = dense.shards * dense.replicas > 1
-        tables = (
-            ends.gathered_bytes(WEIGHT_BYTES) + WEIGHT_BYTES * ends.trained if has_fsdp else casts * ends.wide
-        )
+        tables = whole(ends, WEIGHT_BYTES, dense.shards) if has_fsdp else 0
         return tables + of(dense) + of(self._experts(mesh, device))
 
     def _widened_bytes(self) -> float:
@@ -313,11 +318,12 @@ class Footprint:
 
     def _weights_by_layer(self, tensor: int) -> dict[tuple[int, bool], _Weights]:
         """By layer, and by whether they are routed experts."""
-        sharding = Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest)
+        sharding = Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest, self._frozen)
         layers: dict[tuple[int, bool], _Weights] = defaultdict(_Weights)
         for name, parameter in self._parameters.items():
             weights = layers[self._spec.layer_of(name), parameter.is_stack]
-            share = 1 if sharding.tensor_dim(name) is None else 1 / tensor
+            stored_name = next(iter(stored_as(name, parameter, self._frozen.get(name))))
+            share = 1 if sharding.tensor_dim(stored_name) is None else 1 / tensor
             size = share * parameter.size
             held = self._bytes[name]
             weights.elements += size

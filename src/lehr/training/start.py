@@ -13,12 +13,11 @@ from lehr.config.sharding import Shard
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
 from lehr.engine.placement import OneDevice, Placement
-from lehr.hardware import explaining_memory
 from lehr.model.frozen import encoded
 from lehr.model.initialise import initial_weights
 from lehr.plugins import Plugins
 from lehr.resolve.job import Job
-from lehr.training.fallbacks import try_compiler
+from lehr.training.fallbacks import explaining_memory, try_compiler
 from lehr.training.inheritance import Inheritance
 
 
@@ -29,7 +28,7 @@ class Started(NamedTuple):
 
 def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Started:
     inheritance = Inheritance(job, job.base) if job.base else None
-    with explaining_memory():
+    with explaining_memory(job):
         placement = _placement(job, team, plugins, rows_together)
         _fill(job, placement, inheritance)
         base = inheritance.verified(team) if inheritance else job.record.base
