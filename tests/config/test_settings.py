@@ -183,6 +183,12 @@ SHOWN_BY = {
         "model.balance_weight",
         "model.router",
     ],
+    "test_a_run_is_that_on_the_same_values_in_fp32_and_its_export_has_its_logits": [
+        "lora.base",
+        "lora.tables",
+    ],
+    "test_the_form_may_change_and_a_self_contained_run_needs_no_base": ["checkpoint.self_contained"],
+    "test_shared_prefixes_change_only_the_rounding": ["kernels.prefixes"],
     "test_8bit_state_follows_fp32_state": ["optimizer.state"],
     "test_a_gpu_holds_less_and_waits_for_nothing": ["optimizer.offload"],
     "test_expert_ranks_take_no_further_devices": ["parallel.expert"],

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from lehr.config.frozen import NF4_BLOCK, nf4_grid
+from lehr.kernels.native import functions as native
+from lehr.kernels.native.library import takes
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +80,9 @@ def dequantize(
     scales = scales.flatten().contiguous()
     if room is None:
         values = values_of(codes, scales, dtype)
+    elif takes(room):
+        values = room[: 2 * codes.numel()].view(-1, NF4_BLOCK)
+        native.nf4_values(codes, scales, _levels(codes.device), values)
     else:  # bitsandbytes takes none on a CPU
         values = room[: 2 * codes.numel()].view(-1, NF4_BLOCK)
         for start in range(0, len(values), BLOCKS_IN_CACHE):

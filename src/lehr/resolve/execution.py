@@ -79,12 +79,13 @@ def _as_before(run: Run, record: Record, devices: int) -> Run:
     if any(getattr(run, key) != getattr(before, key) for key in ("precision", "compile", "deterministic")):
         return run
     kept = chosen(record.asked.kernels, before.kernels)
-    return replace(run, kernels=filled(run.kernels, **{key: kept[key] or _unrecorded(run) for key in kept}))
+    kept = {key: kernel or _unrecorded(run, key) for key, kernel in kept.items()}
+    return replace(run, kernels=filled(run.kernels, **kept))
 
 
-def _unrecorded(run: Run) -> str | None:
+def _unrecorded(run: Run, key: str) -> str | None:
     """A run with no kernel on record has used the portable one, and keeps it if it must repeat exactly."""
-    return "portable" if run.deterministic else None
+    return "portable" if run.deterministic or key == "prefixes" else None
 
 
 def shortcomings(

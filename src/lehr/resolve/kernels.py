@@ -8,9 +8,11 @@ import torch
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.run import Kernels
 from lehr.engine.setup import DTYPES
+from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
 from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
+from lehr.model.prefixes import can_share_prefixes
 from lehr.values import decided
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,10 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         pays = IS_SUPPORTED and not run.compile and step_flops >= NATIVE_FROM_FLOPS
         if asked.cpu == "native" or pays:
             chosen["cpu"] = "native" if asked.cpu != "portable" and trials.native_works(dtype) else "portable"
+    is_alone = hardware.count == 1 and not run.compile and not user_code(run)
+    has_repeats = run.has_samples or asked.prefixes == "shared"
+    if chosen.get("cpu") == "native" and is_alone and has_repeats and can_share_prefixes(spec, max(lengths)):
+        chosen["prefixes"] = asked.prefixes or "shared"
 
     for key, value in vars(asked).items():
         if key not in chosen and value not in (None, "portable"):
