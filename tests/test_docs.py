@@ -4,6 +4,8 @@ import dataclasses
 import json
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -176,7 +178,8 @@ def test_the_readmes_commands_run(space):
     commands = [
         shlex.split(line, comments=True) for text in blocks(readme, "sh") for line in text.splitlines()
     ]
-    commands = [words[1:] for words in commands if words[0] != "python"]
+    questions = [words for words in commands if words[0] == "llama-cli"]
+    commands = [words[1:] for words in commands if words[0] == "lehr"]
     for words in commands:
         short = ["phases.0.steps=2", "phases.0.seq_len=64", "tokens_per_step=128", "eval.tokens=64"]
         short = short if words[0] == "train" and "nanotron.yaml" not in words else []
@@ -186,3 +189,6 @@ def test_the_readmes_commands_run(space):
     for code in blocks(readme, "python"):
         exec(code)
     assert len(commands) >= 10 and space.status()["world_size"] == 4
+    assert len(questions) == 2
+    for words in questions if shutil.which("llama-cli") else ():
+        subprocess.run([*words, "--predict", "8"], stdin=subprocess.DEVNULL, check=True, timeout=300)
