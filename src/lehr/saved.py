@@ -17,6 +17,7 @@ from lehr.errors import Refusal
 from lehr.formats import hf_folder, hf_hub, run_folder
 from lehr.formats.gguf import export as gguf
 from lehr.formats.heritage import Heritage
+from lehr.formats.peft import folder as peft_folder
 from lehr.formats.reader import Reader
 from lehr.formats.usage import Format, with_usage
 from lehr.plugins import NO_PLUGINS, Plugins
@@ -45,6 +46,7 @@ EXPORTERS: dict[str, Callable[["SavedModel", Path, str | None, int | None], None
     "hermes": hermes.export,
     "lehr": hf_folder.export_for_lehr,
     "gguf": gguf.export,
+    "peft": peft_folder.export,
 }
 
 BYTES = Path("bytes")  # stands for the built-in tokenizer
@@ -57,16 +59,24 @@ class SavedModel:
     reader: Reader
     named_tokenizer: Path | None = None
     plugins: Plugins = NO_PLUGINS
+    named_base: str | None = None
 
     @classmethod
     def open(cls, reference: str, plugins: Plugins = NO_PLUGINS, base: str | None = None) -> "SavedModel":
         """`reference` is a path, or a hub id with or without `@revision`.
 
-        A model with a user's own modules needs their `plugins`. `base` is where a checkpoint's base lies now.
+        A model with a user's own modules needs their `plugins`. `base` is where its base lies now.
         """
         _check_has_weights(reference)
         path = hf_hub.locate(reference, hf_hub.SETTINGS)
-        readers = (kind.open(hf_hub.pinned(reference, path), path) for kind in READERS)
+        pinned = hf_hub.pinned(reference, path)
+
+        def open_model(place: str) -> Reader:
+            return cls.open(place, plugins).settled().reader
+
+        if adapter := peft_folder.PeftReader.open(pinned, path, open_model, base):
+            return cls(adapter, plugins=plugins, named_base=base)
+        readers = (kind.open(pinned, path) for kind in READERS)
         reader = next(reader for reader in readers if reader)
         if not reader.spec.is_described:
             from lehr.model.describe import described
@@ -75,8 +85,7 @@ class SavedModel:
                 reader = replace(reader, spec=described(reader.spec, plugins))
             except Refusal as refusal:
                 raise Refusal(f"{reference} has code that is not lehr's: {refusal}") from None
-        reader = reader.with_base(lambda place: cls.open(place, plugins).settled().reader, base)
-        return cls(reader, plugins=plugins)
+        return cls(reader.with_base(open_model, base), plugins=plugins, named_base=base)
 
     @property
     def reference(self) -> str:
@@ -116,7 +125,7 @@ class SavedModel:
         if not (self.is_on_hub and (self.spec.tie_embeddings or is_general(self.spec))):
             return self
         hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
-        return replace(self, reader=SavedModel.open(self.reference, self.plugins).reader)
+        return replace(self, reader=SavedModel.open(self.reference, self.plugins, self.named_base).reader)
 
     def tell_notices(self) -> None:
         for notice in self.reader.notices:
@@ -200,6 +209,8 @@ def runs_inside(output: Path) -> list[RunFolder]:
 
 def locate_tokenizer(reference: str) -> Path:
     path = hf_hub.locate(reference, hf_hub.SETTINGS)
+    if base := peft_folder.tokenizer_place(reference, path):
+        return locate_tokenizer(base)
     folder = RunFolder(path.parent if path.name == "tokenizer" else path)
     return (folder.whole_tokenizer() or folder.tokenizer) if folder.is_run else path
 

@@ -16,7 +16,7 @@ MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a 
 RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"
 NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
 MAX_LOCAL_PROCESSES = 256
-EXPORT_FORMATS = ["hf", "hermes", "lehr", "gguf"]
+EXPORT_FORMATS = ["hf", "hermes", "lehr", "peft", "gguf"]
 EXPORT_DTYPES = ["fp32", "bf16", "fp16", "q8_0", "q4_0"]
 EXAMPLES = """examples:
   lehr demo
@@ -121,7 +121,11 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="for a model that has none",
         )
-        add("--base", metavar="MODEL", help="for a checkpoint whose base has moved: where that is now")
+        add(
+            "--base",
+            metavar="MODEL",
+            help="for a checkpoint or an adapter whose base has moved: where that is now",
+        )
         return add
 
     add = command("demo", "Train a small model on Python's own source in about two minutes.")

@@ -1,12 +1,12 @@
 """The types in which a run with LoRA holds the weights that it does not train."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from lehr.config.optimizer import FrozenType
 from lehr.config.run import Run
-from lehr.config.trainable import trainable
+from lehr.config.trainable import all_matching, trainable
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameter, Parameters
 
@@ -22,7 +22,16 @@ def frozen_types(run: Run, spec: ModelSpec) -> dict[str, FrozenType]:
         return {}
     trained = trainable(run, spec)
     frozen = {name: part for name, part in spec.parameters().items() if name not in trained}
-    types = {name: _type_of(part, run.lora.base, run.lora.tables) for name, part in frozen.items()}
+    plain = all_matching(spec.parameters(), run.lora.unquantized or (), "lora.unquantized")
+    return types_for(frozen, run.lora.base, run.lora.tables, plain)
+
+
+def types_for(
+    parameters: Parameters, base: FrozenType | None, tables: FrozenType | None, unquantized: Set[str]
+) -> dict[str, FrozenType]:
+    """Of those among these frozen parameters that are not held in fp32."""
+    types = {name: _type_of(part, base, tables) for name, part in parameters.items()}
+    types |= {name: tables for name in unquantized if types.get(name) == "nf4"}
     return {name: kind for name, kind in types.items() if kind and kind != "fp32"}
 
 
@@ -31,8 +40,12 @@ def _type_of(part: Parameter, base: FrozenType | None, tables: FrozenType | None
         return None
     if part.role in ("embedding", "head"):
         return tables
-    is_matrix = part.role == "hidden" and len(part.shape) > 1
-    return base if is_matrix and not part.is_narrow else None
+    return base if is_frozen_matrix(part) else None
+
+
+def is_frozen_matrix(part: Parameter) -> bool:
+    """Whether `lora.base` is its type, unless it is trained."""
+    return part.role == "hidden" and len(part.shape) > 1 and not (part.is_narrow or part.stays_fp32)
 
 
 def stored_as(name: str, part: Parameter, frozen_type: FrozenType | None) -> Parameters:

@@ -100,6 +100,8 @@ class Lora:
     base: FrozenType | None = None
     # The type of a frozen embedding and head; by default that of `base`, or with `nf4` as they are stored.
     tables: Literal["fp32", "bf16", "fp16"] | None = None
+    # Patterns of matrices that `nf4` leaves in the type of `tables`; by default those that a 4-bit base did.
+    unquantized: tuple[str, ...] | None = None
 
     @property
     def scale(self) -> float:

@@ -46,7 +46,7 @@ def open_base(record: Record, spec: ModelSpec, place: str, open_model: Callable[
     if base.step and folder.is_run:  # it may have been trained further
         place = str(folder.model_at(base.step) or place)
     try:
-        reader = open_model(place)
+        reader = open_model(place).under(record.run.lora)
         hf_hub.locate(reader.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)
     except Refusal as refusal:
         raise unreadable(place, str(refusal)) from None

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lehr.errors import Refusal
-from lehr.files import read_json
 from lehr.formats.families import FAMILIES, rope
 from lehr.formats.families.family import REQUIRED, Config, Family
+from lehr.formats.four_bit import dequantized_config
 from lehr.formats.general import GeneralReader
 from lehr.formats.hf_config import OWN_TYPE
 from lehr.formats.reader import Reader
@@ -20,7 +20,7 @@ _ROPE_KEYS = (*rope.KEYS, "rope_theta")  # transformers reads them without decla
 
 
 def open_refused(reference: str, path: Path, refusal: Refusal) -> Reader:
-    file = read_json(path)
+    file = dequantized_config(path)
     model_type = file.get("model_type")
     if model_type == OWN_TYPE:
         raise refusal

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from lehr.config.model import MAX_LAYERS
 from lehr.errors import Refusal
-from lehr.files import read_json
-from lehr.formats import hf_hub
+from lehr.formats import four_bit, hf_hub
 from lehr.formats.general_weights import GeneralWeights
 from lehr.formats.heritage import Heritage, read_processors
 from lehr.formats.hf_config import NOTES, length_in, notes_in
 from lehr.formats.hf_files import has_own_head
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
+from lehr.formats.stored_types import StoredTypes, with_four_bit
 from lehr.model.general import library
 from lehr.model.general.describe import described_general, failure_of, positions_in
 from lehr.spec.general import Config, GeneralSpec, config_of, undescribed
@@ -32,7 +32,7 @@ class GeneralReader(Reader):
     @classmethod
     def open(cls, reference: str, path: Path) -> Reader:
         """`path` is the config."""
-        given = read_json(path)
+        given = four_bit.dequantized_config(path)
         packing = notes_in(given, path)
         noted_length = length_in(packing, "context_length", path)
         packing.pop("context_length", None)
@@ -54,20 +54,27 @@ class GeneralReader(Reader):
     def weights(self) -> GeneralWeights:
         return GeneralWeights(hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS), self.spec)
 
+    def stored_types(self, may_fetch: bool) -> StoredTypes:
+        types = super().stored_types(may_fetch)
+        return with_four_bit(types, self.folder, self.spec, lambda: self.weights().four_bit_names())
+
 
 def exported_config(spec: GeneralSpec, context_length: int, packing: dict[str, Any]) -> Config:
     """The base's. Its positions and its padding token may be a part of what it computes, so they stay."""
     return config_of(spec) | {NOTES: packing | {"context_length": context_length}}
 
 
+def untied_config(config: Config) -> Config:
+    untied = {"tie_word_embeddings": False}
+    inner = config.get("text_config")
+    return config | untied | ({"text_config": inner | untied} if inner else {})
+
+
 def _spec_and_positions(given: Config, is_untied: bool) -> tuple[GeneralSpec, int]:
     _check(given)
     config = library.cleaned(given)
     try:
-        if is_untied:
-            for part in (config, config.get("text_config") or {}):
-                part["tie_word_embeddings"] = False
-        config = library.text_config(config)
+        config = library.text_config(untied_config(config) if is_untied else config)
         model = library.outline(config)
         config["architectures"] = [type(model).__name__]
         spec = undescribed(config, library.text_settings(model).vocab_size)
@@ -94,8 +101,9 @@ def _check(config: Config) -> None:
             raise Refusal(f"{problem}, and lehr runs no code that comes with a model. Choose another.")
         raise Refusal(f"{problem}. Upgrade transformers, or choose another model.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        if part.get("quantization_config") is not None:
-            raise Refusal(f"this `{model_type}` model has a `quantization_config`. Choose one without it.")
+        if (quantization := part.get(four_bit.SETTINGS)) is not None:
+            method = four_bit.method_of(quantization)
+            raise Refusal(f"this `{model_type}` model has a `{method}`. Choose one without it.")
         for key, value in part.items():
             if key.endswith(("_layer", "_layers")) and isinstance(value, int) and value > MAX_LAYERS:
                 raise Refusal(f"`{key}` is past the limit of {MAX_LAYERS:,} layers. Restore the file.")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lehr.errors import Refusal
 from lehr.formats.hf_files import warn_of_adapter, weight_files
-from lehr.formats.tensors import absent, misplaced, misshapen, reading
+from lehr.formats.tensors import absent, four_bit_keys, misplaced, misshapen, reading, shapes_in, tensor_in
 from lehr.model.general import library
 from lehr.model.general.stand_in import in_any_layer
 from lehr.model.network import distinct_weights
@@ -44,7 +44,9 @@ class GeneralWeights(Mapping[str, Tensor]):
         self._folder = folder
         self._spec = spec
         self._names = spec.parameters()
-        self._outline = {key: x.to("meta") for key, x in self._mapped().items()}
+        self._packed = four_bit_keys(weight_files(folder))
+        self._turned = self._packed & _conv1d_keys(spec) if self._packed else set()
+        self._outline = self._outlined()
         types = {x.dtype for x in self._outline.values() if x.is_floating_point()}
         if any(dtype.itemsize == 1 for dtype in types):
             raise Refusal(f"{folder} has quantized weights. Choose a model in 16 or 32 bits.")
@@ -58,13 +60,35 @@ class GeneralWeights(Mapping[str, Tensor]):
             problem = f"config.json ties `{apart[0]}` to another tensor, and they differ in {folder}."
             raise Refusal(f"{problem} Set `tie_word_embeddings` to false.")
 
-    def _mapped(self, keys: set[str] | None = None) -> dict[str, Tensor]:
+    def four_bit_names(self) -> set[str]:
+        """Those that transformers renames as it reads them are told by their shapes."""
+        renamed = {self._outline[key].shape for key in self._packed if key not in self._names}
+        others = (
+            name for name, part in self._names.items() if name not in self._outline and part.shape in renamed
+        )
+        return (self._packed & self._names.keys()) | set(others)
+
+    def _outlined(self) -> dict[str, Tensor]:
+        """A matrix in 4 bits stands there in the type of the model's floats."""
+        shapes = {key: shape for path in weight_files(self._folder) for key, shape in shapes_in(path).items()}
+        outline = {key: x.to("meta") for key, x in self._mapped(shapes.keys() - self._packed).items()}
+        dtype = next((x.dtype for x in outline.values() if x.is_floating_point()), torch.float32)
+        for key in self._packed & shapes.keys():
+            outline[key] = self._as_in_module(key, torch.empty(shapes[key], dtype=dtype, device="meta"))
+        return outline
+
+    def _as_in_module(self, key: str, dequantized: Tensor) -> Tensor:
+        """transformers turns a Conv1D into a linear layer to pack it."""
+        return dequantized.T.contiguous() if key in self._turned else dequantized
+
+    def _mapped(self, keys: set[str]) -> dict[str, Tensor]:
         """What is read of a file stays in memory while any of these lives."""
         stored: dict[str, Tensor] = {}
         for path in weight_files(self._folder):
             with reading(path) as file:
-                own = file.keys()
-                stored |= {key: file.get_tensor(key) for key in own if keys is None or key in keys}
+                own = keys.intersection(file.keys())
+                stored |= {key: file.get_tensor(key) for key in own - self._packed}
+            stored |= {key: self._as_in_module(key, tensor_in(path, key)) for key in own & self._packed}
         return stored
 
     def _read(self, keys: set[str]) -> dict[str, Any]:
@@ -99,6 +123,11 @@ class GeneralWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def _conv1d_keys(spec: GeneralSpec) -> set[str]:
+    modules = library.outline(config_of(spec)).named_modules()
+    return {f"{path}.weight" for path, module in modules if type(module).__name__ == "Conv1D"}
 
 
 def _turns(outline: Mapping[str, Tensor]) -> list[set[str]]:

@@ -12,9 +12,10 @@ from lehr.config import ModelSpec
 from lehr.config.model import TRAINING_KEYS, Model, differences
 from lehr.config.schema import to_plain
 from lehr.errors import Refusal
-from lehr.files import check_format, read_json
+from lehr.files import check_format
 from lehr.formats.families import FAMILIES
 from lehr.formats.families.family import Config, Family, FamilyNaming, build_in, build_spec
+from lehr.formats.four_bit import dequantized_config
 from lehr.spec.general import is_general
 from lehr.values import Count
 
@@ -113,7 +114,7 @@ def own_config(spec: ModelSpec, context_length: int) -> Config:
 
 def read_config(path: Path) -> tuple[ModelSpec, Config]:
     """The spec, and the whole file."""
-    config = _text_config(read_json(path))
+    config = _text_config(dequantized_config(path))
     if family := _family_in(config, path):
         return family.read(config, path), config
     check_format(path, {"format": 0} | config, WITH_MODULES_FORMAT)
@@ -136,7 +137,7 @@ def length_in(config: Config, name: str, path: Path) -> int | None:
 def read_naming(folder: Path) -> FamilyNaming:
     """How the tensors in this folder are named."""
     path = folder / "config.json"
-    family = _family_in(_text_config(read_json(path)), path)
+    family = _family_in(_text_config(dequantized_config(path)), path)
     return family.naming if family else FamilyNaming()
 
 

@@ -12,6 +12,7 @@ from lehr.formats import hf_hub
 from lehr.formats.hf_config import length_in, mismatch, notes_in, read_config
 from lehr.formats.hf_files import has_own_head
 from lehr.formats.reader import USUAL_CONTEXT_LENGTH, Reader
+from lehr.formats.stored_types import StoredTypes, with_four_bit
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,6 +62,14 @@ class HuggingFaceReader(Reader):
     def shards(self, wanted: Mapping[str, Shard]) -> Iterator[tuple[str, "Tensor"]]:
         weights = self.weights()
         return ((name, weights.shard(name, shard)) for name, shard in wanted.items() if name in weights)
+
+    def stored_types(self, may_fetch: bool) -> StoredTypes:
+        def four_bit_names() -> set[str]:
+            from lehr.formats.hf_weights import StoredWeights
+
+            return StoredWeights(self.folder, self.spec).four_bit_names()
+
+        return with_four_bit(super().stored_types(may_fetch), self.folder, self.spec, four_bit_names)
 
     def _fetched(self) -> Path:
         return hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)

@@ -11,9 +11,11 @@ from lehr.checkpoint.seals import CARD
 from lehr.data.tokenizer_folder import TEMPLATE_FILE, TEMPLATE_FOLDER
 from lehr.errors import Refusal
 from lehr.formats.heritage import LICENCE_FILES, PROCESSOR_FILES
+from lehr.formats.peft import config as peft_config
 
 SETTINGS = [
     "config.json",
+    peft_config.CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -87,9 +89,8 @@ def _matches(file: str, pattern: str) -> bool:
 def _cached(name: str, revision: str, patterns: list[str]) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    files = (
-        try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "tokenizer.json")
-    )
+    signs = ("config.json", "tokenizer.json", peft_config.CONFIG)
+    files = (try_to_load_from_cache(name, file, revision=revision) for file in signs)
     folder = next((Path(file).parent for file in files if isinstance(file, str)), None)
     weights = [pattern for pattern in patterns if pattern in WEIGHTS]
     if folder and weights and not any(any(folder.glob(pattern)) for pattern in weights):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lehr.config.frozen import frozen_types, types_for
 from lehr.config.optimizer import FrozenType, Lora
-from lehr.config.trainable import all_parameters
+from lehr.config.trainable import all_matching, all_parameters
 from lehr.formats.reader import Reader
 from lehr.formats.run_folder import CheckpointReader
 from lehr.hardware import Hardware
@@ -44,7 +44,9 @@ def _as_trained(reader: Reader) -> Holding | None:
 
 def _as_stored(reader: Reader, hardware: Hardware) -> Holding:
     stored = reader.stored_types(may_fetch=True)
-    matrices, tables = ("bf16" if kind == "fp32" else kind for kind in stored)
+    matrices, tables = ("bf16" if kind == "fp32" else kind for kind in (stored.matrices, stored.tables))
     if "fp32" in stored:
         log.warning(f"In fp32 the model does not fit on {hardware.name}, so its weights are rounded to bf16.")
-    return Holding(types_for(reader.spec.parameters(), matrices, tables), None, reader.tensors())
+    parameters = reader.spec.parameters()
+    plain = all_matching(parameters, stored.unquantized or (), "lora.unquantized")
+    return Holding(types_for(parameters, matrices, tables, plain), None, reader.tensors())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lehr.checkpoint.seals import CARD
 from lehr.config import ModelSpec
 from lehr.config.model import Model
+from lehr.config.optimizer import Lora
 from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.files import read_text
@@ -58,6 +59,10 @@ class Reader(ABC):
 
     def check_base(self) -> None:  # noqa: B027, most kinds have none
         """Reads all of the model that it leaves weights to, and refuses one that has changed."""
+
+    def under(self, lora: Lora | None) -> "Reader":
+        """As the base of a run with this LoRA, which may take over adapters that are otherwise merged."""
+        return self
 
     def weights(self) -> Mapping[str, "Tensor"]:
         return dict(self.tensors())

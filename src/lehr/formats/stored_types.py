@@ -1,6 +1,6 @@
 """The types in which a saved model has its matrices and tables, read from its files' headers alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -8,9 +8,12 @@ from typing import Literal, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from lehr.config import ModelSpec
+from lehr.config.frozen import is_frozen_matrix
 from lehr.config.optimizer import FrozenType, Lora
+from lehr.config.trainable import condensed
 from lehr.errors import Refusal
 from lehr.files import read_json
+from lehr.formats import four_bit
 from lehr.formats.hf_files import weight_files
 
 FloatType = Literal["fp32", "bf16", "fp16"]
@@ -24,11 +27,14 @@ class StoredTypes(NamedTuple):
 
     matrices: FrozenType = "fp32"
     tables: FloatType = "fp32"
+    unquantized: tuple[str, ...] | None = None  # patterns of the matrices that an NF4 model has as floats
 
     def kept_in(self, lora: Lora) -> Lora:
         """Where it leaves a type open. Tables follow a `base` that it names, if they can."""
         tables = lora.base if lora.base and lora.base != "nf4" else self.tables
-        return replace(lora, base=lora.base or self.matrices, tables=lora.tables or tables)
+        base = lora.base or self.matrices
+        unquantized = self.unquantized if base == "nf4" and lora.unquantized is None else lora.unquantized
+        return replace(lora, base=base, tables=lora.tables or tables, unquantized=unquantized)
 
 
 def types_in(folder: Path, spec: ModelSpec) -> StoredTypes:
@@ -48,6 +54,20 @@ def types_in(folder: Path, spec: ModelSpec) -> StoredTypes:
     of_matrices = {kind for shape, kind in stored if len(shape) in (2, 3) and shape not in others}
     of_tables = {kind for shape, kind in stored if shape in tables}
     return StoredTypes(_holding(of_matrices), _holding(of_tables or of_matrices))
+
+
+def with_four_bit(
+    types: StoredTypes, folder: Path, spec: ModelSpec, four_bit_names: Callable[[], Set[str]]
+) -> StoredTypes:
+    """For a folder in bitsandbytes' form. FP4 is held as it is read, in the type of the model's floats."""
+    kind = four_bit.declared_type(folder / "config.json")
+    if kind != "nf4":
+        return types._replace(matrices=types.tables) if kind else types
+    if not any(folder.glob("*.safetensors")):  # they have not been fetched
+        return types._replace(matrices="nf4")
+    parameters = spec.parameters()
+    plain = {name for name, part in parameters.items() if is_frozen_matrix(part)} - four_bit_names()
+    return StoredTypes("nf4", types.tables, tuple(condensed(plain, parameters)) or None)
 
 
 def _shapes_and_types(folder: Path) -> Iterator[tuple[tuple[int, ...], FloatType]]:

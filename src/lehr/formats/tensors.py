@@ -5,7 +5,8 @@ Throughout, a `name` is lehr's and a `key` is the other program's.
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from lehr.config import ModelSpec
 from lehr.config.sharding import Shard
 from lehr.errors import Refusal
 from lehr.files import explaining_map
+from lehr.formats import four_bit
+from lehr.formats.hf_files import INDEX, weight_files
 from lehr.formats.names import EACH_EXPERT, Naming, matches, renamed
 
 _LAYER = re.compile(r"blocks\.(\d+)\.")
@@ -195,10 +198,46 @@ def misplaced(place: Path, key: str) -> Refusal:
 def tensor_in(path: Path, key: str) -> Tensor:
     """The file is opened anew for each, so that what has been read leaves memory."""
     with reading(path) as file:
-        return file.get_tensor(key)
+        tensor = file.get_tensor(key)
+        state = _four_bit_state(path, file, key)
+    return four_bit.dequantized(tensor, state, path, key) if state else tensor
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    """Of the tensors that `tensor_in` gives."""
+    shapes = {}
     with reading(path) as file:
-        keys = file.keys()
-        return {key: tuple(file.get_slice(key).get_shape()) for key in keys}
+        for key in filterfalse(four_bit.STATE_KEY.fullmatch, file.keys()):
+            state = _four_bit_state(path, file, key)
+            shapes[key] = (
+                four_bit.shape_of(state, path, key) if state else tuple(file.get_slice(key).get_shape())
+            )
+    return shapes
+
+
+def four_bit_keys(paths: Iterable[Path]) -> set[str]:
+    packed: set[str] = set()
+    for path in paths:
+        with reading(path) as file:
+            packed |= four_bit.packed_among(file.keys())
+    return packed
+
+
+def _four_bit_state(path: Path, file: Any, key: str) -> four_bit.State:
+    """Empty for a plain tensor. `file` is `path`, opened."""
+    if file.get_slice(key).get_shape()[1:] != [1]:
+        return {}
+    state = _state_in(file, key)
+    if not four_bit.is_complete(state) and (path.parent / INDEX).is_file():
+        for other in weight_files(path.parent):
+            with reading(other) as other_file:
+                state |= _state_in(other_file, key)
+    return state
+
+
+def _state_in(file: Any, key: str) -> dict[str, Tensor]:
+    state = {}
+    for end in four_bit.STATE_ENDS:
+        with suppress(SafetensorError):  # cheaper than listing a file's keys for each of them
+            state[end] = file.get_tensor(f"{key}.{end}")
+    return state

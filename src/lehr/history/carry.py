@@ -9,7 +9,7 @@ from typing import Any
 from lehr.config import Plan, Run
 from lehr.config.chat import Chat
 from lehr.config.model import Model
-from lehr.config.optimizer import Optimizer
+from lehr.config.optimizer import Lora, Optimizer
 from lehr.config.run import Phase
 from lehr.config.schedule import Schedule
 from lehr.config.schema import filled
@@ -36,9 +36,6 @@ def carry_choices(run: Run, past: Past) -> Run:
     lr = None
     if not all(phase.lr for phase in phases):
         lr = _schedule(run.lr or Schedule(), asked.lr, resolved.lr)
-    lora = run.lora
-    if lora and asked.lora:
-        lora = filled(lora, **chosen(asked.lora, resolved.lora))
     return replace(
         filled(run, **sizes),
         tokenizer=_tokenizer(
@@ -50,7 +47,7 @@ def carry_choices(run: Run, past: Past) -> Run:
         lr=lr,
         phases=phases,
         chat=_chat(run.chat, asked.chat or Chat(), resolved.chat),
-        lora=lora,
+        lora=_lora(run.lora, asked.lora, resolved.lora),
         eval=replace(
             evaluation, sources=_sources(run.eval.sources, asked.eval.sources, resolved.eval.sources)
         ),
@@ -89,6 +86,18 @@ def _optimizer(optimizer: Optimizer, asked: Optimizer, resolved: Optimizer) -> O
         return optimizer
     multiples = {role: value for role, value in resolved.multiples.items() if role not in asked.multiples}
     return replace(filled(optimizer, **chosen(asked, resolved)), multiples=multiples | optimizer.multiples)
+
+
+def _lora(lora: Lora | None, asked: Lora | None, resolved: Lora | None) -> Lora | None:
+    """A run from an adapter may have taken all of it from there, its rank and its targets too."""
+    if resolved is None or (asked and not lora):
+        return lora
+    lora = lora or Lora()
+    asked = asked or Lora()
+    unedited = [key for key in ("rank", "targets") if getattr(lora, key) == getattr(asked, key)]
+    return replace(
+        filled(lora, **chosen(asked, resolved)), **{key: getattr(resolved, key) for key in unedited}
+    )
 
 
 def _chat(chat: Chat | None, asked: Chat, resolved: Chat | None) -> Chat | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from lehr import saved
 from lehr.config import PRESETS, ModelSpec, Run
 from lehr.config.model import TRAINING_KEYS, Model, differences
+from lehr.config.optimizer import Lora
 from lehr.config.presets import MIXTURE_PRESETS
 from lehr.config.refusals import about, within
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Tokenizer
@@ -148,9 +149,14 @@ def open_base(reference: str, run: Run, may_fetch: bool = True) -> SavedModel:
         problem = "lehr reads the Trainer's optimizer only for its own families."
         raise Refusal(f"{problem} Remove this key, and name the checkpoint as `model`.", "take_over")
     base.tell_notices()
+    base = base_under(base, run.lora)
     if (base.folder / STATE).exists() and not run.take_over:
         log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")
     return base
+
+
+def base_under(base: SavedModel, lora: Lora | None) -> SavedModel:
+    return replace(base, reader=base.reader.under(lora))
 
 
 def continuing(model: Model, base: SavedModel, run: Run) -> Model:

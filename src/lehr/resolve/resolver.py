@@ -29,6 +29,7 @@ from lehr.history.carry import carry_choices
 from lehr.history.identity import wandb_id
 from lehr.history.past import Past, PastChanged, with_begun_rules
 from lehr.resolve import execution, plugins, take_over
+from lehr.resolve.adapter import with_adapter
 from lehr.resolve.advice import advise
 from lehr.resolve.architecture import (
     choose_model,
@@ -115,6 +116,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     if past:
         edits.check_data(carried, listings.training, past)
     model = choose_model(carried, listings, hardware, is_begun=past is not None)
+    carried, model = with_adapter(carried, model)
 
     # What is trained. A layout that cannot work is refused before any text is prepared.
     layout = choose_layout(replace(carried, model=model.model), model.draft, hardware.count, past)

@@ -16,6 +16,7 @@ from lehr.engine.placement import OneDevice, Placement
 from lehr.model.frozen import encoded
 from lehr.model.initialise import initial_weights
 from lehr.plugins import Plugins
+from lehr.resolve.adapter import continued_adapters
 from lehr.resolve.job import Job
 from lehr.training.fallbacks import explaining_memory, try_compiler
 from lehr.training.inheritance import Inheritance
@@ -92,3 +93,4 @@ def _first_values(
         inherited = job.spec.parameters() if inheritance else {}
         new = {name: job.setup.parameters[name] for name in shards if name not in inherited}
         yield from initial_weights(new, job.run.seed, job.run.init, shards)
+        yield from continued_adapters(job.run, job.base, shards)
