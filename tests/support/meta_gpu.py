@@ -31,6 +31,7 @@ from lehr.plugins import NO_PLUGINS
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm)
+_attention = F.scaled_dot_product_attention
 _LAYOUTS = {}  # of the results of calls that make one new tensor
 
 
@@ -136,6 +137,8 @@ class Autocast:
 
 def _fused_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """What CUDA's kernels keep. The meta device's own choice would keep every head's scores."""
+    if not q.is_meta:  # the trials of a model of transformers
+        return _attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if enable_gqa:
         return aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal)[0]
     mask = attn_mask

@@ -152,7 +152,7 @@ def trainable_network(setup: Setup, plugins: Plugins, layers: range | None = Non
         model.embedding.padding_idx = setup.padding_id
     if setup.lora:
         add_adapters(model, setup.lora)
-    recompute(model, setup.execution.recompute)
+    recompute(model, setup.execution.recompute, setup.lora.rank if setup.lora else 0)
     for name, weight in model.module.named_parameters():
         weight.requires_grad_(name in setup.groups)
     return model.eval()

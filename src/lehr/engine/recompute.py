@@ -31,8 +31,12 @@ _COSTLY = (
 )
 
 
-def _policy(context: Any, operator: Any, *arguments: Any, **keywords: Any) -> CheckpointPolicy:
+def _policy(
+    lora_rank: int, context: Any, operator: Any, *arguments: Any, **keywords: Any
+) -> CheckpointPolicy:
     name = operator.__name__.partition(".")[0]
+    if name in ("mm", "grouped_product") and arguments[0].shape[-1] == lora_rank:
+        return CheckpointPolicy.PREFER_RECOMPUTE  # an adapter's output is cheap, and as large as its layer's
     is_costly = name in _COSTLY or name.startswith("_scaled_dot_product")
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -48,13 +52,13 @@ class Recomputed(nn.Module):
         return checkpoint(super().forward, *inputs, **self.checkpoint_options, **keywords)
 
 
-def recompute(model: Network, how: Recompute) -> None:
+def recompute(model: Network, how: Recompute, lora_rank: int = 0) -> None:
     """`full` keeps only each block's input."""
     if how == "none":
         return
     # lehr's dropout is keyed, so only for a plain module must a generator be wound back.
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": bool(model.spec.custom_layers)}
     if how == "selective":
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _policy)
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, partial(_policy, lora_rank))
     for block in model.own_blocks():
         extend(block, Recomputed, checkpoint_options=options)
