@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,21 @@ def test_a_run_is_uploaded_privately_with_its_card_and_loads_from_there(space, h
     assert str(space.path) not in text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["hf", "lehr", "hermes", "peft", "gguf"])
+def test_each_format_has_the_runs_card_and_no_local_path(space, hub, format):
+    write_base(template="chatml")
+    tune(space, "base", "lora=2")
+    space.lehr("push", "out/checkpoints/step-2", "org/model", "--format", format)
+    card = hub.files["README.md"].decode()
+    assert f"{space.metrics()[-1]['eval_loss']:.4f}" in card
+    assert not any(space.path.name.encode() in content for content in hub.files.values())
+    if format in ("lehr", "hermes"):
+        space.lehr(*shlex.split(re.search("^lehr (generate .*)", card, re.MULTILINE)[1]), "--max-tokens", 2)
+    elif format != "gguf":
+        space.lehr("generate", "org/model", "--chat", "--prompt", "Hello", "--max-tokens", 2)
+
+
 def test_nothing_becomes_public_unless_asked(space, hub):
     write_base()
     space.lehr("push", "base", "org/model")
@@ -84,7 +100,64 @@ def test_a_bad_name_token_or_model_creates_nothing(space, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_another")
     message = space.lehr("push", "base", "org/model", expect=2).err
     assert "hf auth login" in message and "hf_another" not in message
+    monkeypatch.delenv("HF_TOKEN")
+    assert "You need a token" in space.lehr("push", "base", "org/model", expect=2).err
     assert hub.is_private is None
+
+
+def test_an_export_that_is_not_whole_is_not_uploaded(space, hub):
+    write_base()
+    space.lehr("export", "base", "shards", "--shard-bytes", "20k")
+    shard = min(Path("shards").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert shard.name in space.lehr("push", "shards", "org/model", expect=2).err
+    shard.unlink()
+    assert shard.name in space.lehr("push", "shards", "org/model", expect=2).err
+    assert hub.is_private is None
+
+
+@pytest.mark.parametrize("failing", ["/lfs/", "/api/models/org/model/commit"])
+def test_an_upload_that_fails_halfway_changes_nothing_and_can_be_repeated(space, hub, failing):
+    write_base()
+    space.lehr("push", "base", "org/model")
+    before = hub.files
+    push = ("push", "base", "org/model", "--format", "gguf", "--dtype", "q8_0", "--public")
+    hub.failing = failing
+    assert "Run the command again" in space.lehr(*push, expect=1).err
+    assert hub.files == before and hub.is_private
+    hub.failing = ()
+    space.lehr(*push)
+    assert set(hub.files) == {*before, "model.gguf", "Modelfile", "README.md"} and not hub.is_private
+
+
+def test_an_earlier_models_template_is_not_left_beside_a_new_model(space, hub):
+    write_base()
+    space.lehr("push", "base", "org/model")
+    own = set(hub.files)
+    hub.commit(hub.files | dict.fromkeys(("chat_template.jinja", "LICENSE", "notes.txt"), b"earlier"))
+    assert "earlier chat_template.jinja" in space.lehr("push", "base", "org/model").err
+    assert set(hub.files) == own | {"LICENSE", "notes.txt"}
+
+
+@pytest.mark.slow
+def test_the_card_names_each_kind_of_source_and_keeps_what_may_be_secret(space):
+    Path("set").mkdir()
+    write_jsonl(Path("set/train.jsonl"), ["some words of text"] * 50)
+    Path("plugin.py").write_text(
+        "def nothing(forward, password, tries):\n    return forward.hidden.sum() * 0\n"
+    )
+    space.write(
+        tokenizer={"path": "bytes", "add": ["/no_think"]},
+        sources={"set": {"dataset": "set"}, "noise": {"random": 1000}},
+        objective={"terms": {"nothing": {"options": {"password": "sesame", "tries": 3}}}},
+        eval="off",
+        phases=[{"steps": 2, "seq_len": 32, "mix": {"set": 1, "noise": 1}}],
+    )
+    space.train("--plugin", "plugin.py")
+    card = Path("out/final/README.md").read_text(encoding="utf-8")
+    for fact in ("| `set` | `set` |", "| `noise` | random ids |", "/no_think", "tries: 3"):
+        assert fact in card
+    assert "sesame" not in card and str(space.path) not in card
 
 
 def test_a_name_stays_text_in_the_card(space):

@@ -1,5 +1,6 @@
 """Uploads an export to the Hugging Face hub, as one commit."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -16,16 +17,21 @@ from lehr import __version__
 from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.seals import CARD
 from lehr.errors import Failure, Refusal
-from lehr.files import read_json
+from lehr.files import read_json, write_text
 from lehr.formats import hf_hub
+from lehr.formats.heritage import LICENCE_FILES
+from lehr.formats.hf_files import INDEX, weight_files
+from lehr.formats.model_card import folder_name
+from lehr.formats.peft.config import CONFIG as ADAPTER_CONFIG
+from lehr.formats.tensors import shapes_in
 from lehr.formats.usage import THIS_MODEL
 from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
-ADAPTER_CONFIG = "adapter_config.json"
+_BASE_KEY = "base_model_name_or_path"
 # Of each kind of export. Nothing else leaves the machine, whatever has been put into the folder.
-_WHOLE = ("model*.safetensors", "model.safetensors.index.json", "weights.safetensors")
+_WHOLE = tuple(hf_hub.WEIGHTS)
 _ADAPTER = ("adapter_model.safetensors", ADAPTER_CONFIG)
 _GGUF = ("*.gguf", "Modelfile")
 _SETTINGS = (*hf_hub.SETTINGS, "tokenizer.model", "vocab.json", "merges.txt")
@@ -63,11 +69,14 @@ def exported(saved: SavedModel, format: str, dtype: str | None) -> Iterator[Path
     with TemporaryDirectory(prefix="lehr-push-") as scratch:
         folder = Path(scratch) / "export"
         saved.export(folder, format, dtype)
+        if format == "hermes" and (card := saved.card("hermes")):  # its own folders have none
+            write_text(folder / CARD, card)
         yield folder
 
 
 def upload(folder: Path, name: str, public: bool) -> Repository:
     files = _files_to_upload(folder)
+    _check_weights(folder, files)
     api = HfApi(library_name="lehr", library_version=__version__)
     with _explaining_hub(name):
         repository = _created_or_found(api, name, public)
@@ -75,7 +84,7 @@ def upload(folder: Path, name: str, public: bool) -> Repository:
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             CommitOperationAdd(file, _content(folder / file, repository.id)) for file in files
         ]
-        if stale := _stale_weights(repository, files):
+        if stale := _stale(repository, files):
             log.warning(f"The repository's earlier {', '.join(stale)} will be only in its history.")
             operations.extend(map(CommitOperationDelete, stale))
         api.create_commit(repository.id, operations, commit_message=f"Upload with lehr {__version__}")
@@ -102,17 +111,33 @@ def _files_to_upload(folder: Path) -> list[str]:
     if others := sorted({file.partition("/")[0] for file in present if file not in files}):
         more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
         log.warning(f"These are no part of the model, and are not uploaded: {', '.join(others[:5])}{more}.")
-    if ADAPTER_CONFIG in files:
-        base = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
-        if Path(base).is_absolute():
-            log.warning(f"The adapter names its base as {base}, so others will need a copy of that folder.")
     return files
 
 
+def _check_weights(folder: Path, files: list[str]) -> None:
+    """Refuses a missing shard, and a file that is cut short."""
+    shards = weight_files(folder) if INDEX in files else ()
+    for path in {*shards, *(folder / file for file in _matching(files, ("*.safetensors",)))}:
+        shapes_in(path)
+
+
 def _content(path: Path, repository: str) -> Path | bytes:
-    if path.name != CARD:
+    if path.name == CARD:
+        return path.read_bytes().replace(THIS_MODEL.encode(), repository.encode())
+    return _without_local_base(path) if path.name == ADAPTER_CONFIG else path
+
+
+def _without_local_base(path: Path) -> Path | bytes:
+    config = read_json(path)
+    base = str(config.get(_BASE_KEY))
+    if not Path(base).is_absolute():
         return path
-    return path.read_bytes().replace(THIS_MODEL.encode(), repository.encode())
+    name = folder_name(base)
+    log.warning(
+        f"The adapter's base {base} is not on the hub, and the upload calls it `{name}`. "
+        "Others need a copy of it under that name, or else `--base`."
+    )
+    return json.dumps(config | {_BASE_KEY: name}, indent=2).encode()
 
 
 def _created_or_found(api: HfApi, name: str, public: bool) -> Repository:
@@ -138,11 +163,12 @@ def _check_target(repository: Repository, files: list[str], public: bool) -> Non
             raise Refusal(f"{repository.url} holds {what}, which would be mixed with this. Name another.")
 
 
-def _stale_weights(repository: Repository, files: list[str]) -> list[str]:
-    """An earlier upload's `model.safetensors` would be loaded in place of new shards."""
-    if not _matching(files, _WHOLE):
+def _stale(repository: Repository, files: list[str]) -> list[str]:
+    """An earlier upload's weights would be loaded in place of new shards, and its template with them."""
+    if not _matching(files, (*_WHOLE, *_ADAPTER)):
         return []
-    return [file for file in _matching(repository.files, _WHOLE) if file not in files]
+    kept = {*files, *_matching(repository.files, (CARD, *LICENCE_FILES))}
+    return [file for file in _matching(repository.files, (*_WHOLE, *_SETTINGS)) if file not in kept]
 
 
 @contextmanager
@@ -155,6 +181,7 @@ def _explaining_hub(name: str) -> Iterator[None]:
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if status in (401, 403):
             way_out = "Run `hf auth login` with a token that has write access, or set HF_TOKEN."
-            raise Refusal(f"The hub does not let you write to `{name}`. {way_out}") from None
+            problem = "The hub does not let your token write" if get_token() else "You need a token to write"
+            raise Refusal(f"{problem} to `{name}`. {way_out}") from None
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise Failure(f"The upload to `{name}` failed ({reason}). Run the command again to go on.") from None

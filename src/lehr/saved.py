@@ -219,6 +219,11 @@ def _check_has_weights(reference: str) -> None:
     problem = "which has no weights. Name a trained model."
     if find_preset(reference) and not Path(reference).exists():
         raise Refusal(f"`{reference}` is a preset, {problem}")
+    if gguf.is_export(Path(reference)):
+        raise Refusal(
+            f"`{reference}` is in GGUF, which lehr writes but does not read. Name the model that it came "
+            "from. `lehr push` takes its folder as it is, without --format or --dtype."
+        )
     for kind in READERS:
         if language := kind.architecture_language(reference):
             raise Refusal(f"`{reference}` is a {language} file, {problem}")

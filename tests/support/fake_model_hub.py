@@ -26,6 +26,7 @@ class FakeModelHub(ThreadingHTTPServer):
         self.downloads = []
         self.is_private = None  # until it is created
         self.large_files = {}
+        self.failing = ()  # how the paths begin whose uploads fail
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
     def push(self, folder, *references):
@@ -71,6 +72,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer_json({"error": "Invalid credentials"}, 401)
+        if self.path.startswith(hub.failing):
+            return self.answer_json({"error": "Out of order"}, 500)
         if self.path == "/api/repos/create":
             status = 200 if hub.is_private is None else 409
             if status == 200:
@@ -91,11 +94,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.startswith(self.server.failing):
+            return self.answer_json({"error": "Out of room"}, 507)
         if self.path == "/api/models/org/model/settings":
             self.server.is_private = is_private_in(json.loads(body))
         else:
             self.server.large_files[self.path.removeprefix("/lfs/")] = body
-        self.answer_json({})
+        return self.answer_json({})
 
     def after_commit(self, operations):
         files = dict(self.server.files)
@@ -145,6 +150,8 @@ def serving_model_hub(monkeypatch, cache):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(cache / "token"))
+        monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield server
         server.shutdown()

@@ -16,6 +16,9 @@ from lehr.report import metrics
 MANY_PHASES = 20  # beyond which a recipe in the card of each would cost their square
 MANY_SOURCES = 50
 _LEFT_OUT = ("output", "cache", "guard", "eval", "checkpoint", "export", "report", "time_limit", "device")
+# A text like Qwen's `/no_think` is no path there, and the export's tokenizer has it anyway.
+_NO_PATHS = (("tokenizer", "add"), ("chat", "variables"))
+_WITHHELD = "withheld"
 
 
 def model_card(
@@ -65,20 +68,22 @@ def _summary(record: Record, plan: Plan, spec: ModelSpec, step: int) -> str:
         name, _, commit = base.partition("@")
         origin = _code(name) + (f" at commit {_code(commit)}" if commit else "")
     elif run.model and run.model.pretrained:
-        origin = f"the local model {_code(_folder_name(run.model.pretrained))}"
+        origin = f"the local model {_code(folder_name(run.model.pretrained))}"
     method = ""
     if run.lora:
         method = f", with LoRA of rank {run.lora.rank}"
         if run.lora.base == "nf4":
             method += " on a base in NF4 (QLoRA)"
+    padding = ", padding included" if run.has_samples else ""
     active = f" Each token meets {spec.active_parameter_count:,} of its parameters." if spec.mixtures else ""
     return (
         f"Trained with lehr {__version__} from {origin}{method}, for {step:,} of {plan.steps:,} steps "
-        f"and {plan.tokens(step):,} tokens. Its context is {record.context_length(step):,} tokens.{active}"
+        f"and {plan.tokens(step):,} tokens{padding}. "
+        f"Its context is {record.context_length(step):,} tokens.{active}"
     )
 
 
-def _folder_name(folder: str) -> str:
+def folder_name(folder: str) -> str:
     """A run's own name says more than that of its `final` or its checkpoint."""
     path = PurePath(folder)
     if path.name == "final":
@@ -104,13 +109,16 @@ def _data(run: Run, plan: Plan, step: int) -> str:
         for name, tokens in taken[:MANY_SOURCES]
     ]
     rest = f"\n\nThe recipe has the other {len(taken) - len(rows):,}." if len(taken) > len(rows) else ""
-    return _table(["Source", "From", "Kind", "Tokens trained on"], rows) + rest
+    amount = "Tokens, padding included" if run.has_samples else "Tokens trained on"
+    return _table(["Source", "From", "Kind", amount], rows) + rest
 
 
 def _origin(source: Source) -> str:
     if source.hub:
         return f"the hub's {_cell(source.hub)}"
-    paths = source.path or ()
+    if source.random:
+        return "random ids"
+    paths = (source.dataset,) if source.dataset else source.path or ()
     names = ", ".join(_cell(PurePath(path).name) for path in paths[:3])
     return f"{names} and {len(paths) - 3:,} more" if len(paths) > 3 else names or "a program"
 
@@ -149,14 +157,19 @@ def _cell(text: str) -> str:
 
 def _recipe(run: Run) -> str:
     settings = {key: value for key, value in run_to_mapping(run).items() if key not in _LEFT_OUT}
-    text = dump_plain(_without_folders(settings))
+    text = dump_plain(_publishable(settings))
     fence = _fence(text, 3)
     return f"{fence}yaml\n{text}{fence}"
 
 
-def _without_folders(value: Any) -> Any:
+def _publishable(value: Any, keys: tuple[str, ...] = ()) -> Any:
+    """Without folders, and without the texts that a plugin gets, as one may be a password."""
     if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items() if item not in ({}, [])}
+        return {key: _publishable(item, (*keys, key)) for key, item in value.items() if item not in ({}, [])}
     if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+        return [_publishable(item, keys) for item in value]
+    if not isinstance(value, str) or keys[:2] in _NO_PATHS:
+        return value
+    if keys[0] != "sources" and any(key.endswith("options") for key in keys[:-1]):
+        return _WITHHELD
+    return PurePath(value).name if PurePath(value).is_absolute() else value

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-Format = Literal["hf", "lehr", "peft", "gguf"]
+Format = Literal["hf", "lehr", "hermes", "peft", "gguf"]
 
 THIS_MODEL = "PATH/TO/THIS/MODEL"  # `lehr push` puts the repository's id in its place
 _START = "<!-- lehr: use as {} -->"
@@ -18,8 +18,9 @@ def usage_section(format: Format, chats: bool, file: str = "", remark: str = "")
     """`file` is a GGUF's name."""
     if format == "gguf":
         example = _in_llama_cpp(file, chats)
-    elif format == "lehr":
-        example = f'```sh\nlehr generate {THIS_MODEL}{" --chat" if chats else ""} --prompt "Hello"\n```'
+    elif format in ("lehr", "hermes"):
+        flag = " --chat" if chats and format == "lehr" else ""  # hermes' files have no chat template
+        example = f'```sh\nlehr generate {THIS_MODEL}{flag} --prompt "Hello"\n```'
     else:
         example = _in_python(is_adapter=format == "peft", chats=chats)
     return "\n\n".join(filter(None, (_START.format(format), "## Use", remark, example, _END)))

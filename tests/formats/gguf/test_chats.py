@@ -67,6 +67,12 @@ def assert_same_answer(space, server, model, question):
     return ours
 
 
+def printed_by(program, question):
+    flags = ["--jinja", "--single-turn", "--temp", "0", "--threads", "1", "--prompt", question]
+    command = [program, "--model", "gguf/model.gguf", *flags]
+    return subprocess.check_output(command, stdin=subprocess.DEVNULL, encoding="utf-8")
+
+
 def teach_to_chat(space, template):
     """Pretrained with a tokenizer of its own and a start token, then fine-tuned in `chatty`."""
     space.write(
@@ -89,6 +95,9 @@ def test_a_model_that_lehr_taught_to_chat_answers_alike_and_stops(space, templat
         assert_same_prompts(server, SavedModel.open("chatty"))
         for question, answer in ANSWERS.items():
             assert assert_same_answer(space, server, "chatty", question) == answer
+    if template == "roles":  # the usual one for lehr's own tokenizers
+        for program in ("llama-cli", "llama-completion"):
+            assert answer in printed_by(program, question)
 
 
 @needs_llama_cpp

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from lehr.corpus import vocabulary
 from lehr.formats.gguf import writer
 from lehr.formats.gguf.architectures import ARCHITECTURES
 from lehr.formats.gguf.go_template import GoTemplate
@@ -122,6 +123,14 @@ def test_plan_names_beforehand_what_export_refuses(space):
 
 
 @pytest.mark.slow
+def test_plan_judges_a_model_whose_tokenizer_is_yet_to_be_trained(space, monkeypatch):
+    monkeypatch.setattr(vocabulary, "trained_tokenizer", lambda *arguments: None)  # as for a large corpus
+    space.write(tokenizer={"train": 320})
+    assert space.json("plan", "run.yaml")["not_in_gguf"] is None
+    assert "(here relu)" in space.json("plan", "run.yaml", "model.activation=relu")["not_in_gguf"]
+
+
+@pytest.mark.slow
 def test_the_verdict_needs_neither_torch_nor_gguf():
     saved_model(write_tokenizer("tokenizer", "chatml"))
     code = (
@@ -140,6 +149,12 @@ def test_flags_that_do_not_suit_the_format_are_refused(space):
         "one file"
         in space.lehr("export", "model", "new", "--format", "gguf", "--shard-bytes", 9, expect=2).err
     )
+
+
+def test_an_export_is_named_as_what_lehr_does_not_read(space):
+    file = exported(saved_model())
+    for model in (file, file.parent):
+        assert "writes but does not read" in space.lehr("export", model, "new", expect=2).err
 
 
 def test_a_template_that_moves_the_system_message_has_none_for_ollama(caplog):

@@ -35,6 +35,13 @@ USUAL_DTYPE = "fp16"
 QUANTIZED_DTYPES = ("q8_0", "q4_0")
 
 
+def is_export(path: Path) -> bool:
+    """A GGUF file, or a folder with nothing else to load."""
+    if path.is_file():
+        return path.suffix == ".gguf"
+    return (path / WEIGHTS_FILE).is_file() and not any(path.glob("*.json"))
+
+
 def obstacle(spec: ModelSpec, context_length: int, tokenizer: Tokenizer | None) -> str | None:
     """Why this model cannot become a GGUF file, if it cannot. Without a tokenizer, the rest is judged."""
     try:
