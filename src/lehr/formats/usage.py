@@ -71,6 +71,7 @@ def _in_python(is_adapter: bool, chats: bool) -> str:
 
 
 def _in_llama_cpp(file: str, chats: bool) -> str:
-    run = f"llama-cli -m {file}" if chats else f'llama-completion -m {file} -no-cnv -p "Once upon a time"'
+    continuing = f'llama-completion -m {file} -no-cnv -n 40 -p "Once upon a time"'
+    run = f"llama-cli -m {file}" if chats else continuing
     ollama = "ollama create my-model -f Modelfile\nollama run my-model"
     return f"In this folder, with llama.cpp:\n\n```sh\n{run}\n```\n\nOr with Ollama:\n\n```sh\n{ollama}\n```"

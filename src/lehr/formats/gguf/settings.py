@@ -60,7 +60,7 @@ def _rope(architecture: Architecture, spec: ModelSpec) -> Keys:
     if not (mixer := main_rope(spec)):
         return {}
     channels = mixer.rope_dim
-    settings = {"rope.freq_base": float(mixer.rope_base or 0), "rope.dimension_count": channels}
+    settings: Keys = {"rope.freq_base": float(mixer.rope_base or 0), "rope.dimension_count": channels}
     if architecture.name == "step35":  # it halves the count for the layers without a window
         settings |= {"rope.dimension_count": 2 * channels, "rope.dimension_count_swa": channels}
     if "deltanet" in architecture.mixers:  # pairs take turns among an image's three axes, which text lacks

@@ -58,7 +58,7 @@ class Splitting:
 def splitting_of(parts: dict[str, Any], model: models.Model) -> Splitting:
     """`parts` is tokenizer.json as the library writes it, and `model` what the library made of it."""
     settings = parts["model"]
-    if settings["type"] != "BPE":
+    if not isinstance(model, models.BPE):
         raise Refusal(f"lehr writes only BPE tokenizers to GGUF, and this one is {settings['type']}.")
     for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         if settings[key]:

@@ -15,6 +15,7 @@ from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.formats.gguf.architectures import Keys
 from lehr.formats.gguf.splitting import SPACE, Splitting, splitting_of
+from lehr.values import decided
 
 # llama.cpp has no list of stop tokens. It stops at those with these roles; the last three serve infilling.
 STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -66,7 +67,7 @@ class Vocabulary:
 
     @property
     def start(self) -> str:
-        return "" if self.start_id is None else self.tokenizer.backend.id_to_token(self.start_id)
+        return "" if self.start_id is None else decided(self.tokenizer.backend.id_to_token(self.start_id))
 
     def notices(self) -> Iterator[str]:
         yield from self.splitting.notices
