@@ -6,6 +6,9 @@ import pytest
 import torch
 import yaml
 
+from tests.support.chats import write_base
+from tests.support.general_models import save_general
+from tests.support.mixtures import save_mixture
 from tests.support.models import HYBRID, TINY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -72,10 +75,51 @@ def test_each_attention_kernel_follows_the_portable_one(space, kernel):
     assert space.column("loss") == pytest.approx(space.column("loss", "portable"), rel=1e-2)
 
 
+BASES = {
+    "dense": lambda: write_base("hf", hidden_size=256),
+    "mixture": lambda: save_mixture("Mixtral"),
+    "transformers": lambda: save_general("ernie4_5_moe"),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("model", BASES)
+@pytest.mark.parametrize(("base", "precision"), [("nf4", "bf16"), ("nf4", "fp16"), ("bf16", "fp16")])
+def test_frozen_weights_follow_the_cpu(space, compiled, model, base, precision):
+    BASES[model]()
+    space.write(model="hf", tokenizer=None, lora={"rank": 8, "base": base, "tables": "bf16"})
+    space.train("output=cpu")
+    space.train("device=cuda", f"precision={precision}", f"compile={compiled}")
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["compile"] is compiled
+    assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=2e-2)
+    assert space.column("grad_norm") == pytest.approx(space.column("grad_norm", "cpu"), rel=0.1)
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_step_never_waits_for_the_device(space, optimizer):
+def test_8bit_state_in_fp16_follows_the_cpu_and_resumes_exactly(space, optimizer):
+    space.write(model=MODEL, optimizer={"name": optimizer, "state": "8bit"})
+    space.train("output=cpu")
+    on_gpu = ("device=cuda", "precision=fp16", "deterministic=true")
+    for arguments in (["output=unbroken"], ["--stop-after", 3], []):
+        space.process("train", "run.yaml", *on_gpu, *arguments)
+    space.assert_same_run("out", "unbroken")
+    assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=2e-2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["optimizer=muon"],
+        ["optimizer=adamw"],
+        ["precision=fp16", "optimizer.state=8bit"],
+        ["model=hf", "lora={rank: 8, base: nf4, tables: bf16}", "precision=bf16"],
+    ],
+    ids=str,
+)
+def test_a_step_never_waits_for_the_device(space, settings):
+    BASES["dense"]()
     space.write(model=HYBRID | {"dropout": 0.1})
-    trainer = space.trainer("device=cuda", f"optimizer={optimizer}", "isolate_documents=true")
+    trainer = space.trainer("device=cuda", *settings, "isolate_documents=true")
     batches = trainer.job.corpus.batches(trainer.run, trainer.plan)
     trainer.engine.step(batches[1], 1e-3).read()
     torch.cuda.set_sync_debug_mode("error")

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from safetensors.torch import load_file, save_file
 from lehr import load_run
 from lehr.checkpoint.checkpoint import Checkpoint
 from lehr.config.model import Model
+from lehr.distributed.team import Team
 from lehr.resolve.export import with_export_type
 from lehr.saved import SavedModel
+from lehr.training import frozen_watch
 from tests.support import ranks
 from tests.support.chats import chats, write_base
 from tests.support.fake_model_hub import serving_model_hub
@@ -25,6 +28,10 @@ from tests.support.tensors import assert_same_tensors
 slow = pytest.mark.slow
 HALFWAY = "out/checkpoints/step-2"
 WHOLE = "checkpoint.self_contained=true"
+HERMES = (
+    "hermes train --config first/config.json -t first/tokenizer.json -d data.jsonl --seq-len 32 -b 2 "
+    "--max-steps 4 --warmup-steps 1 freeze=[blocks.0] device=cpu precision=fp32"
+)
 READERS = {
     "eval": (HALFWAY, "--data", "data.jsonl"),
     "generate": ("out", "--max-tokens", 2),
@@ -217,22 +224,55 @@ def test_a_base_that_is_a_run_may_be_trained_further(space):
     space.train(*first)
     space.train("model=first", "output=unbroken")
     space.train("model=first", "--stop-after", 2)
-    assert is_thin(2) and not is_thin(2, "early")
+    space.train("model=first/final", "output=by-final", "--stop-after", 2)
+    assert is_thin(2) and is_thin(2, "by-final") and not is_thin(2, "early")
     space.train(*first, "phases.0.steps=6")
     space.train("model=first")
     space.train("model=first", "output=early")
+    space.train("model=first/final", "output=by-final")
     space.assert_same_run("out", "unbroken")
+    space.assert_same_run("by-final", "unbroken")
+
+
+@slow
+def test_no_run_relies_on_weights_that_hermes_train_replaces(space):
+    space.lehr("export", "base", "first", "--format", "hermes")
+    hermes = HERMES.split()
+    space.lehr(*hermes, "-o", "unbroken", "--checkpoint", "first")
+    space.lehr(*hermes, "-o", "theirs", "--checkpoint", "first", "--stop-after", 2)
+    assert is_thin(2, "theirs/lehr")
+    assert "may not last" in space.train("model=theirs", "--stop-after", 2).err
+    space.lehr(*hermes, "-o", "theirs", "--checkpoint", "theirs", "--stop-after", 1)  # sets the first aside
+    space.lehr(*hermes, "-o", "theirs-previous-1", "--resume")
+    space.assert_same_run("theirs-previous-1/lehr", "unbroken/lehr")
+    space.train("model=theirs")
 
 
 @slow
 def test_frozen_weights_that_a_program_has_changed_are_saved(space):
     trainer = space.trainer()
     trainer.train(stop_after=1)
-    trainer.model.embedding.weight.data[3] = 0.5
+    table = trainer.model.embedding.weight.data
+    table[[3, 4]] = table[[4, 3]]
     trainer.train(stop_after=2)
     space.train()
     assert [is_thin(step) for step in (1, 2, 4)] == [True, False, False]
-    assert (tensors_of("out/checkpoints/step-4")["embedding.weight"][3] == 0.5).all()
+    assert torch.equal(tensors_of("out/checkpoints/step-4")["embedding.weight"], table)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "edit",
+    [torch.neg, lambda x: 2 * x, lambda x: x.flip(0), lambda x: x.roll(1, 1), lambda x: x.roll(64, 0)],
+    ids=["negated", "doubled", "flipped", "shifted", "pieces swapped"],
+)
+def test_edits_that_keep_the_sum_of_the_bits_are_noticed(monkeypatch, dtype, edit):
+    monkeypatch.setattr(frozen_watch, "PIECE", 64 * 256 * dtype.itemsize // 4)
+    weights = {"weight": torch.randn(128, 256, dtype=dtype)}
+    watch = frozen_watch.FrozenWatch(SimpleNamespace(weights=lambda: weights), ["weight"], Team())
+    assert not watch.has_changed()
+    weights["weight"] = edit(weights["weight"])
+    assert watch.has_changed()
 
 
 @slow

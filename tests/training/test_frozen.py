@@ -1,10 +1,12 @@
 """LoRA on frozen weights in bf16, fp16 and NF4, against a base that has the same values in fp32."""
 
+import os
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 from lehr.config.document import Document
@@ -21,6 +23,7 @@ from tests.support.general_models import save_general
 from tests.support.inputs import BYTES
 from tests.support.mixtures import save_mixture
 from tests.support.models import HYBRID, QWEN3_5, TINY
+from tests.support.processes import start_python
 from tests.support.tensors import assert_close_weights, assert_same_tensors
 from tests.support.transformers_oracle import assert_equal_logits, load_strictly, save_theirs, stored
 
@@ -151,3 +154,47 @@ def test_a_model_of_transformers_is_read_and_written_a_layer_at_a_time(space, ba
     space.lehr("export", "hf", "again")
     assert_same_tensors(stored("again"), stored("hf"))
     assert_equal_logits(SavedModel.open("again").load("cpu"), load_strictly("hf"), length=20)
+
+
+PEAK_OF_LOADING = """
+import re, pathlib, lehr
+from lehr.formats import general_weights
+general_weights.TURN_BYTES = 1  # as for a model of several gigabytes
+
+def kilobytes(key):
+    return int(re.search(key + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+lehr.Trainer(lehr.load_run("run.yaml", "output=small"))  # so all libraries are loaded
+pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+before = kilobytes("VmRSS")
+lehr.Trainer(lehr.load_run("run.yaml", "model=large"))
+print(1024 * (kilobytes("VmHWM") - before))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="reads Linux's peak of memory")
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])  # lehr's own layers, and transformers'
+def test_loading_into_nf4_never_holds_the_whole_model_in_16_bits(space, model_type):
+    sizes = {"vocab_size": 257, "hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 4}
+    for folder, layers in {"hf": 1, "large": 48}.items():
+        config = transformers.AutoConfig.for_model(model_type, **sizes, num_hidden_layers=layers)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for weight in model.to_empty(device="cpu").parameters():
+            weight.data.fill_(0.01)
+        model.save_pretrained(folder)
+        BYTES.save(Path(folder))
+    write_run(space, "nf4")
+    out, err = start_python(PEAK_OF_LOADING, [], dict(os.environ)).communicate(timeout=600)
+    assert out, err
+    assert int(out) < 0.7 * Path("large/model.safetensors").stat().st_size
+
+
+@pytest.mark.slow
+def test_only_nf4_needs_bitsandbytes(space):
+    BASES["llama"]()
+    write_run(space, "bf16")
+    absent = "sys.modules['bitsandbytes'] = None"
+    space.process("train", "run.yaml", "optimizer.state=8bit", prelude=absent)
+    space.process("generate", "out/checkpoints/step-2", "--max-tokens", 1, prelude=absent)

@@ -14,8 +14,8 @@ from lehr.formats.reader import Reader
 from lehr.values import decided
 
 WAY_OUT = (
-    "Bring it back, or name a copy of it: with `model=PATH` for train and anneal, "
-    "and with `--base PATH` for eval, generate and export."
+    "Bring it back, or name a copy of it: with `model=PATH` to resume or anneal the run, "
+    "and with `--base PATH` for eval, generate and export. A new run can start from such an export."
 )
 
 
@@ -39,11 +39,19 @@ def present_place(record: Record, folder: RunFolder | None) -> str:
     return next((place for place in _places(record, folder) if is_there(place)), recorded_place(record))
 
 
+def run_behind(place: str) -> RunFolder | None:
+    """The run whose newest model this names: by its folder, or by the `final` in that."""
+    named = RunFolder(Path(place))
+    if named.is_run:
+        return named
+    around = RunFolder(named.path.parent)
+    return around if named.path == around.final and around.is_run else None
+
+
 def open_base(record: Record, spec: ModelSpec, place: str, open_model: Callable[[str], Reader]) -> Reader:
     """Its settings alone are read. `spec` is the run's."""
     base = decided(record.base)
-    folder = RunFolder(Path(place))
-    if base.step and folder.is_run:  # it may have been trained further
+    if base.step and (folder := run_behind(place)):  # it may have been trained further
         place = str(folder.model_at(base.step) or place)
     try:
         reader = open_model(place).under(record.run.lora)

@@ -39,8 +39,11 @@ class Reader(ABC):
 
     dtype: ClassVar[str | None] = None  # of every tensor, where that is known without reading them
     keeps_tokenizer_apart: ClassVar[bool] = False  # so it has one, though there is none in the folder
-    # Whether its tensors stay where they are, and read back bit for bit on any machine, as a base's must.
-    is_lasting: ClassVar[bool] = True
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether its tensors stay in place, and read back bit for bit on any machine, as a base's must."""
+        return True
 
     @classmethod
     @abstractmethod

@@ -38,7 +38,11 @@ class CheckpointReader(Reader):
     stands_for_run: bool = field(default=False, kw_only=True)  # the user has named the run folder
 
     dtype = "fp32"
-    is_lasting = False  # `checkpoint.keep` removes it
+
+    @property
+    def is_lasting(self) -> bool:
+        """`checkpoint.keep` removes it."""
+        return False
 
     @classmethod
     def open(cls, reference: str, path: Path) -> Reader | None:

@@ -126,9 +126,14 @@ def _count_samples(flags: Flags, tokenizer: Tokenizer, overrides: tuple[str, ...
 
 
 def _from_start(run: Run, output: Output) -> Run:
-    """A run keeps the name of its starting weights, also when its folder has been moved since."""
+    """A run keeps the name of its starting weights, also when its folder has been moved since.
+
+    One that knows them by their hash may need them, and another run's may lie in the old place.
+    """
     model = run.model or Model()
     base = str(output.start.absolute()) if output.start.exists() else None
     if output.run.is_run and output.run.checkpoint_steps():
-        base = (output.run.record().run.model or model).base
+        record = output.run.record()
+        if not (base and record.base):
+            base = (record.run.model or model).base
     return replace(run, model=replace(model, base=base))

@@ -8,6 +8,8 @@ from torch import Tensor
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
 
+PIECE = 2**20  # words that are widened at once
+
 
 class FrozenWatch:
     def __init__(self, engine: Engine, keys: Collection[str], team: Team) -> None:
@@ -22,12 +24,16 @@ class FrozenWatch:
 
     def _sums(self) -> list[int]:
         """An edit through `.data` leaves no trace but in the values."""
-        sums = [_sum_of_bits(x) for key, x in self._engine.weights().items() if key in self._keys]
+        sums = [_weighted_sum(x) for key, x in self._engine.weights().items() if key in self._keys]
         return torch.stack(sums).tolist() if sums else []
 
 
-def _sum_of_bits(weight: Tensor) -> Tensor:
-    """In a type as wide as its words, where it wraps around, so that nothing is copied."""
+def _weighted_sum(weight: Tensor) -> Tensor:
+    """Of its bits. Each word counts by its place, or two rows could be swapped unnoticed."""
     flat = weight.contiguous().as_strided([weight.numel()], [1]).view(torch.uint8)
     words = flat if len(flat) % 4 or flat.storage_offset() % 4 else flat.view(torch.int32)
-    return words.sum(dtype=words.dtype).int()
+    factors = torch.arange(1, 2 * min(len(words), PIECE) + 1, 2, device=words.device)
+    total = factors.new_zeros(())
+    for piece in words.split(PIECE):
+        total = 3 * total + (piece * factors[: len(piece)]).sum()  # in int64, which wraps around
+    return total

@@ -2,20 +2,18 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from torch import Tensor
 
 from lehr.checkpoint.base import Base, NewTokens
-from lehr.checkpoint.folder import RunFolder
 from lehr.checkpoint.thin import unchanging
 from lehr.config.sharding import Shard
 from lehr.distributed.team import Team
+from lehr.formats.base_place import recorded_place, run_behind
 from lehr.formats.base_weights import BaseWeights
 from lehr.resolve.job import Job
 from lehr.resolve.new_tokens import find_new_tokens
 from lehr.saved import SavedModel
-from lehr.values import decided
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +42,8 @@ class Inheritance:
         hashes = self._weights.hashes(team.all_gather(self._weights.seen))
         if known := self._job.record.base:
             return known
-        folder = RunFolder(Path(decided(decided(self._job.run.model).base)))
-        return Base(hashes, self._new_tokens, folder.finished_step if folder.is_run else 0)
+        folder = run_behind(recorded_place(self._job.record))
+        return Base(hashes, self._new_tokens, folder.finished_step if folder else 0)
 
 
 def _new_tokens(job: Job, base: SavedModel) -> NewTokens:

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from lehr.checkpoint.folder import RunFolder
-from lehr.compat.hermes.saved import CONFIG, RUN, WEIGHTS
+from lehr.compat.hermes.saved import CONFIG, RUN, STATE, WEIGHTS
 from lehr.errors import Refusal
 from lehr.files import move, read_json, write_json, writing_folder
 
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
-STATE = "training-state.json"
 START = "lehr-start"
 OPTIMIZER_STATES = ("adamw-state.bin", "muon-state.bin")  # Burn's own records
 

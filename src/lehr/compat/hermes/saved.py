@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 WEIGHTS = "weights.safetensors"
+STATE = "training-state.json"
 RUN = "lehr"  # the run folder inside an output of `lehr hermes`
 END_TOKENS = ("<eos>", "<|endoftext|>", "</s>", "<|end_of_text|>", "<|eot_id|>")  # hermes takes the first
 _BY_TOKEN = ("embedding.weight", "head.weight", "head_bias")
@@ -46,6 +47,11 @@ class HermesReader(Reader):
     weights_file: Path
 
     keeps_tokenizer_apart = True
+
+    @property
+    def is_lasting(self) -> bool:
+        """A trainer's output is overwritten when its run goes on."""
+        return not (self.folder / STATE).exists()
 
     @classmethod
     def open(cls, reference: str, path: Path) -> Reader | None:

@@ -90,7 +90,7 @@ class PeftReader(Reader):
         return {name: pair for name, pair in self.adapter.changes.pairs.items() if name not in continued}
 
     @property
-    def is_lasting(self) -> bool:  # type: ignore[override]
+    def is_lasting(self) -> bool:
         """Another machine may round a product otherwise."""
         return self.base.is_lasting and not self.merged_pairs
 
