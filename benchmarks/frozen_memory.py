@@ -45,15 +45,15 @@ SHAPES = {
 WORDS = 8000
 
 
-def write_base(folder: Path, config: transformers.PreTrainedConfig) -> int:
-    """Returns the bytes of its weights."""
+def write_base(folder: Path, config: transformers.PreTrainedConfig, device: str = "cpu") -> int:
+    """Returns the bytes of its weights, which are drawn on `device`."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     outline = dict(model.named_parameters())
 
     def drawn(key: str) -> torch.Tensor:
         is_gain = outline[key].ndim == 1 and key.endswith("weight")
-        return torch.empty(outline[key].shape).normal_(float(is_gain), 0.02)
+        return torch.empty(outline[key].shape, device=device).normal_(float(is_gain), 0.02).bfloat16().cpu()
 
     model.config.save_pretrained(folder)
     write_in_turn(folder / "model.safetensors", outline, drawn)

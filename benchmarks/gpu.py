@@ -1,9 +1,12 @@
 """All GPU checks and figures in one command, with no network and no data.
 
-    python benchmarks/gpu.py [--results FILE] [--minutes 10]
+    python benchmarks/gpu.py [--results FILE] [--minutes 10] [--only 8B]
 
 It needs `pip install ".[test]"`. The file is written anew after each part. Parts come in order of importance,
 and one that fails or finds no time left is recorded as such. `--rehearse` runs on a CPU, with tiny models.
+
+`--only` keeps the parts whose names begin with a text. Those of `8B` are LoRA on NF4 and on bf16. They need
+50 GB of free disk, and their peer needs `pip install trl peft bitsandbytes`.
 """
 
 import argparse
@@ -19,6 +22,9 @@ import harness
 import torch
 from contest import Contest, Measured
 from harness import scratch, synthetic_run
+from large_lora import LargeLora
+
+from lehr.errors import Refusal
 
 STEPS = 10
 REPOSITORY = Path(__file__).parent.parent
@@ -28,6 +34,8 @@ RATIOS = {  # of tokens a second
     "lehr to Hanse-LM's setting": ("lehr", "Trainer eager"),
     "a mixture to the dense model of its arithmetic": ("mixture", "lehr"),
     "isolated documents to plain rows": ("isolated", "lehr"),
+    "lehr to TRL, 8B on NF4": ("8B on NF4, lehr", "8B on NF4, TRL"),
+    "lehr to TRL, 8B on bf16": ("8B on bf16, lehr", "8B on bf16, TRL"),
 }
 
 
@@ -69,12 +77,17 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
         )
         return {"passed": done.returncode == 0, "output": done.stdout[-4000:]}
 
+    large = LargeLora(folder / "8b", device, seq_len, rehearses)
     return {
         "lehr": partial(ours, "100m"),
         "Trainer compiled, 32 rows a micro-batch": partial(peer, True, 32),
         "isolated": partial(ours, "100m", "isolate_documents=true"),
         "Trainer eager, 2 rows a micro-batch": partial(peer, False, 2),
         "checks": checks,
+        "8B on NF4, lehr": partial(large.lehr, "nf4"),
+        "8B on NF4, TRL": partial(large.peer, "nf4"),
+        "8B on bf16, lehr": partial(large.lehr, "bf16"),
+        "8B on bf16, TRL": partial(large.peer, "bf16"),
         "mixture": partial(ours, "moe-500m"),
         "Trainer compiled, 16 rows a micro-batch": partial(peer, True, 16),
         "1B Llama": partial(ours, "1b"),
@@ -96,6 +109,7 @@ def main() -> int:
     )
     parser.add_argument("--results", type=Path, default=Path("gpu-results.json"))
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--only", default="", metavar="START", help="of the names of the parts to run")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
@@ -104,12 +118,16 @@ def main() -> int:
     results: dict[str, dict] = {}
     device = "a rehearsal on a CPU" if options.rehearse else torch.cuda.get_device_name()
     with scratch() as folder:
-        for name, part in parts(Path(folder), options.rehearse).items():
+        known = parts(Path(folder), options.rehearse)
+        chosen = {name: part for name, part in known.items() if name.startswith(options.only)}
+        if not chosen:
+            parser.error(f"No part begins with `{options.only}`. They are: {'; '.join(known)}.")
+        for name, part in chosen.items():
             try:
                 results[name] = part() if harness.time_left() else {"not measured": "no time left"}
             except subprocess.TimeoutExpired:
                 results[name] = {"not measured": "no time left"}
-            except RuntimeError as error:
+            except (RuntimeError, OSError, Refusal) as error:
                 results[name] = {"not measured": str(error)}
             print(name, {key: value for key, value in results[name].items() if key != "run"}, flush=True)
             report = {

@@ -19,17 +19,19 @@ class Clock(TrainerCallback):
     def on_train_begin(self, *_, **__) -> None:
         self.last = time.perf_counter()
 
-    def on_step_end(self, *_, **__) -> None:
+    def on_step_end(self, config: SFTConfig, *_, **__) -> None:
+        if not config.use_cpu:
+            torch.cuda.synchronize()
         now = time.perf_counter()
         self.seconds.append(now - self.last)
         self.last = now
 
 
-def load_model(name: str, dtype: torch.dtype, nf4: bool) -> torch.nn.Module:
+def load_model(name: str, dtype: torch.dtype, nf4: bool, device: str) -> torch.nn.Module:
     quantization = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    options = {"quantization_config": quantization, "device_map": "cpu"} if nf4 else {}
+    options = {"quantization_config": quantization, "device_map": device} if nf4 else {}
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
 
 
@@ -41,12 +43,17 @@ def main() -> None:
     for name in ("rank", "samples-per-step", "samples-per-pass", "bf16", "nf4", "padding-free", "compile"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--rate", type=float, required=True)
+    parser.add_argument("--recompute", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
+    on_cpu = options.device == "cpu"
+    dtype = torch.bfloat16 if options.bf16 else torch.float32 if on_cpu else torch.float16
 
     config = SFTConfig(
         options.output,
-        use_cpu=True,
-        bf16=bool(options.bf16),
+        use_cpu=on_cpu,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         num_train_epochs=1,
         learning_rate=options.rate,
         per_device_train_batch_size=options.samples_per_pass,
@@ -54,7 +61,7 @@ def main() -> None:
         train_sampling_strategy="sequential",
         padding_free=bool(options.padding_free),
         max_length=None,
-        gradient_checkpointing=False,
+        gradient_checkpointing=bool(options.recompute),
         torch_compile=bool(options.compile),
         logging_steps=1,
         save_strategy="no",
@@ -62,7 +69,7 @@ def main() -> None:
         disable_tqdm=True,
     )
     trainer = SFTTrainer(
-        load_model(options.model, torch.bfloat16 if options.bf16 else torch.float32, options.nf4),
+        load_model(options.model, dtype, options.nf4, options.device),
         config,
         train_dataset=Dataset.from_list(json.loads(options.samples.read_text())),
         peft_config=LoraConfig(r=options.rank, lora_alpha=2 * options.rank, target_modules="all-linear"),
@@ -71,7 +78,8 @@ def main() -> None:
     trainer.train()
     trainer.save_model()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    print(json.dumps({"step_seconds": clock.seconds, "losses": losses}))
+    device_peak = 0 if on_cpu else torch.cuda.max_memory_allocated()
+    print(json.dumps({"step_seconds": clock.seconds, "losses": losses, "device_peak": device_peak}))
 
 
 if __name__ == "__main__":
