@@ -70,6 +70,8 @@ def cheapest_change(
     """
 
     def advice(changes: list[Change]) -> Advice | None:
+        # Nothing is frozen before there are adapters, so they are named first.
+        changes = sorted(changes, key=lambda change: "lora.rank" not in change.settings)
         settings = {key: value for change in changes for key, value in change.settings.items()}
         try:
             memory, offloaded = _estimate(run, spec, hardware, leeway, settings)
