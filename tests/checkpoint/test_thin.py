@@ -296,7 +296,8 @@ def test_what_decides_the_result_is_fixed_and_the_word_for_off_is_no_edit(space)
         assert edit.replace("=", ": ").split()[0] in (message := space.refusal(edit))
         assert "the earlier way" in message
     off = ("optimizer.state=fp32", "optimizer.offload=false", "checkpoint.self_contained=false")
-    assert "Edits" not in space.train("--stop-after", 2, *off).err
+    assert "Edits" not in space.train("--stop-after", 2, *off, "lora.base=fp32").err
+    assert "Edits" not in space.train("--stop-after", 3).err
 
 
 @pytest.mark.parametrize(

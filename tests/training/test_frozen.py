@@ -1,5 +1,6 @@
 """LoRA on frozen weights in bf16, fp16 and NF4, against a base that has the same values in fp32."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load, save_file
 from torch.testing import assert_close
 
 from lehr.config.document import Document
@@ -154,6 +156,16 @@ def test_a_model_of_transformers_is_read_and_written_a_layer_at_a_time(space, ba
     space.lehr("export", "hf", "again")
     assert_same_tensors(stored("again"), stored("hf"))
     assert_equal_logits(SavedModel.open("again").load("cpu"), load_strictly("hf"), length=20)
+
+
+@pytest.mark.parametrize("value", [math.nan, slow(-math.inf), slow(1e30)])
+def test_a_damaged_base_is_refused_on_nf4_too(space, value):
+    BASES["llama"]()
+    tensors = load(Path("hf/model.safetensors").read_bytes())
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = value
+    save_file(tensors, "hf/model.safetensors")
+    write_run(space, "nf4")
+    assert "is damaged or has diverged: `blocks.1.ffn.up.weight` holds" in space.train(expect=2).err
 
 
 PEAK_OF_LOADING = """

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.optimizer import Lora
+from lehr.config.schema import filled
 from lehr.formats.stored_types import StoredTypes
 from lehr.hardware import Hardware
 from lehr.history.past import Past
@@ -75,9 +76,14 @@ def _notice(chosen: Lora, exact: Lora, needed: int, hardware: Hardware) -> str:
 
 
 def _as_begun(lora: Lora, begun: Lora | None) -> Lora:
-    """A run with no types on record has fp32, and to write that out is no edit."""
-    if begun is None or begun.base:
+    """Types that are left open now stay, though to stop asking for NF4 is an edit.
+
+    A run with no types on record has fp32, and to write that out is no edit either.
+    """
+    if begun is None:
         return lora
+    if begun.base:
+        return filled(lora, base=None if begun.base == "nf4" else begun.base, tables=begun.tables)
     return replace(
         lora,
         base=None if lora.base == "fp32" else lora.base,

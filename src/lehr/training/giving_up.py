@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lehr.config import Run
+from lehr.config.frozen import SCALES
 from lehr.distributed.team import Team
 from lehr.errors import Refusal
 from lehr.history.divergence import DivergenceWatch
@@ -19,7 +20,11 @@ LARGEST_WEIGHT = 1e6
 
 
 def describe_runaway(weights: Mapping[str, Tensor], job: Job, team: Team) -> str | None:
-    """The first parameter with a value that no model can have, on any rank."""
+    """The first parameter with a value that no model can have, on any rank.
+
+    Of one in NF4, the scales are the largest values.
+    """
+    weights = {key.removesuffix(SCALES): x for key, x in weights.items()} | dict(weights)
     names = [name for name, part in job.setup.parameters.items() if part.role != "buffer"]
     own = [name for name in names if name in weights and weights[name].numel()]
     extremes = [torch.linalg.vector_norm(weights[name], torch.inf).float() for name in own]
