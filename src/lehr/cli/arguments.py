@@ -12,7 +12,7 @@ from lehr.cli.hermes_arguments import add_hermes
 from lehr.cli.types import add_plugin, typed
 from lehr.values import MAX_DEVICES, number, whole_number
 
-MODEL_HELP = "a run folder, a checkpoint, a Hugging Face or hermes folder, or a hub id"
+MODEL_HELP = "a run folder, a checkpoint, a Hugging Face, PEFT or hermes folder, or a hub id"
 RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"
 NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
 MAX_LOCAL_PROCESSES = 256
@@ -195,9 +195,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=typed(whole_number(0)), metavar="N", help="default: a new one each time")
     add("--device", help="cpu, mps, cuda or cuda:N")
 
-    add = model_command("export", "Write a folder that transformers or hermes loads.")
+    add = model_command("export", "Write a model for transformers, peft, llama.cpp or hermes.")
     add("folder", metavar="DIR", help="a new or empty folder")
-    add("--format", choices=EXPORT_FORMATS, default="hf", help="lehr's own takes any model")
+    add(
+        "--format",
+        choices=EXPORT_FORMATS,
+        default="hf",
+        help="peft is the adapter alone; lehr's own takes any model",
+    )
     add("--dtype", choices=EXPORT_DTYPES, help="default: as the weights are stored; for gguf, fp16")
     add("--shard-bytes", type=count, metavar="N", help="the most in one file (default: 5B)")
 

@@ -281,15 +281,17 @@ def export(arguments: Namespace) -> Result:
 
 def push(arguments: Namespace) -> Result:
     from lehr.formats.hf_config import mismatch
+    from lehr.formats.peft.folder import PeftReader
     from lehr.push import check_name, exported, ready_export, upload
 
     check_name(arguments.repository)
-    is_as_it_is = not (arguments.format or arguments.dtype or arguments.model_tokenizer)
+    is_as_it_is = not (arguments.format or arguments.dtype or arguments.model_tokenizer or arguments.base)
     if is_as_it_is and (folder := ready_export(Path(arguments.model))):
         repository = upload(folder, arguments.repository, arguments.public)
     else:
         saved = _saved(arguments)
-        format = arguments.format or ("lehr" if mismatch(saved.spec) else "hf")
+        whole = "lehr" if mismatch(saved.spec) else "hf"
+        format = arguments.format or ("peft" if isinstance(saved.reader, PeftReader) else whole)
         with exported(saved, format, arguments.dtype) as folder:
             repository = upload(folder, arguments.repository, arguments.public)
     visibility = "private" if repository.is_private else "public"

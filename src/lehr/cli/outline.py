@@ -12,6 +12,7 @@ from lehr.hardware import Hardware, detect_several, named_gpus
 from lehr.model.describe import described
 from lehr.planning import layouts, sizing
 from lehr.planning.describe import compare_layouts, describe_advice, describe_layout, describe_memory
+from lehr.resolve.adapter import with_lora_of
 from lehr.resolve.advice import advise_without_data
 from lehr.resolve.architecture import with_architecture
 from lehr.resolve.execution import fill_execution, memory_shortcomings
@@ -30,7 +31,8 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
     phase = run.phases[0]
     base = SavedModel.open(model.pretrained, run.plugins) if model.pretrained else None
     spec = described(base.spec if base else model.spec(), run.plugins)
-    stored = base.reader.stored_types(may_fetch=False) if base else StoredTypes()
+    run = with_lora_of(base, run) if base else run
+    stored = base.reader.under(run.lora).stored_types(may_fetch=False) if base else StoredTypes()
     hardware = named_gpus(name, count) if name else detect_several(run.device, count, count)
     layouts.check(run, spec, count)
     seq_len = phase.seq_len or sizing.usual_seq_len(spec)

@@ -10,9 +10,9 @@ from pathlib import Path
 from lehr.errors import Refusal
 from lehr.formats.families import FAMILIES, rope
 from lehr.formats.families.family import REQUIRED, Config, Family
-from lehr.formats.four_bit import dequantized_config
 from lehr.formats.general import GeneralReader
 from lehr.formats.hf_config import OWN_TYPE
+from lehr.formats.quantization import dequantized_config
 from lehr.formats.reader import Reader
 from lehr.model.general import library
 

@@ -8,15 +8,15 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from lehr.config.frozen import NF4_BLOCK
 from lehr.errors import Refusal
-from lehr.files import read_json
+from lehr.kernels.nf4 import bitsandbytes
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-SETTINGS = "quantization_config"
 STATE_ENDS = (
     *("absmax", "quant_map", "nested_absmax", "nested_quant_map"),
     *("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"),
@@ -24,41 +24,7 @@ STATE_ENDS = (
 STATE_KEY = re.compile(rf"(.+)\.({'|'.join(map(re.escape, STATE_ENDS))})")
 _DESCRIPTION = "quant_state."  # JSON in a tensor of bytes
 
-State = Mapping[str, "Tensor"]  # the further tensors of one matrix, by the ends of their keys
-
-
-def dequantized_config(path: Path) -> dict[str, Any]:
-    """A config.json, as that of the dequantized model. Any other quantization stays in it, to be refused."""
-    config = read_json(path)
-    for part in _quantized_parts(config):
-        del part[SETTINGS]
-        part.pop("_pre_quantization_dtype", None)
-    return config
-
-
-def declared_type(path: Path) -> str | None:
-    """`nf4` or `fp4`, if this is the config of a model in 4 bits."""
-    parts = _quantized_parts(read_json(path)) if path.is_file() else []
-    return next((part[SETTINGS].get("bnb_4bit_quant_type", "fp4") for part in parts), None)
-
-
-def method_of(settings: Any) -> str:
-    """The name of a quantization that lehr does not read."""
-    if not isinstance(settings, dict):
-        return SETTINGS
-    method = "bitsandbytes in 8 bits" if settings.get("load_in_8bit") else settings.get("quant_method")
-    return f"{SETTINGS}: {method}" if method else SETTINGS
-
-
-def _quantized_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
-    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    return [part for part in parts if _is_four_bit(part.get(SETTINGS))]
-
-
-def _is_four_bit(settings: Any) -> bool:
-    if not isinstance(settings, dict) or settings.get("quant_method", "bitsandbytes") != "bitsandbytes":
-        return False
-    return settings.get("load_in_4bit") is True
+State = Mapping[str, Tensor]  # the further tensors of one matrix, by the ends of their keys
 
 
 def packed_among(keys: Iterable[str]) -> set[str]:
@@ -69,6 +35,11 @@ def is_complete(state: State) -> bool:
     description = _description(state)
     nested = ("nested_absmax", "nested_quant_map") if "nested_offset" in description else ()
     return bool(description) and state.keys() >= {"absmax", "quant_map", *nested}
+
+
+def is_as_lehr_holds(state: State) -> bool:
+    description = _description(state)
+    return description.get("quant_type") == "nf4" and description.get("blocksize") == NF4_BLOCK
 
 
 def shape_of(state: State, place: Path, key: str) -> tuple[int, ...]:
@@ -87,16 +58,13 @@ def _description(state: State) -> dict[str, Any]:
         return {}
 
 
-def dequantized(packed: "Tensor", state: State, place: Path, key: str) -> "Tensor":
-    """In the type that the matrix had before it was quantized."""
-    import torch
-
-    from lehr.kernels.nf4 import bitsandbytes
-
+def dequantized(packed: Tensor, state: State, place: Path, key: str) -> Tensor:
+    """In fp32, from which quantizing gives the same codes and scales again."""
     library = bitsandbytes()
     codes = packed.reshape(-1, 1).view(torch.uint8).reshape(-1, 1)  # `quant_storage` only groups the bytes
     try:
         parsed = library.QuantState.from_dict(dict(state), torch.device("cpu"))
+        parsed.dtype = torch.float32
         if _has_its_sizes(codes, parsed):
             return library.dequantize_4bit(codes, parsed).reshape(parsed.shape)
     except (ValueError, KeyError, TypeError, AttributeError, AssertionError, ArithmeticError, RuntimeError):
@@ -104,7 +72,7 @@ def dequantized(packed: "Tensor", state: State, place: Path, key: str) -> "Tenso
     raise _damaged(place, key)
 
 
-def _has_its_sizes(codes: "Tensor", parsed: Any) -> bool:
+def _has_its_sizes(codes: Tensor, parsed: Any) -> bool:
     """The library's kernels would read past the end of a tensor that is too short."""
     weights = parsed.shape.numel()
     if codes.numel() != -(-weights // 2) or parsed.absmax.numel() != -(-weights // parsed.blocksize):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lehr.config.model import MAX_LAYERS
 from lehr.errors import Refusal
-from lehr.formats import four_bit, hf_hub
+from lehr.formats import hf_hub, quantization
 from lehr.formats.general_weights import GeneralWeights
 from lehr.formats.heritage import Heritage, read_processors
 from lehr.formats.hf_config import NOTES, length_in, notes_in
@@ -32,7 +32,7 @@ class GeneralReader(Reader):
     @classmethod
     def open(cls, reference: str, path: Path) -> Reader:
         """`path` is the config."""
-        given = four_bit.dequantized_config(path)
+        given = quantization.dequantized_config(path)
         packing = notes_in(given, path)
         noted_length = length_in(packing, "context_length", path)
         packing.pop("context_length", None)
@@ -56,7 +56,7 @@ class GeneralReader(Reader):
 
     def stored_types(self, may_fetch: bool) -> StoredTypes:
         types = super().stored_types(may_fetch)
-        return with_four_bit(types, self.folder, self.spec, lambda: self.weights().four_bit_names())
+        return with_four_bit(types, self.folder, self.spec, lambda: self.weights().nf4_names())
 
 
 def exported_config(spec: GeneralSpec, context_length: int, packing: dict[str, Any]) -> Config:
@@ -101,8 +101,8 @@ def _check(config: Config) -> None:
             raise Refusal(f"{problem}, and lehr runs no code that comes with a model. Choose another.")
         raise Refusal(f"{problem}. Upgrade transformers, or choose another model.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        if (quantization := part.get(four_bit.SETTINGS)) is not None:
-            method = four_bit.method_of(quantization)
+        if (settings := part.get(quantization.SETTINGS)) is not None:
+            method = quantization.method_of(settings)
             raise Refusal(f"this `{model_type}` model has a `{method}`. Choose one without it.")
         for key, value in part.items():
             if key.endswith(("_layer", "_layers")) and isinstance(value, int) and value > MAX_LAYERS:

@@ -14,7 +14,16 @@ from torch import Tensor
 
 from lehr.errors import Refusal
 from lehr.formats.hf_files import warn_of_adapter, weight_files
-from lehr.formats.tensors import absent, four_bit_keys, misplaced, misshapen, reading, shapes_in, tensor_in
+from lehr.formats.tensors import (
+    absent,
+    four_bit_keys,
+    misplaced,
+    misshapen,
+    nf4_keys,
+    reading,
+    shapes_in,
+    tensor_in,
+)
 from lehr.model.general import library
 from lehr.model.general.stand_in import in_any_layer
 from lehr.model.network import distinct_weights
@@ -60,21 +69,23 @@ class GeneralWeights(Mapping[str, Tensor]):
             problem = f"config.json ties `{apart[0]}` to another tensor, and they differ in {folder}."
             raise Refusal(f"{problem} Set `tie_word_embeddings` to false.")
 
-    def four_bit_names(self) -> set[str]:
-        """Those that transformers renames as it reads them are told by their shapes."""
-        renamed = {self._outline[key].shape for key in self._packed if key not in self._names}
-        others = (
-            name for name, part in self._names.items() if name not in self._outline and part.shape in renamed
-        )
-        return (self._packed & self._names.keys()) | set(others)
+    def nf4_names(self) -> set[str]:
+        """Those whose codes lehr can keep.
+
+        transformers renames some as it reads them, and stacks experts. They are told by their columns.
+        """
+        keys = nf4_keys(weight_files(self._folder)) - self._turned
+        renamed = self._names.keys() - self._outline.keys()
+        columns = {self._outline[key].shape[-1:] for key in keys - self._names.keys()}
+        return (keys & self._names.keys()) | {
+            name for name in renamed if self._names[name].shape[-1:] in columns
+        }
 
     def _outlined(self) -> dict[str, Tensor]:
-        """A matrix in 4 bits stands there in the type of the model's floats."""
         shapes = {key: shape for path in weight_files(self._folder) for key, shape in shapes_in(path).items()}
         outline = {key: x.to("meta") for key, x in self._mapped(shapes.keys() - self._packed).items()}
-        dtype = next((x.dtype for x in outline.values() if x.is_floating_point()), torch.float32)
         for key in self._packed & shapes.keys():
-            outline[key] = self._as_in_module(key, torch.empty(shapes[key], dtype=dtype, device="meta"))
+            outline[key] = self._as_in_module(key, torch.empty(shapes[key], device="meta"))
         return outline
 
     def _as_in_module(self, key: str, dequantized: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from lehr.errors import Refusal
 from lehr.files import check_format
 from lehr.formats.families import FAMILIES
 from lehr.formats.families.family import Config, Family, FamilyNaming, build_in, build_spec
-from lehr.formats.four_bit import dequantized_config
+from lehr.formats.quantization import dequantized_config
 from lehr.spec.general import is_general
 from lehr.values import Count
 

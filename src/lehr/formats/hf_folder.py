@@ -64,12 +64,12 @@ class HuggingFaceReader(Reader):
         return ((name, weights.shard(name, shard)) for name, shard in wanted.items() if name in weights)
 
     def stored_types(self, may_fetch: bool) -> StoredTypes:
-        def four_bit_names() -> set[str]:
+        def nf4_names() -> set[str]:
             from lehr.formats.hf_weights import StoredWeights
 
-            return StoredWeights(self.folder, self.spec).four_bit_names()
+            return StoredWeights(self.folder, self.spec).nf4_names()
 
-        return with_four_bit(super().stored_types(may_fetch), self.folder, self.spec, four_bit_names)
+        return with_four_bit(super().stored_types(may_fetch), self.folder, self.spec, nf4_names)
 
     def _fetched(self) -> Path:
         return hf_hub.locate(self.reference, hf_hub.SETTINGS + hf_hub.WEIGHTS)

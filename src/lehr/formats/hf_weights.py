@@ -15,6 +15,7 @@ from torch import Tensor
 from lehr.checkpoint.seals import CARD
 from lehr.checkpoint.shards import PIECE, pieces, write_in_turn
 from lehr.config import ModelSpec
+from lehr.config.frozen import NF4_BLOCK
 from lehr.config.run import Export
 from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ from lehr.formats.heritage import Heritage, write_generation, write_licence, wri
 from lehr.formats.hf_config import NOTES, family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, warn_of_adapter, weight_files
 from lehr.formats.names import Naming, matches
-from lehr.formats.tensors import Names, four_bit_keys, misplaced, shapes_in, tensor_in
+from lehr.formats.tensors import Names, four_bit_keys, misplaced, nf4_keys, shapes_in, tensor_in
 from lehr.model.network import type_of
 from lehr.spec.general import GeneralSpec
 from lehr.spec.parameters import Parameter
@@ -184,9 +185,9 @@ class StoredWeights(Mapping[str, Tensor]):
         if spec.tie_embeddings and HEAD in keys and not any(key.endswith(EMBEDDINGS) for key in keys):
             # Of a tensor with two names, safetensors' `save_model` keeps the first in the alphabet.
             naming = replace(naming, renames=((r"^embedding\.weight$", HEAD), *naming.renames))
-        self._packed = four_bit_keys(paths)
-        if self._packed and naming.transposed:  # transformers turns a Conv1D into a linear layer to pack it
-            plain = (key for key in keys - self._packed if matches(naming.transposed, key))
+        packed = four_bit_keys(paths)
+        if packed and naming.transposed:  # transformers turns a Conv1D into a linear layer to pack it
+            plain = (key for key in keys - packed if matches(naming.transposed, key))
             naming = replace(naming, transposed=f"^({'|'.join(map(re.escape, plain))})$")
         self._folder = folder
         self._parameters = spec.parameters()
@@ -211,8 +212,15 @@ class StoredWeights(Mapping[str, Tensor]):
                 f"To read it whole, remove `{OWN_KEYS}` from config.json."
             )
 
-    def four_bit_names(self) -> set[str]:
-        return {name for key in self._packed for name in self._names.parts.get(key, ())}
+    def nf4_names(self) -> set[str]:
+        """Those whose codes lehr can keep. A fused matrix may have blocks that reach across its parts."""
+        parts = (self._names.parts.get(key, ()) for key in nf4_keys(weight_files(self._folder)))
+        return {
+            name
+            for names in parts
+            for name in names
+            if len(names) == 1 or self._parameters[name].shape[-1] % NF4_BLOCK == 0
+        }
 
     def warn_of_the_rest(self) -> None:
         warn_of_adapter(self._folder)

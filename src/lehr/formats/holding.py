@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from lehr.config.frozen import frozen_types, types_for
 from lehr.config.optimizer import FrozenType, Lora
 from lehr.config.trainable import all_matching, all_parameters
+from lehr.formats.peft.folder import PeftReader
+from lehr.formats.peft.unmerged import lora_of, unmerged_factors
 from lehr.formats.reader import Reader
 from lehr.formats.run_folder import CheckpointReader
 from lehr.hardware import Hardware
@@ -27,6 +30,8 @@ class Holding(NamedTuple):
 def holding(reader: Reader, hardware: Hardware) -> Holding:
     if 4 * reader.spec.parameter_count <= WEIGHTS_SHARE * hardware.memory:
         return Holding({}, None, reader.tensors())
+    if isinstance(reader, PeftReader):
+        return _as_unmerged(reader, hardware)
     return _as_trained(reader) or _as_stored(reader, hardware)
 
 
@@ -40,6 +45,16 @@ def _as_trained(reader: Reader) -> Holding | None:
         return None
     fetch = reader.fetch()
     return Holding(frozen, run.lora, ((name, fetch(name)) for name in all_parameters(run, reader.spec)))
+
+
+def _as_unmerged(reader: PeftReader, hardware: Hardware) -> Holding:
+    lora = lora_of(reader, Lora(), keeps_rank=False)
+    reader = reader.under(lora)
+    base = _as_stored(reader, hardware)
+    if not reader.continued_pairs:
+        return base
+    frozen = {name: kind for name, kind in base.frozen.items() if name not in reader.adapter.changes.trained}
+    return Holding(frozen, lora, chain(base.tensors, unmerged_factors(reader, lora)))
 
 
 def _as_stored(reader: Reader, hardware: Hardware) -> Holding:

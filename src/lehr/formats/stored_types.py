@@ -13,7 +13,7 @@ from lehr.config.optimizer import FrozenType, Lora
 from lehr.config.trainable import condensed
 from lehr.errors import Refusal
 from lehr.files import read_json
-from lehr.formats import four_bit
+from lehr.formats import quantization
 from lehr.formats.hf_files import weight_files
 
 FloatType = Literal["fp32", "bf16", "fp16"]
@@ -57,16 +57,16 @@ def types_in(folder: Path, spec: ModelSpec) -> StoredTypes:
 
 
 def with_four_bit(
-    types: StoredTypes, folder: Path, spec: ModelSpec, four_bit_names: Callable[[], Set[str]]
+    types: StoredTypes, folder: Path, spec: ModelSpec, nf4_names: Callable[[], Set[str]]
 ) -> StoredTypes:
     """For a folder in bitsandbytes' form. FP4 is held as it is read, in the type of the model's floats."""
-    kind = four_bit.declared_type(folder / "config.json")
+    kind = quantization.declared_type(folder / "config.json")
     if kind != "nf4":
         return types._replace(matrices=types.tables) if kind else types
     if not any(folder.glob("*.safetensors")):  # they have not been fetched
         return types._replace(matrices="nf4")
     parameters = spec.parameters()
-    plain = {name for name, part in parameters.items() if is_frozen_matrix(part)} - four_bit_names()
+    plain = {name for name, part in parameters.items() if is_frozen_matrix(part)} - nf4_names()
     return StoredTypes("nf4", types.tables, tuple(condensed(plain, parameters)) or None)
 
 

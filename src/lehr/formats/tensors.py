@@ -223,6 +223,16 @@ def four_bit_keys(paths: Iterable[Path]) -> set[str]:
     return packed
 
 
+def nf4_keys(paths: Iterable[Path]) -> set[str]:
+    """Those in 4 bits whose blocks and levels are lehr's own."""
+    found: set[str] = set()
+    for path in paths:
+        with reading(path) as file:
+            keys = file.keys()
+            found |= {key for key in keys if four_bit.is_as_lehr_holds(_four_bit_state(path, file, key))}
+    return found
+
+
 def _four_bit_state(path: Path, file: Any, key: str) -> four_bit.State:
     """Empty for a plain tensor. `file` is `path`, opened."""
     if file.get_slice(key).get_shape()[1:] != [1]:

@@ -9,41 +9,32 @@ from torch import Tensor
 from lehr.config import Run
 from lehr.config.document import SHORTHAND
 from lehr.config.optimizer import Lora
-from lehr.config.schema import filled
 from lehr.config.sharding import Shard
-from lehr.config.trainable import adapted, adapter, condensed
+from lehr.errors import Refusal
 from lehr.formats.peft.folder import PeftReader
-from lehr.model.initialise import initial_weights
+from lehr.formats.peft.unmerged import lora_of, unmerged_factors
 from lehr.resolve.architecture import ChosenModel, base_under
 from lehr.saved import SavedModel
-from lehr.spec.parameters import within
 
 log = logging.getLogger(__name__)
 
 
 def with_adapter(run: Run, chosen: ChosenModel) -> tuple[Run, ChosenModel]:
-    """The adapter's settings stand for what `lora` leaves open, even if that is all of it."""
     if not (chosen.base and isinstance(chosen.base.reader, PeftReader)):
         return run, chosen
-    lora = _lora_to_go_on(run, chosen.base.reader)
-    _tell(chosen.base.reader.under(lora))
-    return replace(run, lora=lora), replace(chosen, base=base_under(chosen.base, lora))
+    if run.take_over:
+        problem = "lehr reads the Trainer's optimizer only for a whole model."
+        raise Refusal(f"{problem} Remove this key, and name the adapter as `model`.", "take_over")
+    run = with_lora_of(chosen.base, run)
+    _tell(chosen.base.reader.under(run.lora))
+    return run, replace(chosen, base=base_under(chosen.base, run.lora))
 
 
-def _lora_to_go_on(run: Run, reader: PeftReader) -> Lora:
-    parameters = reader.spec.parameters()
-    changes = reader.adapter.changes
-    adaptable = {name for name, part in parameters.items() if part.role == "hidden" and part.takes_adapter}
-    pairs = {name: pair for name, pair in changes.pairs.items() if name in adaptable}
-    lora = run.lora or Lora()
-    if pairs:
-        if not _states_rank(run):
-            lora = replace(lora, rank=max(pair.rank for pair in pairs.values()))
-        if not lora.targets and pairs.keys() != {f"{layer}.weight" for layer in adapted(lora, reader.spec)}:
-            lora = replace(lora, targets=tuple(condensed(pairs.keys(), parameters)))
-        lora = filled(lora, alpha=next(iter(pairs.values())).scale * lora.rank)
-    trained = {name for name in changes.trained if parameters[name].is_trainable}
-    return filled(lora, train=tuple(condensed(trained, parameters)) or None)
+def with_lora_of(base: SavedModel, run: Run) -> Run:
+    """An adapter's settings stand for what `lora` leaves open, even if that is all of it."""
+    if not isinstance(base.reader, PeftReader):
+        return run
+    return replace(run, lora=lora_of(base.reader, run.lora or Lora(), keeps_rank=_states_rank(run)))
 
 
 def _states_rank(run: Run) -> bool:
@@ -63,6 +54,8 @@ def _tell(reader: PeftReader) -> None:
             f"{len(merged):,} of the adapters in {reader.reference}, such as that of `{merged[0]}`, "
             "exceed `lora.rank` or are no target of this run. They are merged into the frozen weights."
         )
+    if dropout := reader.adapter.config.dropout:
+        log.warning(f"The adapter has `lora_dropout: {dropout}`. lehr trains it without dropout.")
     if reader.adapter.changes.rows:
         log.warning(
             "The adapter's trained tokens keep their rows. `lora.train` would train the tables whole."
@@ -72,16 +65,7 @@ def _tell(reader: PeftReader) -> None:
 def continued_adapters(
     run: Run, base: SavedModel | None, shards: Mapping[str, Shard]
 ) -> Iterator[tuple[str, Tensor]]:
-    """These shards of the adapters that go on. Further ranks start as those of a new adapter do."""
-    reader = base and base.reader
-    if not (run.lora and isinstance(reader, PeftReader)):
-        return
-    parameters = reader.spec.parameters()
-    for name, pair in reader.continued_pairs.items():
-        factors = within(name.removesuffix(".weight"), adapter(parameters[name], run.lora.rank))
-        name_a, name_b = factors
-        if name_a in shards:
-            values = dict(initial_weights(factors, run.seed, run.init))
-            values[name_a][..., : pair.rank, :] = pair.a
-            values[name_b][..., : pair.rank] = pair.at_scale(run.lora.scale).b
-            yield from ((factor, whole[shards[factor]]) for factor, whole in values.items())
+    """These shards of the adapters that go on."""
+    if run.lora and base and isinstance(base.reader, PeftReader):
+        factors = unmerged_factors(base.reader, run.lora, run.seed, run.init)
+        yield from ((name, whole[shards[name]]) for name, whole in factors if name in shards)

@@ -37,7 +37,8 @@ def advise_without_data(run: Run, asked: Run, spec: ModelSpec, hardware: Hardwar
     leeway = Leeway(is_begun=False, lora=asked.lora, main_memory=room_for_offload(hardware))
     model = with_architecture(run).model
     if model and model.pretrained:
-        stored = SavedModel.open(model.pretrained, run.plugins).reader.stored_types(may_fetch=False)
+        base = SavedModel.open(model.pretrained, run.plugins).reader.under(run.lora)
+        stored = base.stored_types(may_fetch=False)
         leeway = replace(leeway, lora=asked.lora or Lora(), stored=stored)
     return cheapest_change(_reopened(run, asked), spec, hardware, leeway)
 

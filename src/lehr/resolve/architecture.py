@@ -14,6 +14,7 @@ from lehr.config.sources import MIN_TRAINED_VOCABULARY, Tokenizer
 from lehr.corpus.listings import Listings
 from lehr.corpus.vocabulary import Vocabulary
 from lehr.errors import Refusal
+from lehr.formats.peft.folder import PeftReader
 from lehr.formats.trainer_checkpoint import STATE
 from lehr.hardware import Hardware
 from lehr.model.describe import described
@@ -151,7 +152,8 @@ def open_base(reference: str, run: Run, may_fetch: bool = True) -> SavedModel:
     base.tell_notices()
     base = base_under(base, run.lora)
     if (base.folder / STATE).exists() and not run.take_over:
-        log.warning(f"Only the weights of {base.reference} are used. `take_over` would carry its run on.")
+        hint = "" if isinstance(base.reader, PeftReader) else " `take_over` would carry its run on."
+        log.warning(f"Only the weights of {base.reference} are used.{hint}")
     return base
 
 

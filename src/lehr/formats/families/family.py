@@ -15,7 +15,7 @@ from lehr.config.document import Document, Origin
 from lehr.config.model import Model
 from lehr.config.schema import build
 from lehr.errors import Refusal
-from lehr.formats import four_bit
+from lehr.formats import quantization
 from lehr.formats.families import rope
 from lehr.formats.families.harmless import is_harmless
 from lehr.formats.names import Naming
@@ -176,8 +176,8 @@ class Family:
             return "{}: {}".format(*next(iter(unusual.items())))
         if rope.kind_of(rope_settings) not in rope.KINDS:
             return f"rope scaling: {rope.kind_of(rope_settings)}"
-        quantization = config.get(four_bit.SETTINGS)
-        return None if quantization is None else four_bit.method_of(quantization)
+        settings = config.get(quantization.SETTINGS)
+        return None if settings is None else quantization.method_of(settings)
 
     def unread(self, config: Config) -> list[str]:
         """The keys that it has no place for, and that may ask for something."""

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lehr.config import ModelSpec, Run
-from lehr.config.frozen import frozen_types
-from lehr.config.optimizer import FrozenType, Lora
+from lehr.config import ModelSpec
+from lehr.config.frozen import types_for
+from lehr.config.optimizer import FrozenType
+from lehr.config.trainable import all_matching
 from lehr.errors import Refusal
 from lehr.formats.families.family import FamilyNaming, build_in
 from lehr.formats.general import untied_config
@@ -57,8 +58,9 @@ class Adapter:
     def frozen_types(self) -> dict[str, FrozenType]:
         """Those in which the base was held while the adapter learnt."""
         notes = self.notes
-        lora = Lora(base=notes.base, tables=notes.tables, unquantized=notes.unquantized)
-        return frozen_types(Run(lora=lora), self.spec) if notes.base or notes.tables else {}
+        parameters = self.spec.parameters()
+        plain = all_matching(parameters, notes.unquantized or (), "unquantized")
+        return types_for(parameters, notes.base, notes.tables, plain)
 
     def applied_to(
         self, base: Mapping[str, Tensor], pairs: Mapping[str, Pair], frozen: Mapping[str, FrozenType]

@@ -1,5 +1,6 @@
 """PEFT's adapter_config.json. Each of its keys is followed, has no bearing on the logits, or is refused."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -18,14 +19,14 @@ MERGE = "Merge it with peft's `merge_and_unload`, and name that model."
 
 # They say how it was begun or trained, or what its tensors show as well.
 _HARMLESS = """
-    peft_version auto_mapping inference_mode lora_dropout fan_in_fan_out bias runtime_config
+    peft_version auto_mapping inference_mode fan_in_fan_out bias runtime_config
     megatron_core qalora_group_size loftq_config eva_config corda_config astra_config velora_config
     merge_weights modules_to_tie target_modules_to_tie
 """
 _FOLLOWED = """
     peft_type task_type base_model_name_or_path revision r lora_alpha use_rslora rank_pattern alpha_pattern
     target_modules exclude_modules layers_to_transform layers_pattern target_parameters modules_to_save
-    trainable_token_indices ensure_weight_tying init_lora_weights
+    trainable_token_indices ensure_weight_tying init_lora_weights lora_dropout
 """
 _KNOWN = frozenset((_HARMLESS + _FOLLOWED).split())
 _VARIANTS = {
@@ -60,6 +61,7 @@ class PeftConfig:
     saved_modules: tuple[str, ...]
     tokens: tuple[int, ...] | Mapping[str, tuple[int, ...]]  # trained rows: of the embedding, or by module
     keeps_tie: bool
+    dropout: float
 
     def rank_of(self, module: str) -> int:
         return _first_match(self.rank_pattern, module, self.rank)
@@ -118,9 +120,9 @@ def _refuse_other_methods(given: dict[str, Any]) -> None:
     if "peft_type" not in given:
         raise Refusal("`peft_type` is missing. Restore the file.")
     if given["peft_type"] != "LORA":
-        raise Refusal(f"`peft_type` is {given['peft_type']}, and lehr reads only LORA. {MERGE}")
+        raise Refusal(f"`peft_type` is {_shown(given['peft_type'])}, and lehr reads only LORA. {MERGE}")
     if given.get("task_type", "CAUSAL_LM") != "CAUSAL_LM":
-        raise Refusal(f"`task_type` is {given['task_type']}. Choose an adapter for CAUSAL_LM.")
+        raise Refusal(f"`task_type` is {_shown(given['task_type'])}. Choose an adapter for CAUSAL_LM.")
     if (start := given.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         raise Refusal(f"`init_lora_weights: {start}` changed the base under this adapter. {MERGE}")
     for key, value in given.items():
@@ -139,7 +141,7 @@ def _parsed(path: Path, given: dict[str, Any]) -> PeftConfig:
             return parse(given[key]) if key in given else default
         except (TypeError, ValueError, AttributeError, OverflowError, re.error):
             raise Refusal(
-                f"`{key}: {given[key]!s:.80}` is not as peft writes it. Restore the file."
+                f"`{key}: {_shown(given[key])}` is not as peft writes it. Restore the file."
             ) from None
 
     return PeftConfig(
@@ -159,7 +161,12 @@ def _parsed(path: Path, given: dict[str, Any]) -> PeftConfig:
         saved_modules=read("modules_to_save", lambda value: _several(value, _text), ()),
         tokens=read("trainable_token_indices", _tokens, ()),
         keeps_tie=read("ensure_weight_tying", _flag, False),
+        dropout=read("lora_dropout", float, 0.0),
     )
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)[:80]
 
 
 def _checked(value: Any, is_right: bool) -> Any:

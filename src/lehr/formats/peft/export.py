@@ -58,8 +58,9 @@ def write_adapter(saved: "SavedModel", path: Path, dtype: str | None) -> None:
     modules = _modules(trained, saved.spec, model_type)
     layout = _lay_out(trained, modules, model_type)
     tensors = {PREFIX + key: _rounded(key, x, dtype) for key, x in _tensors(layout, modules, trained).items()}
-    has_towers = model_type in _LOADED_WITH_TOWERS
-    config = _config(layout, modules, trained, may_abbreviate=not (has_towers or saved.spec.mixtures))
+    # peft would find a short name among the layers for images too, or take it to mean the experts.
+    is_ambiguous = model_type in _LOADED_WITH_TOWERS or any(".experts." in key for key in modules.parts)
+    config = _config(layout, modules, trained, may_abbreviate=not is_ambiguous)
     tokenizer = saved.tokenizer_if_any()
     remarks = [*_on_base(trained, model_type), *_on_tables(trained, saved.spec, tokenizer)]
     remarks += _on_precision(trained, modules, layout)

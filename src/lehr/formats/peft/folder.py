@@ -13,10 +13,10 @@ from lehr.errors import Refusal
 from lehr.formats import hf_hub
 from lehr.formats.heritage import Heritage, read_heritage
 from lehr.formats.hf_files import INDEX, SINGLE
-from lehr.formats.hf_folder import HuggingFaceReader
 from lehr.formats.peft.config import CONFIG, PICKLED_WEIGHTS, WEIGHTS, PeftConfig, read_peft_config
 from lehr.formats.reader import Reader
 from lehr.formats.stored_types import StoredTypes
+from lehr.formats.usage import with_usage
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,10 +30,6 @@ log = logging.getLogger(__name__)
 WAY_OUT = f"Correct `base_model_name_or_path` in {CONFIG}, or give eval, generate and export `--base PATH`."
 
 
-def _open_plain(reference: str) -> Reader:
-    return HuggingFaceReader.open(reference, hf_hub.locate(reference, hf_hub.SETTINGS))
-
-
 @dataclass(frozen=True)
 class PeftReader(Reader):
     """Unlike most kinds, it needs torch to open: only the adapter's tensors tell the tables' size."""
@@ -45,12 +41,12 @@ class PeftReader(Reader):
     dtype = "fp32"
 
     @classmethod
-    def open(
+    def open(  # type: ignore[override]
         cls,
         reference: str,
         path: Path,
-        open_model: Callable[[str], Reader] = _open_plain,
-        named: str | None = None,
+        open_model: Callable[[str], Reader],
+        named: str | None,
     ) -> "PeftReader | None":
         """The user may have `named` where the base lies."""
         if path.is_file() and path.name in (CONFIG, WEIGHTS, PICKLED_WEIGHTS):
@@ -130,6 +126,11 @@ class PeftReader(Reader):
 
     def heritage(self) -> Heritage:
         return self.base.heritage() | read_heritage(self.folder)
+
+    def card(self, in_transformers: bool) -> str | None:
+        """With a section on its use, which an export replaces, as it does the name of the library."""
+        card = super().card(in_transformers)
+        return card and with_usage(card, "peft", chats=False)
 
 
 def export(saved: "SavedModel", path: Path, dtype: str | None, shard_bytes: int | None) -> None:
