@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from lehr.planning import footprint
 from lehr.planning.layouts import TIGHT_MEMORY_SHARE
 from lehr.resolve import resolver
 from lehr.training import start
+from tests.support.chats import chats, write_base
 from tests.support.large_models import write_config
 from tests.support.meta_gpu import meta_gpu, planned
 from tests.support.models import TINY
@@ -92,6 +94,18 @@ def test_where_nothing_helps_there_is_no_advice(space):
     )
     assert plan["advice"] is None
     assert plan["warnings"][0].endswith("Use more devices, or a smaller model.")
+
+
+def test_a_plan_for_chats_needs_none_of_the_weights(space):
+    write_base(template="chatml")
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats(40))))
+    space.write(
+        model="base", tokenizer=None, sources={"chats": "chats.jsonl"}, lora=2, eval="off", phases=None
+    )
+    whole = space.json("plan", "run.yaml")["estimates"]
+    Path("base/model.safetensors").unlink()
+    assert space.json("plan", "run.yaml")["estimates"] == whole
+    assert "has no model.safetensors" in space.train(expect=2).err
 
 
 def test_training_is_refused_before_it_starts_and_runs_with_the_advice(space, monkeypatch):

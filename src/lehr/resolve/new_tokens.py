@@ -33,7 +33,7 @@ def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool 
     idle = own.backend.get_added_tokens_decoder().keys() - in_use - set(tokenizer.stop_ids)
     new = {token for token in range(known_rows, tokenizer.size) if token >= own_size or token not in idle}
     reserved = {token for token in in_use if token < known_rows}
-    if reserved and (may_fetch or not base.is_on_hub):
+    if reserved and (may_fetch or _has_weights_here(base)):
         new |= _untrained(sorted(reserved), base, own, known_rows)
     old_stops = (own.eos_id, *map(own.backend.token_to_id, END_TOKENS))
     return NewTokens(
@@ -42,6 +42,11 @@ def find_new_tokens(run: Run, base: SavedModel, corpus: Corpus, may_fetch: bool 
         stops=tuple(token for token in tokenizer.stop_ids if token in new),
         old_stop=next((token for token in old_stops if token is not None and token not in new), None),
     )
+
+
+def _has_weights_here(base: SavedModel) -> bool:
+    """A plan needs only the config and the tokenizer."""
+    return not base.is_on_hub and any(base.reader.folder.glob("*.safetensors"))
 
 
 def _added_tokens_in_use(run: Run, tokenizer: Tokenizer, corpus: Corpus) -> set[int]:
