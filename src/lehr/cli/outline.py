@@ -59,7 +59,7 @@ def outline(asked: Run, devices: int | None, name: str | None) -> dict[str, Any]
         **compare_layouts(run, spec, plan, hardware),
         "parameters": spec.parameter_count,
         "active_parameters": spec.active_parameter_count,
-        "not_in_gguf": obstacle(spec, spec.longest_row or plan.phases[0].seq_len, tokenizer=None),
+        "not_in_gguf": _gguf_obstacle(run, spec, plan.phases[0].seq_len),
         "steps": plan.steps,
         "seq_len": plan.phases[0].seq_len,
         "tokens_per_step": run.tokens_per_step,
@@ -71,3 +71,11 @@ def outline(asked: Run, devices: int | None, name: str | None) -> dict[str, Any]
         "advice": describe_advice(advice),
         "warnings": [str(lack) for lack in memory_shortcomings(run, spec, plan, hardware, advice)],
     }
+
+
+def _gguf_obstacle(run: Run, spec: ModelSpec, seq_len: int) -> str | None:
+    """A trained model brings its tokenizer and its context."""
+    if not (run.model and run.model.pretrained):
+        return obstacle(spec, spec.longest_row or seq_len, tokenizer=None)
+    base = SavedModel.open(run.model.pretrained, run.plugins)
+    return obstacle(spec, max(base.context_length, seq_len), base.tokenizer_if_any())

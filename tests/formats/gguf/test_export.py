@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from tokenizers import normalizers
 
 from lehr.corpus import vocabulary
 from lehr.formats.gguf import writer
@@ -18,6 +19,7 @@ from lehr.formats.hf_weights import StoredWeights
 from lehr.saved import SavedModel
 from tests.support.chats import TEMPLATES, write_base, write_tokenizer
 from tests.support.llama_cpp import exported, saved_model
+from tests.support.published_tokenizers import tokenizer_like
 
 TYPES = gguf.GGMLQuantizationType
 
@@ -120,6 +122,11 @@ def test_plan_names_beforehand_what_export_refuses(space):
     saved_model(activation="relu")
     assert reason in space.lehr("export", "model", "gguf", "--format", "gguf", expect=2).err
     assert not list(Path().glob("*gguf*"))
+
+
+def test_a_plan_without_data_judges_the_tokenizer_of_a_trained_model(space):
+    saved_model(tokenizer_like("gpt2", normalizer=normalizers.Lowercase()))
+    assert "Lowercase" in space.json("plan", "--model", "model", "--devices", 1)["not_in_gguf"]
 
 
 @pytest.mark.slow
