@@ -201,6 +201,12 @@ def read_architecture(path: Path, hidden_size: int | None = None) -> Model | Non
     return next((model for model in models if model), None)
 
 
+def spec_of(reference: str, plugins: Plugins) -> ModelSpec:
+    """A checkpoint knows its own without its base."""
+    checkpoint = run_folder.CheckpointReader.open(reference, Path(reference))
+    return (checkpoint or SavedModel.open(reference, plugins)).spec
+
+
 def runs_inside(output: Path) -> list[RunFolder]:
     """The places for lehr's own run folder, should `output` be one that it wrote as another program."""
     places = (kind.run_inside(output) for kind in READERS)

@@ -135,6 +135,7 @@ def test_a_base_that_has_gone_or_changed_is_refused_before_anything_is_written(s
         message = space.lehr(*command, expect=2).err
         assert problem in message and "`model=PATH`" in message and "`--base PATH`" in message, command
         assert snapshot("out") == before and not list(Path().glob("*new*"))
+    assert space.json("model", "out") == space.json("model", HALFWAY)  # which read no weights
 
 
 @slow

@@ -104,6 +104,15 @@ def test_a_new_run_takes_fp16_where_only_that_has_tensor_cores(gpu, name, major,
     assert execution.fill_execution(run, spec, plan, hardware.detect(), record).precision == precision
 
 
+@pytest.mark.parametrize(
+    ("card", "base", "is_compiled"), [("t4", "bf16", False), ("t4", "nf4", True), ("rtx-4090", "bf16", True)]
+)
+def test_a_card_without_bf16_compiles_no_block_that_holds_it(space, card, base, is_compiled):
+    command = ("plan", "--model", "100m", "--device-type", card, "compile=true", f"lora.base={base}")
+    assert space.json(*command)["compile"] == is_compiled
+    assert ("lora.base=fp16" in space.lehr(*command).err) != is_compiled
+
+
 def test_every_kind_can_be_planned_for_by_its_name():
     for name, sheet in hardware.GPUS.items():
         named = hardware.named_gpus(name.lower().replace(" ", "-"), 1)

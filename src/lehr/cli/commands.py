@@ -180,7 +180,7 @@ def model(arguments: Namespace) -> Result:
     from lehr.report.tables import print_model, print_table
     from lehr.report.terminal import count
     from lehr.resolve.architecture import read_architecture
-    from lehr.saved import SavedModel
+    from lehr.saved import spec_of
 
     if arguments.spec is None:
         specs = {name: Model(name).spec() for name in ALL_PRESETS}
@@ -200,7 +200,7 @@ def model(arguments: Namespace) -> Result:
         Model(module=arguments.spec.lower()) if arguments.spec in arguments.plugins else Model(arguments.spec)
     )
     named = read_architecture(named) or named
-    spec = SavedModel.open(arguments.spec, arguments.plugins).spec if named.pretrained else named.spec()
+    spec = spec_of(arguments.spec, arguments.plugins) if named.pretrained else named.spec()
     spec = described(spec, arguments.plugins)
     result = to_plain(Model.of(spec)) | {"parameters": spec.parameter_count, "layers": spec.layer_kinds}
     if spec.mixtures:

@@ -39,10 +39,9 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
     here = with_precision_and_compiler(run, spec, plan, hardware)
     if run.precision not in (None, here.precision):
         log.warning("This CPU has no bf16 instructions, so the run computes in fp32, which is faster on it.")
-    if hardware.compiler_lack and _wants_compiler(
-        replace(run, precision=here.precision), spec, plan, hardware
-    ):
-        log.warning(without_compiler_notice(hardware.compiler_lack))
+    lack = _compiler_lack(run, hardware)
+    if lack and _wants_compiler(replace(run, precision=here.precision), spec, plan, hardware):
+        log.warning(without_compiler_notice(lack))
     return layouts.fill(here, spec, plan, hardware)
 
 
@@ -54,7 +53,17 @@ def with_precision_and_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware:
     if precision == "bf16" and hardware.kind == "cpu" and not hardware.has_bf16:
         precision = "fp32"
     run = replace(run, device=hardware.device, precision=precision)
-    return replace(run, compile=_wants_compiler(run, spec, plan, hardware) and not hardware.compiler_lack)
+    is_compiled = _wants_compiler(run, spec, plan, hardware) and not _compiler_lack(run, hardware)
+    return replace(run, compile=is_compiled)
+
+
+def _compiler_lack(run: Run, hardware: Hardware) -> str | None:
+    """On a card without bf16, torch skips any graph that is given such a tensor, even to convert it."""
+    if hardware.compiler_lack:
+        return hardware.compiler_lack
+    if hardware.kind == "cuda" and not hardware.has_bf16 and run.lora and run.lora.base == "bf16":
+        return "on this GPU it takes no weights in bf16; a new run can have `lora.base=fp16`"
+    return None
 
 
 def _wants_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> bool:

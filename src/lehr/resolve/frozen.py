@@ -37,10 +37,8 @@ def with_frozen_types(run: Run, spec: ModelSpec, stored: StoredTypes, hardware: 
     if len(choices) == 1:
         return replace(run, lora=choices[0])
     plan = Plan(run)
-    here = with_precision_and_compiler(run, spec, plan, hardware)
-    needs = {
-        lora: layouts.options(replace(here, lora=lora), spec, plan, hardware)[0].memory for lora in choices
-    }
+    runs = (with_precision_and_compiler(replace(run, lora=lora), spec, plan, hardware) for lora in choices)
+    needs = {each.lora: layouts.options(each, spec, plan, hardware)[0].memory for each in runs}
     rooms = (layouts.TIGHT_MEMORY_SHARE * hardware.memory, hardware.memory)
     chosen = next((lora for room in rooms for lora in choices if needs[lora] <= room), choices[0])
     if chosen != choices[0]:
