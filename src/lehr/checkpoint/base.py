@@ -2,12 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -16,24 +13,6 @@ class NewTokens:
     ids: tuple[int, ...] = ()
     stops: tuple[int, ...] = ()  # those of them that end a text
     old_stop: int | None = None  # the token with which the base has learnt to end one
-
-    def started(self, table: "Tensor", rows: int) -> "Tensor":
-        """A new stop token begins as the old one, since the mean's logit may be too low to ever be learnt.
-
-        The other new rows begin as the mean, which hardly changes a prediction. A thin checkpoint relies on
-        this to give a frozen table again.
-        """
-        import torch
-
-        if not self.ids and rows == len(table):
-            return table
-        table = table.float()
-        mean = table[: self.known_rows].mean(0)
-        table = torch.cat([table, mean.expand(rows - len(table), *mean.shape)])
-        table[list(self.ids)] = mean
-        if self.old_stop is not None:
-            table[list(self.stops)] = table[self.old_stop].clone()
-        return table
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lehr.checkpoint.shards import StoredTensors
 from lehr.engine.totals import ScaleVerdict
 from lehr.kernels.scaled_head_loss import with_gradient_times
 from lehr.objectives.head import Head
@@ -31,12 +30,6 @@ class LossScale:
 
     def state(self) -> dict[str, Tensor]:
         return {"loss_scale/scale": self.scale, "loss_scale/calm_steps": self._calm_steps}
-
-    def restore(self, stored: StoredTensors) -> None:
-        """A checkpoint of another precision has none, and the scale starts afresh."""
-        for key, tensor in self.state().items():
-            if key in stored:
-                stored.read(key, tensor)
 
     def begin_step(self, count: int) -> None:
         first = FIRST * 2.0 ** (count.bit_length() // 2)

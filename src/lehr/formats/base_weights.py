@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
+import torch
 from torch import Tensor
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
@@ -109,7 +110,7 @@ class BaseWeights:
     def _started(self, name: str, tensor: Tensor) -> Tensor:
         parameter = self._parameters[name]
         grows = not parameter.is_stack and (name in self._by_token or tensor.shape != parameter.shape)
-        return self._new_tokens.started(tensor, parameter.shape[0]) if grows else tensor
+        return _with_new_rows(tensor, parameter.shape[0], self._new_tokens) if grows else tensor
 
     def _hash(self, name: str, tensor: Tensor, first: int = 0) -> None:
         parameter = self._parameters[name]
@@ -124,6 +125,23 @@ class BaseWeights:
         if self._expected and found != self._expected[name]:
             raise changed(self._reader.reference, f"`{name}` has other values")
         return found
+
+
+def _with_new_rows(table: Tensor, rows: int, new: NewTokens) -> Tensor:
+    """A new stop token begins as the old one, since the mean's logit may be too low to ever be learnt.
+
+    The other new rows begin as the mean, which hardly changes a prediction. A thin checkpoint relies on
+    this to give a frozen table again.
+    """
+    if not new.ids and rows == len(table):
+        return table
+    table = table.float()
+    mean = table[: new.known_rows].mean(0)
+    table = torch.cat([table, mean.expand(rows - len(table), *mean.shape)])
+    table[list(new.ids)] = mean
+    if new.old_stop is not None:
+        table[list(new.stops)] = table[new.old_stop].clone()
+    return table
 
 
 def _hash_of(tensor: Tensor) -> str:

@@ -111,5 +111,5 @@ def disk_bytes(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int
     else:
         saves = plan.steps // every
     checkpoints = min(len(plan.phases) + saves, run.checkpoint.keep + 1) * checkpoint_bytes(run, spec)
-    models = (len(plan.phases) + 1) * int(BYTES_PER_WEIGHT[run.export.dtype]) * spec.parameter_count
+    models = (len(plan.phases) + 1) * int(BYTES_PER_WEIGHT[decided(run.export.dtype)]) * spec.parameter_count
     return checkpoints + models + METRICS_BYTES * plan.steps

@@ -21,6 +21,7 @@ from lehr.planning.advice import Advice
 from lehr.resolve import layout
 from lehr.resolve.advice import room_for_offload
 from lehr.spec.general import GeneralSpec
+from lehr.values import decided
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def _wants_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -
     if isinstance(spec, GeneralSpec) and run.isolates and not spec.packs:
         return False  # every micro-batch has another shape, and would be compiled anew
     seconds = estimates.seconds(spec, plan, hardware, run.precision)
-    return seconds > COMPILE_FROM_SECONDS.get((hardware.kind, run.precision), math.inf)
+    return seconds > COMPILE_FROM_SECONDS.get((hardware.kind, decided(run.precision)), math.inf)
 
 
 def _as_before(run: Run, record: Record, devices: int) -> Run:

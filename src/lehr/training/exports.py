@@ -20,6 +20,7 @@ from lehr.generation import Sampling, generate
 from lehr.model.lora import MergedWeights
 from lehr.resolve.job import Job
 from lehr.saved import SavedModel
+from lehr.values import decided
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def _read_back(job: Job, path: Path, weights: Mapping[str, Tensor]) -> SavedMode
             "context length": saved.context_length == context_length,
             "tokenizer": not tokenizer or saved.tokenizer().fingerprint == tokenizer.fingerprint,
             "weights": hf_weights.holds_exactly(
-                saved.reader.weights(), weights, job.spec, job.run.export.dtype
+                saved.reader.weights(), weights, job.spec, decided(job.run.export.dtype)
             ),
         }
     except Refusal as refusal:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from lehr.checkpoint.base import Base
 from lehr.checkpoint.checkpoint import OPTIMIZER, WEIGHTS
+from lehr.checkpoint.shards import StoredTensors
 from lehr.checkpoint.thin import keys_of, unchanging
 from lehr.config.frozen import stored_as
 from lehr.config.sharding import Shard
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
+from lehr.engine.loss_scale import LossScale
 from lehr.engine.placement import OneDevice, Placement
 from lehr.model.frozen import encoded
 from lehr.model.initialise import initial_weights
@@ -44,11 +46,18 @@ def start_engine(job: Job, team: Team, plugins: Plugins, rows_together: int) -> 
         checkpoint.load(OPTIMIZER, state, placement.shards)
         engine.optimizer.load_plugin_state(checkpoint.tensors(OPTIMIZER).whole)
         if engine.loss_scale:
-            engine.loss_scale.restore(checkpoint.tensors(OPTIMIZER))
+            _restore(engine.loss_scale, checkpoint.tensors(OPTIMIZER))
     if job.handover:
         for key, whole in job.handover.checkpoint.moments(job.spec):
             engine.optimizer.take_over(key, whole)
     return Started(engine, base)
+
+
+def _restore(loss_scale: LossScale, stored: StoredTensors) -> None:
+    """A checkpoint of another precision has none, and the scale starts afresh."""
+    for key, tensor in loss_scale.state().items():
+        if key in stored:
+            stored.read(key, tensor)
 
 
 def _placement(job: Job, team: Team, plugins: Plugins, rows_together: int) -> Placement:
