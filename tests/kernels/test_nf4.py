@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from functools import partial
 
 import pytest
@@ -76,6 +77,12 @@ def test_a_large_matrix_is_never_wide_as_a_whole_nor_copied_in_its_own_type(monk
 def test_a_value_beyond_fp16_is_refused():
     with pytest.raises(Refusal, match=r"`up.weight` holds a value too large for fp16.*bf16"):
         encoded("up.weight", torch.tensor([[1.0, -7e4]]), "fp16")
+
+
+def test_without_bitsandbytes_nf4_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(Refusal, match="pip install bitsandbytes"):
+        nf4.bitsandbytes.__wrapped__()
 
 
 @pytest.mark.slow

@@ -108,3 +108,9 @@ def test_shared_prefixes_change_only_the_rounding(space, bf16_cpu, monkeypatch, 
     for output in ("unbroken", "small"):
         for key in ("loss", "grad_norm"):
             assert space.column(key, output) == pytest.approx(space.column(key, "rows"), rel=tolerance)
+
+
+def test_a_run_without_the_key_is_not_told_of_an_edit(space):
+    space.write(phases=[{"steps": 1, "seq_len": 16}], eval="off", report=None)
+    space.train()
+    assert "prefixes" not in space.lehr("plan", "run.yaml").err

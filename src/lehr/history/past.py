@@ -36,6 +36,7 @@ OFF = {
     "optimizer.state": "fp32",
     "optimizer.offload": False,
     "checkpoint.self_contained": False,
+    "kernels.prefixes": "portable",
 }
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lehr.config.frozen import NF4_BLOCK, nf4_grid
+from lehr.errors import Refusal
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
 
@@ -41,6 +42,9 @@ def bitsandbytes() -> Any:
         sys.modules["kernels"] = None  # type: ignore[assignment]
         try:
             from bitsandbytes import functional
+        except ImportError as error:
+            way_out = "Run `pip install bitsandbytes`, or set `lora.base` to bf16."
+            raise Refusal(f"NF4 needs bitsandbytes, which cannot be imported ({error}). {way_out}") from None
         finally:
             logger.setLevel(level)
             del sys.modules["kernels"]
