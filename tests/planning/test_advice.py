@@ -96,6 +96,11 @@ def test_where_nothing_helps_there_is_no_advice(space):
     assert plan["warnings"][0].endswith("Use more devices, or a smaller model.")
 
 
+def test_a_model_alone_is_planned_for_this_machine(space):
+    model = ("plan", "--model", write_config("llama-8b", num_hidden_layers=1), LORA, "device=cpu")
+    assert space.json(*model) == space.json(*model, "--devices", 1)
+
+
 def test_a_plan_for_chats_needs_none_of_the_weights(space):
     write_base(template="chatml")
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats(40))))

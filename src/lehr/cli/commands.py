@@ -94,7 +94,8 @@ def hermes(arguments: Namespace) -> Result:
 
 
 def plan(arguments: Namespace) -> Result:
-    if (arguments.devices or arguments.device_type) and not (arguments.file or arguments.data):
+    names_model = arguments.model and not any(word.startswith("sources") for word in arguments.overrides)
+    if (arguments.devices or arguments.device_type or names_model) and not (arguments.file or arguments.data):
         return _plan_layout(arguments)
     job = _job(arguments, "plan", arguments.devices, arguments.device_type)
     from lehr.formats.gguf.export import obstacle
