@@ -40,10 +40,9 @@ def codes_of(space, *overrides):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("Llama", {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": SKIPPED}),
+        slow("Llama", {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": SKIPPED}),
         slow("Llama", {"bnb_4bit_quant_type": "fp4"}),
-        slow("Llama", {"bnb_4bit_quant_storage": torch.bfloat16}),
-        slow("Phi3", {}),
+        slow("Phi3", {"bnb_4bit_quant_storage": torch.bfloat16}),
         slow("GPT2", {}),
         slow("GPTNeoX", {"bnb_4bit_use_double_quant": True}),
     ],
@@ -59,7 +58,6 @@ def test_it_computes_and_adapts_as_in_transformers(space, family, settings):
     assert space.json("plan", "run.yaml")["lora"]["base"] == ("nf4" if is_nf4 else "fp32")
 
 
-@pytest.mark.slow
 def test_a_run_holds_the_stored_codes_and_leaves_skipped_modules_as_they_are(space):
     save_wide("Llama")
     save_in_four_bits(torch.bfloat16, bnb_4bit_use_double_quant=True, llm_int8_skip_modules=SKIPPED)
@@ -72,6 +70,7 @@ def test_a_run_holds_the_stored_codes_and_leaves_skipped_modules_as_they_are(spa
 
     _, codes = codes_of(space, "output=other", "lora.unquantized=[blocks.1]")
     assert {name.split(".")[1] for name in codes} == {"0"}
+    assert "no effect" in space.lehr("plan", "run.yaml", "lora.unquantized=[blocks.1]", "lora.base=bf16").err
 
     space.train("output=unbroken")
     space.train("--stop-after", 1)

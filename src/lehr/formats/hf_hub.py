@@ -93,6 +93,10 @@ def _cached(name: str, revision: str, patterns: list[str]) -> Path | None:
     files = (try_to_load_from_cache(name, file, revision=revision) for file in signs)
     folder = next((Path(file).parent for file in files if isinstance(file, str)), None)
     weights = [pattern for pattern in patterns if pattern in WEIGHTS]
-    if folder and weights and not any(any(folder.glob(pattern)) for pattern in weights):
+    if (
+        folder
+        and weights
+        and not any(any(folder.glob(pattern)) for pattern in (*weights, peft_config.WEIGHTS))
+    ):
         return None
     return folder

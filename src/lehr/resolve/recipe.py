@@ -100,6 +100,8 @@ def warn_of_idle_settings(run: Run, plan: Plan) -> None:
     for steps in run.skip_steps:
         if steps.first > plan.steps:
             log.warning(f"skip_steps: {steps} lies beyond the last step, {plan.steps:,}.")
+    if run.lora and run.lora.unquantized and run.lora.base != "nf4":
+        log.warning("`lora.unquantized` has no effect, as `lora.base` is not nf4.")
 
 
 def _evaluation(run: Run, steps: int) -> Evaluation:

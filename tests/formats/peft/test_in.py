@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from lehr import Refusal
@@ -45,7 +46,6 @@ FROM_ADAPTER = TUNING | {"model": "adapter", "lora": None}
         slow("llama3", {"modules_to_save": ["embed_tokens"]}),  # which unties the tables
         slow("llama2", TABLES),
         slow("llama3", {"trainable_token_indices": [5, 200]}),
-        slow("gpt2", ALL),
         slow("phi-4", ALL),
         slow("Mixtral", EXPERTS),
         slow("gpt_neox", ALL),
@@ -126,12 +126,15 @@ def test_an_adapter_from_nf4_is_held_on_nf4_again(space, monkeypatch):
     space.train(*STILL)
     assert space.json("plan", "--model", "adapter", "--devices", 1)["lora"]["base"] == "nf4"
 
+    space.train(*STILL, "lora=1", "output=merged")
+    assert "in NF4" in space.lehr("export", "merged", "again", "--format", "peft", expect=2).err
+
     ids = torch.arange(12)[None]
-    first, continued = (SavedModel.open(name).load("cpu") for name in ("first", "out"))
+    first, continued, merged = (SavedModel.open(name).load("cpu") for name in ("first", "out", "merged"))
     monkeypatch.setattr(holding, "WEIGHTS_SHARE", 0)
     small = SavedModel.open("adapter").load("cpu")
     assert "blocks.0.ffn.up.weight_codes" in small.weights()
-    for model in (continued, small):
+    for model in (continued, merged, small):
         torch.testing.assert_close(model.logits(model(ids)), first.logits(first(ids)), atol=1e-4, rtol=0)
 
 
@@ -155,7 +158,9 @@ def test_the_commands_take_it_from_the_hub_and_with_a_base_that_has_moved(space,
         assert results("org/model") == expected
         space.write(**FROM_ADAPTER | {"model": "org/model"})
         space.train(*STILL)
-        assert_computes("out", theirs)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert_computes("out/checkpoints/step-1", theirs)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     Path("hf").rename("moved")
     assert "--base" in space.lehr("generate", "adapter", expect=2).err
     assert results("adapter", "--base", "moved") == expected

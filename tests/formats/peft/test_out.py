@@ -27,13 +27,11 @@ from tests.support.transformers_oracle import stored
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
-# One of each way in which transformers' modules differ from lehr's.
+# One of each way in which transformers' modules differ from lehr's. The sharded runs have two more.
 KINDS = [
     "gpt2",
-    "phi-4",
     "qwen3.5",
     "mamba",
-    "Mixtral",
     "Qwen1.5-MoE",
     "gemma-3-4b",
     "gpt_neox",

@@ -139,7 +139,7 @@ def _takes_pair(key: str, modules: Modules, is_mamba: bool) -> bool:
 
 
 def _tensors(layout: Layout, modules: Modules, trained: Trained) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, pair in layout.pairs.items():
         module = module_of(key)
         own = [other for other in modules.keys_by_module[module] if other in layout.pairs]

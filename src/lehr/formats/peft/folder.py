@@ -94,8 +94,8 @@ class PeftReader(Reader):
         return iter(self.weights().items())
 
     def weights(self) -> Mapping[str, "Tensor"]:
-        """A run holds the base in types of its own, so it does not get those that the adapter had."""
-        frozen = {} if self.lora else self.adapter.frozen_types
+        """Pairs are merged into the base that they have learnt on. A run that merges none picks its types."""
+        frozen = self.adapter.frozen_types if self.merged_pairs else {}
         return self.adapter.applied_to(self.base.weights(), self.merged_pairs, frozen)
 
     def tensors_named(self, names: Collection[str]) -> dict[str, "Tensor"]:

@@ -171,9 +171,9 @@ def _with_earlier(trained: Trained, earlier: PeftReader) -> Trained:
     changes = earlier.adapter.changes
     whole = trained.whole | changes.whole.keys() | changes.rows.keys()
     merged = {name: pair for name, pair in earlier.merged_pairs.items() if name not in whole}
-    if any(trained.frozen.get(name) == "nf4" for name in merged):
+    if merged and "nf4" in (earlier.adapter.notes.base, *map(trained.frozen.get, merged)):
         raise Refusal(
-            f"The run merged the adapter of {earlier.reference} into weights that it then rounded to NF4, "
+            f"The run merged the adapter of {earlier.reference} into weights in NF4, "
             f"which no adapter for {earlier.base.reference} can say. {WHOLE_MODEL}"
         )
     if rounded := next(filter(None, map(trained.frozen.get, merged)), None):
