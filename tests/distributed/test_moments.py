@@ -79,6 +79,7 @@ def test_8bit_state_moves_between_layouts(space, model, optimizer, layouts):
 
     for key, found in state_of("out", expected).items():
         if key.endswith("_codes"):
-            assert (found != expected[key]).float().mean() < 0.002, key
+            apart = (found.int() - expected[key].int()).abs()  # the norm's rounding may tip a code over
+            assert apart.max() <= 1 and apart.sum() <= 2 + 0.002 * apart.numel(), key
         else:
             assert_close(found, expected[key], rtol=1e-4, atol=1e-8)

@@ -210,3 +210,5 @@ def test_only_nf4_needs_bitsandbytes(space):
     absent = "sys.modules['bitsandbytes'] = None"
     space.process("train", "run.yaml", "optimizer.state=8bit", prelude=absent)
     space.process("generate", "out/checkpoints/step-2", "--max-tokens", 1, prelude=absent)
+    refusal = space.process("train", "run.yaml", "lora.base=nf4", "output=nf4", prelude=absent, expect=2)
+    assert "pip install bitsandbytes" in refusal.err and not Path("nf4/checkpoints").exists()
