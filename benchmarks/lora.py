@@ -6,6 +6,7 @@
 
 Both sides take the same steps: the peer is given lehr's ids and targets, in lehr's order. Each ends by saving
 what it trained. The peer's settings are tried first and the fastest is kept; `--peer` names one instead.
+Only so is it compiled, which takes many minutes.
 """
 
 import argparse
@@ -117,7 +118,7 @@ class Sides:
         """In bf16 where the CPU has it: emulated, it is many times slower than fp32."""
         bf16 = int(self.job.hardware.has_bf16)
         speeds = {}
-        for size, padding_free in [(4, 0), (8, 0), (16, 0), (4, 1), (8, 1)]:
+        for size, padding_free in [(4, 0), (8, 0), (16, 0), (2, 1), (4, 1), (8, 1)]:
             setting = Setting(bf16, size, padding_free)
             found = self.peer(setting, TRIAL_STEPS)
             speeds[setting] = found.samples_per_second

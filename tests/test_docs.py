@@ -36,7 +36,7 @@ RECIPES = {
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 EXTENDING = REPOSITORY / "docs/extending.md"
 # They begin with a key of the run file, and are none.
-FILE_NAME = re.compile(r".*\.(json|safetensors)|optimizer\.pt")
+FILE_NAME = re.compile(r".*\.(json|safetensors|gguf)|optimizer\.pt")
 
 
 def blocks(page, language):

@@ -10,8 +10,8 @@ import torch
 
 from lehr.kernels import nf4, pointwise
 from lehr.kernels.adapted import adapted_linear
+from lehr.kernels.frozen_products import Frozen
 from lehr.kernels.native import functions, library
-from lehr.kernels.nf4_products import Frozen
 from lehr.kernels.recipe import made_by
 from tests.support.tensors import assert_twins
 

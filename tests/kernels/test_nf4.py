@@ -10,9 +10,9 @@ import torch
 
 from lehr.config.frozen import stored_as
 from lehr.errors import Refusal
-from lehr.kernels import nf4, nf4_products
+from lehr.kernels import frozen_products, nf4
+from lehr.kernels.frozen_products import Frozen, frozen_product
 from lehr.kernels.grouped import plain_grouped_linear
-from lehr.kernels.nf4_products import Frozen, frozen_product
 from lehr.model.frozen import as_trained, encoded
 from lehr.spec.parameters import Parameter
 from tests.support.frozen import rounded
@@ -48,7 +48,7 @@ def test_values_are_bitsandbytess_and_quantizing_them_again_changes_nothing(shap
 @pytest.mark.parametrize("columns", [64, 24])
 @pytest.mark.parametrize("transposed", [True, False])
 def test_a_product_in_slices_is_that_with_the_values(frozen_type, columns, transposed, monkeypatch):
-    monkeypatch.setattr(nf4_products, "CPU_SLICE", 1)
+    monkeypatch.setattr(frozen_products, "CPU_SLICE", 1)
     monkeypatch.setattr(nf4, "BLOCKS_IN_CACHE", 5)
     weight = torch.randn(150, columns)
     values = rounded(weight, frozen_type)
@@ -67,7 +67,7 @@ def test_each_expert_multiplies_its_own_rows(frozen_type):
 
 
 def test_a_large_matrix_is_never_wide_as_a_whole_nor_copied_in_its_own_type(monkeypatch):
-    monkeypatch.setattr(nf4_products, "CPU_SLICE", 1)
+    monkeypatch.setattr(frozen_products, "CPU_SLICE", 1)
     table = Frozen.of(torch.randn(256, 16).bfloat16())
     slices = {(wide.shape, wide.data_ptr()) for _, wide in table.slices(torch.float32)}
     assert [shape for shape, _ in slices] == [(64, 16)]

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import lehr
 from lehr.data.batch import Batch
-from lehr.kernels import nf4_products
+from lehr.kernels import frozen_products
 from lehr.objectives.next_token import NextToken
 from lehr.planning import estimates
 from tests.support import ranks
@@ -108,7 +108,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 def _count_a_step(rank):
-    nf4_products.CPU_SLICE = 2**18  # the room for a slice would be larger than this model
+    frozen_products.CPU_SLICE = 2**18  # the room for a slice would be larger than this model
     trainer = lehr.Trainer(lehr.load_run("run.yaml"))
     job = trainer.job
     engine = trainer.engine

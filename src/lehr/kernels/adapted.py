@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lehr.kernels.nf4_products import Frozen, times
+from lehr.kernels.frozen_products import Frozen, times
 from lehr.kernels.recipe import recipe_of
 
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.config.optimizer import ZLoss
+from lehr.kernels.frozen_products import Frozen, times
 from lehr.kernels.native import functions as native
 from lehr.kernels.native.library import takes
-from lehr.kernels.nf4_products import Frozen, times
 from lehr.kernels.pointwise import soft_cap
 from lehr.kernels.products import accumulate
 from lehr.values import IGNORED

@@ -14,7 +14,7 @@ from lehr.config.frozen import CODES, NF4_BLOCK, SCALES, stored_as
 from lehr.config.optimizer import FrozenType
 from lehr.errors import Refusal
 from lehr.kernels import nf4
-from lehr.kernels.nf4_products import Frozen, frozen_product
+from lehr.kernels.frozen_products import Frozen, frozen_product
 from lehr.model.experts import StackedLinear
 from lehr.model.layers import Embedding, Linear, extend, in_product_type
 from lehr.model.network import type_of

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from lehr.config.optimizer import Lora
 from lehr.config.trainable import adapted
 from lehr.kernels.adapted import adapted_linear
+from lehr.kernels.frozen_products import Frozen
 from lehr.kernels.grouped import grouped_linear
 from lehr.kernels.native.library import takes
-from lehr.kernels.nf4_products import Frozen
 from lehr.model.experts import StackedLinear
 from lehr.model.frozen import FrozenLinear
 from lehr.model.layers import empty, extend, in_product_type

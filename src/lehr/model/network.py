@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.config.run import Kernels
+from lehr.kernels.frozen_products import Frozen, frozen_product
 from lehr.kernels.head_loss import scaled_and_capped
-from lehr.kernels.nf4_products import Frozen, frozen_product
 from lehr.model.layers import in_product_type
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameter

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lehr.config.optimizer import ZLoss
 from lehr.errors import Failure
+from lehr.kernels.frozen_products import Frozen, frozen_product
 from lehr.kernels.head_loss import (
     HeadKernel,
     HeadLoss,
@@ -22,7 +23,6 @@ from lehr.kernels.head_loss import (
     scaled_and_capped,
     z_terms,
 )
-from lehr.kernels.nf4_products import Frozen, frozen_product
 from lehr.kernels.scaled_head_loss import chunk_loss_with_factor, scaled_head_loss
 from lehr.model.network import Network
 from lehr.values import IGNORED

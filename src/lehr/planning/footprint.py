@@ -17,8 +17,8 @@ from lehr.config.trainable import all_parameters
 from lehr.engine.schedules import lane_count
 from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
+from lehr.kernels.frozen_products import CPU_SLICE, GPU_SLICE
 from lehr.kernels.head_loss import chunk_rows
-from lehr.kernels.nf4_products import CPU_SLICE, GPU_SLICE
 from lehr.optim.moments import Storage
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, slice_bytes, stack_elements
 from lehr.planning.parameter_bytes import parameter_bytes

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from lehr.kernels.nf4_products import frozen_product
+from lehr.kernels.frozen_products import frozen_product
 from lehr.model.frozen import FrozenLinear, HoldsFrozen
 from lehr.model.layers import in_product_type
 
