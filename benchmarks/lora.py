@@ -149,7 +149,7 @@ def compare(sides: Sides, setting: Setting, rounds: int, steps: int) -> None:
 
 def report_held_out(sides: Sides) -> None:
     for base in BASES:
-        lines, peak_bytes = sides.train("phases.0.epochs=1", f"lora.base={base}")
+        lines, peak_bytes = sides.train("phases.0.epochs=1", "eval.holdout=10%", f"lora.base={base}")
         loss = f"held-out loss {lines[-1]['eval_loss']:.4f} after {lines[-1]['step']} steps"
         print(f"{base}: {loss}, peak {peak_bytes / 1e6:,.0f} MB", flush=True)
 

@@ -191,7 +191,7 @@ def test_tensors_may_take_only_the_memory_that_is_free(gpu, monkeypatch):
     [
         (["model=8b"], "optimizer state alone take"),
         (["model=1b", "micro_batch=16", "recompute=none", "tokens_per_step=65536"], "Lower `micro_batch`"),
-        (["model=8b", "--devices", 2], "on each device"),
+        pytest.param(["model=8b", "--devices", 2], "on each device", marks=pytest.mark.slow),
     ],
 )
 def test_a_plan_warns_of_a_job_that_does_not_fit(space, settings, said):

@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 
 from lehr import Refusal
 from lehr.formats import holding
+from lehr.formats.hf_config import NOTES
+from lehr.formats.peft.tensors import read_adapter_file
 from lehr.saved import SavedModel
 from tests.support.adapters import (
     TUNING,
@@ -168,6 +170,13 @@ def test_the_commands_take_it_from_the_hub_and_with_a_base_that_has_moved(space,
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         space.lehr("push", "adapter", "org/model", "--base", "moved")
     assert json.loads(hub.files[CONFIG.name])["base_model_name_or_path"].endswith("moved")
+
+
+def test_notes_of_a_later_format_are_refused(tmp_path):
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({"weight": torch.zeros(1)}, path, {NOTES: '{"format": 2}'})
+    with pytest.raises(Refusal, match="has format 2"):
+        read_adapter_file(tmp_path)
 
 
 def test_what_lehr_would_compute_otherwise_is_refused_by_name():

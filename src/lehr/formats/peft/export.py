@@ -28,6 +28,7 @@ from lehr.formats.peft.adapter import naming_of
 from lehr.formats.peft.config import CONFIG, WEIGHTS, is_among
 from lehr.formats.peft.modules import PREFIX, Modules, module_namings, module_of
 from lehr.formats.peft.pairs import Pair, flattened
+from lehr.formats.peft.tensors import NOTES_FORMAT
 from lehr.formats.peft.trained import WHOLE_MODEL, Trained, trained_in
 from lehr.spec.general import GeneralSpec
 
@@ -66,6 +67,7 @@ def write_adapter(saved: "SavedModel", path: Path, dtype: str | None) -> None:
     remarks += _on_precision(trained, modules, layout)
 
     notes = {key: value for key, value in asdict(trained.notes).items() if value not in (None, "fp32")}
+    notes["format"] = NOTES_FORMAT
     heritage = saved.heritage()
     with explaining_write(path), writing_folder(path) as folder:
         save_tensors(tensors, folder / WEIGHTS, {"format": "pt", NOTES: json.dumps(notes)})

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lehr.errors import Refusal
+from lehr.files import check_format
 from lehr.formats.families.mixtures import OWN_KEYS
 from lehr.formats.hf_config import NOTES
 from lehr.formats.peft.config import MERGE, WEIGHTS, PeftConfig, is_among
@@ -19,6 +20,7 @@ from lehr.formats.peft.modules import HEAD, PREFIX, Modules, module_of
 from lehr.formats.peft.pairs import Pair, stacked, unflattened
 from lehr.formats.tensors import reading
 
+NOTES_FORMAT = 1
 _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<depth>(?:\.base_layer)*)\.lora_(?P<table>embedding_)?(?P<factor>[AB])"
     r"(?:\.default)?(?:\.weight)?"
@@ -65,9 +67,12 @@ def read_adapter_file(folder: Path) -> AdapterFile:
 
 def _notes_in(metadata: dict[str, str], path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(metadata.get(NOTES, "{}")))
-    except (ValueError, TypeError):
+        notes = dict(json.loads(metadata.get(NOTES, "{}")))
+        version = int(notes.pop("format", NOTES_FORMAT))
+    except (ValueError, TypeError, OverflowError):
         raise Refusal(f"{path}: its notes are not as lehr wrote them. Export it again.") from None
+    check_format(path, {"format": version}, NOTES_FORMAT)
+    return notes
 
 
 def plain_key(key: str) -> str:
