@@ -10,6 +10,7 @@ from tests.support.chats import write_base
 from tests.support.general_models import save_general
 from tests.support.mixtures import save_mixture
 from tests.support.models import HYBRID, TINY
+from tests.support.real_gpu import assert_step_never_waits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -120,14 +121,7 @@ def test_a_step_never_waits_for_the_device(space, settings):
     BASES["dense"]()
     space.write(model=HYBRID | {"dropout": 0.1})
     trainer = space.trainer("device=cuda", *settings, "isolate_documents=true")
-    batches = trainer.job.corpus.batches(trainer.run, trainer.plan)
-    trainer.engine.step(batches[1], 1e-3).read()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        queued = trainer.engine.step(batches[2], 1e-3)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert queued.read().accepted
+    assert_step_never_waits(trainer)
 
 
 def test_a_long_masked_row_in_parts_follows_the_cpu(space):

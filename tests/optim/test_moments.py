@@ -20,6 +20,7 @@ from lehr.optim.table import state_of
 from tests.support.meta_gpu import meta_gpu, planned
 from tests.support.models import TINY
 from tests.support.optimizers import LOSS
+from tests.support.real_gpu import assert_step_never_waits
 from tests.support.tensors import assert_same_tensors
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -243,11 +244,4 @@ def test_offload_on_a_gpu_changes_nothing_and_never_waits(space, name, state):
 
     trainer = space.trainer("output=other", "optimizer.offload=true", "deterministic=false")
     assert all(x.is_pinned() for x in trainer.engine.optimizer.state().values() if x.ndim)
-    batches = trainer.job.corpus.batches(trainer.run, trainer.plan)
-    trainer.engine.step(batches[1], 1e-3).read()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        queued = trainer.engine.step(batches[2], 1e-3)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert queued.read().accepted
+    assert_step_never_waits(trainer)

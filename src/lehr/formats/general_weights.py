@@ -26,6 +26,7 @@ from lehr.formats.tensors import (
 )
 from lehr.model.general import library
 from lehr.model.general.stand_in import in_any_layer
+from lehr.model.lazy_weights import LazyWeights
 from lehr.model.network import distinct_weights
 from lehr.spec.general import Config, GeneralSpec, config_of
 
@@ -46,7 +47,7 @@ def by_layer(keys: Iterable[str]) -> list[list[str]]:
     return list(layers.values())
 
 
-class GeneralWeights(Mapping[str, Tensor]):
+class GeneralWeights(LazyWeights):
     """A folder's tensors under the module's names. A missing, surplus or misshapen one is refused at once."""
 
     def __init__(self, folder: Path, spec: GeneralSpec) -> None:
@@ -125,15 +126,9 @@ class GeneralWeights(Mapping[str, Tensor]):
             self._read(self._turn_of[name] if name in self._turn_of else self._unread.pop(0))
         return self._at_hand[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
     def __iter__(self) -> Iterator[str]:
         """In the order that reads each layer once."""
         return (name for layer in by_layer(self._names) for name in layer)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _conv1d_keys(spec: GeneralSpec) -> set[str]:

@@ -30,6 +30,7 @@ from lehr.formats.hf_config import NOTES, family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, warn_of_adapter, weight_files
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, four_bit_keys, misplaced, nf4_keys, shapes_in, tensor_in
+from lehr.model.lazy_weights import LazyWeights
 from lehr.model.network import type_of
 from lehr.spec.general import GeneralSpec
 from lehr.spec.parameters import Parameter
@@ -41,10 +42,11 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.")  # after the last, to predict a further token
 
 
-class _KeepingLast(Mapping[str, Tensor]):
+class _KeepingLast(LazyWeights):
     """So that a stack is fetched once for all its experts."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._names = weights
         self._weights = weights
         self._last: dict[str, Tensor] = {}
 
@@ -53,15 +55,6 @@ class _KeepingLast(Mapping[str, Tensor]):
             self._last.clear()
             self._last[name] = self._weights[name]
         return self._last[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._weights
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
-
-    def __len__(self) -> int:
-        return len(self._weights)
 
 
 def export(

@@ -1,6 +1,6 @@
 """LoRA (Hu et al., 2021): a frozen matrix learns through two thin ones, whose product an export adds in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from lehr.kernels.native.library import takes
 from lehr.model.experts import StackedLinear
 from lehr.model.frozen import FrozenLinear
 from lehr.model.layers import empty, extend, in_product_type
+from lehr.model.lazy_weights import LazyWeights
 from lehr.model.network import Network
 from lehr.spec.model import ModelSpec
 
@@ -91,7 +92,7 @@ def _mixin_for(layer: nn.Module) -> type:
     return Adapted if isinstance(layer, nn.Linear) else AdaptedTransposed
 
 
-class MergedWeights(Mapping[str, Tensor]):
+class MergedWeights(LazyWeights):
     """Those of the plain model that computes the same, each made when it is asked for."""
 
     def __init__(self, spec: ModelSpec, lora: Lora | None, fetch: Callable[[str], Tensor]) -> None:
@@ -106,15 +107,6 @@ class MergedWeights(Mapping[str, Tensor]):
         lora_a = self._fetch(f"{self._adapted[name]}.lora_a")
         lora_b = self._fetch(f"{self._adapted[name]}.lora_b")
         return _merged(self._fetch(name), lora_a, lora_b, self._scale)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _merged(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:

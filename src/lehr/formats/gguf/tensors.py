@@ -14,6 +14,7 @@ from lehr.formats.gguf.padding import padded
 from lehr.formats.gguf.rope import main_rope, needs_factors
 from lehr.formats.gguf.settings import score_scale
 from lehr.formats.tensors import Names
+from lehr.model.lazy_weights import LazyWeights
 from lehr.model.rope import scaled_frequencies
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.block import BlockSpec
@@ -71,7 +72,7 @@ def _rope_factors(spec: ModelSpec) -> dict[str, Tensor]:
     return {"rope_freqs.weight": frequencies(RopeScaling(), 0, cpu) / frequencies(scaling, 0, cpu)}
 
 
-class _Converted(Mapping[str, Tensor]):
+class _Converted(LazyWeights):
     """Under lehr's names, the weights with which llama.cpp's arithmetic gives lehr's results."""
 
     def __init__(self, architecture: Architecture, spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
@@ -117,15 +118,6 @@ class _Converted(Mapping[str, Tensor]):
         if self._architecture.interleaves and mixer.rope_base and part.startswith(("q.", "k.")):
             return tensor.unflatten(0, (-1, 2, mixer.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _with_tiled_heads(mixer: DeltaNetSpec, part: str, tensor: Tensor) -> Tensor:

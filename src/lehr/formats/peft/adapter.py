@@ -1,6 +1,6 @@
 """An adapter on its base: the model that the two make, and that model's weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from lehr.formats.peft.tensors import ChangeReader, Changes, read_adapter_file
 from lehr.formats.reader import Reader
 from lehr.model.frozen import as_trained
 from lehr.model.general.describe import described_general
+from lehr.model.lazy_weights import LazyWeights
 from lehr.spec.general import GeneralSpec, config_of, undescribed
 from lehr.values import Count
 
@@ -69,7 +70,7 @@ class Adapter:
         return _AdaptedWeights(self, base, pairs, frozen)
 
 
-class _AdaptedWeights(Mapping[str, Tensor]):
+class _AdaptedWeights(LazyWeights):
     def __init__(
         self,
         adapter: Adapter,
@@ -96,15 +97,6 @@ class _AdaptedWeights(Mapping[str, Tensor]):
                 0, torch.tensor(rows.ids, dtype=torch.long), rows.values.float()
             )
         return self._pairs[name].added_to(weight) if name in self._pairs else weight
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def naming_of(base: Reader | None, spec: ModelSpec) -> FamilyNaming:
