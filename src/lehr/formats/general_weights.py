@@ -29,6 +29,7 @@ from lehr.model.general.stand_in import in_any_layer
 from lehr.model.lazy_weights import LazyWeights
 from lehr.model.network import distinct_weights
 from lehr.spec.general import Config, GeneralSpec, config_of
+from lehr.spec.parameters import Parameters
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ def by_layer(keys: Iterable[str]) -> list[list[str]]:
 
 class GeneralWeights(LazyWeights):
     """A folder's tensors under the module's names. A missing, surplus or misshapen one is refused at once."""
+
+    _names: Parameters
 
     def __init__(self, folder: Path, spec: GeneralSpec) -> None:
         self._folder = folder
