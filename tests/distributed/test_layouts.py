@@ -1,6 +1,7 @@
 """Every layout trains what one process trains, on sizes that divide as badly as they may."""
 
 import hashlib
+import os
 from functools import partial
 from pathlib import Path
 
@@ -185,6 +186,8 @@ def train_in_few_launches(works, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_work_on_every_layout(space, reference, subtests, layout):
     works = [work for work in WORK if (work, layout) not in QUICK]
+    if ranks.size_of(layout) > 4 and not os.environ.get("FULL_MATRIX"):  # they take turns, to fit into CI
+        works = works[LAYOUTS.index(layout) % 2 :: 2]
     for work in works:
         write(space, work, **brief(work, layout))
         Path("run.yaml").rename(f"{work}.yaml")

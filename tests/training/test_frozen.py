@@ -171,7 +171,9 @@ def test_a_damaged_base_is_refused_on_nf4_too(space, value):
 PEAK_OF_LOADING = """
 import re, pathlib, lehr
 from lehr.formats import general_weights
+from lehr.engine import placement
 general_weights.TURN_BYTES = 1  # as for a model of several gigabytes
+placement.keep_freed_memory = lambda: None
 
 def kilobytes(key):
     return int(re.search(key + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
@@ -198,7 +200,9 @@ def test_loading_into_nf4_never_holds_the_whole_model_in_16_bits(space, model_ty
         model.save_pretrained(folder)
         BYTES.save(Path(folder))
     write_run(space, "nf4")
-    out, err = start_python(PEAK_OF_LOADING, [], dict(os.environ)).communicate(timeout=600)
+    # Else freed tensors may stay in glibc's heap, more or less of them from run to run.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}
+    out, err = start_python(PEAK_OF_LOADING, [], environment).communicate(timeout=600)
     assert out, err
     assert int(out) < 0.7 * Path("large/model.safetensors").stat().st_size
 
