@@ -33,7 +33,7 @@ from lehr.formats.tensors import Names, four_bit_keys, misplaced, nf4_keys, shap
 from lehr.model.lazy_weights import LazyWeights
 from lehr.model.network import type_of
 from lehr.spec.general import GeneralSpec
-from lehr.spec.parameters import Parameter
+from lehr.spec.parameters import Parameter, Parameters
 
 log = logging.getLogger(__name__)
 
@@ -165,11 +165,13 @@ def _write_shards(
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
-class StoredWeights(Mapping[str, Tensor]):
+class StoredWeights(LazyWeights):
     """A folder's tensors under lehr's names, each read when it is asked for.
 
     A missing, surplus or misshapen one is refused at once.
     """
+
+    _names: Parameters
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         paths = weight_files(folder)
@@ -183,22 +185,22 @@ class StoredWeights(Mapping[str, Tensor]):
             plain = (key for key in keys - packed if matches(naming.transposed, key))
             naming = replace(naming, transposed=f"^({'|'.join(map(re.escape, plain))})$")
         self._folder = folder
-        self._parameters = spec.parameters()
-        self._names = Names.as_found(spec, naming, keys)
-        self._files = self._names.check(paths)
+        self._names = spec.parameters()
+        self._mapping = Names.as_found(spec, naming, keys)
+        self._files = self._mapping.check(paths)
         drafts = tuple(match[1] for key in keys if (match := _DRAFT_LAYER.match(key)))
         self._left_out = {key for key in keys if matches(naming.left_out, key) or key.startswith(drafts)}
-        for key in sorted(keys - self._names.parts.keys() - self._left_out):
+        for key in sorted(keys - self._mapping.parts.keys() - self._left_out):
             is_tied_copy = key in HEADS and spec.tie_embeddings and not has_own_head(folder)
             if not is_tied_copy and not matches(naming.derived, key):
                 raise misplaced(self._files[key], key)
-        for key in filter(self._names.is_padded, self._names.parts):
+        for key in filter(self._mapping.is_padded, self._mapping.parts):
             if not matches(naming.derived, key):
                 self._check_padding(key)
 
     def _check_padding(self, key: str) -> None:
         tensor = tensor_in(self._files[key], key)
-        kept = sum(part.count_nonzero() for _, part in self._names.split(key, tensor))
+        kept = sum(part.count_nonzero() for _, part in self._mapping.split(key, tensor))
         if tensor.count_nonzero() != kept:
             raise Refusal(
                 f"{self._files[key]}: `{key}` has values where lehr's export had zeros. "
@@ -207,12 +209,12 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def nf4_names(self) -> set[str]:
         """Those whose codes lehr can keep. A fused matrix may have blocks that reach across its parts."""
-        parts = (self._names.parts.get(key, ()) for key in nf4_keys(weight_files(self._folder)))
+        parts = (self._mapping.parts.get(key, ()) for key in nf4_keys(weight_files(self._folder)))
         return {
             name
             for names in parts
             for name in names
-            if len(names) == 1 or self._parameters[name].shape[-1] % NF4_BLOCK == 0
+            if len(names) == 1 or self._names[name].shape[-1] % NF4_BLOCK == 0
         }
 
     def warn_of_the_rest(self) -> None:
@@ -221,19 +223,10 @@ class StoredWeights(Mapping[str, Tensor]):
             log.warning(f"Only the text model is read: {count:,} tensors for images and drafts are left out.")
 
     def shard(self, name: str, shard: Shard) -> Tensor:
-        return self._names.read_one(self._files, name, shard)
+        return self._mapping.read_one(self._files, name, shard)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.shard(name, ())
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._parameters
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parameters)
-
-    def __len__(self) -> int:
-        return len(self._parameters)
 
 
 def _in_parts(weights: Mapping[str, Tensor], name: str, part: Parameter) -> Iterator[tuple[Shard, Tensor]]:
