@@ -10,9 +10,8 @@ from torch import Tensor
 
 from lehr.data.batch import Batch
 from lehr.engine.placement import OneDevice, Placement
-from lehr.engine.setup import DTYPES
 from lehr.engine.stage import Rows
-from lehr.model.network import Network
+from lehr.model.network import DTYPES, Network
 from lehr.model.seeding import seeded
 from lehr.objectives.head import Head, HeadKernels
 from lehr.values import IGNORED, TokenCount, micro_batch_rows

@@ -15,12 +15,11 @@ from lehr.config.parameter_groups import Groups, parameter_groups
 from lehr.config.run import Kernels, Recompute
 from lehr.config.trainable import all_parameters
 from lehr.engine.user_code import user_code
+from lehr.model.network import DTYPES
 from lehr.optim.update import OptimizerSettings
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameters
 from lehr.values import Duration, TokenCount, decided
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)

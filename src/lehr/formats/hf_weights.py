@@ -31,13 +31,12 @@ from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, 
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, four_bit_keys, misplaced, nf4_keys, shapes_in, tensor_in
 from lehr.model.lazy_weights import LazyWeights
-from lehr.model.network import type_of
+from lehr.model.network import DTYPES, type_of
 from lehr.spec.general import GeneralSpec
 from lehr.spec.parameters import Parameter, Parameters
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _DRAFT_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.")  # after the last, to predict a further token
 

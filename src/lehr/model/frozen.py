@@ -17,10 +17,8 @@ from lehr.kernels import nf4
 from lehr.kernels.frozen_products import Frozen, frozen_product
 from lehr.model.experts import StackedLinear
 from lehr.model.layers import Embedding, Linear, extend, in_product_type
-from lehr.model.network import type_of
+from lehr.model.network import DTYPES, type_of
 from lehr.spec.parameters import Parameter, Parameters
-
-FLOATS: dict[FrozenType, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def encoded(name: str, weight: Tensor, frozen_type: FrozenType | None) -> dict[str, Tensor]:
@@ -28,7 +26,7 @@ def encoded(name: str, weight: Tensor, frozen_type: FrozenType | None) -> dict[s
     if frozen_type == "nf4":
         codes, scales = nf4.quantize(weight)
         return {name + CODES: codes, name + SCALES: scales}
-    held = weight.to(FLOATS[frozen_type]) if frozen_type else weight
+    held = weight.to(DTYPES[frozen_type]) if frozen_type else weight
     if frozen_type == "fp16" and held.numel() and any(extreme.isinf() for extreme in held.aminmax()):
         problem = f"`{name}` holds a value" if name else "A weight is"
         raise Refusal(f"{problem} too large for fp16. Set `lora.base` and `lora.tables` to bf16.")

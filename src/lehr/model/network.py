@@ -16,6 +16,8 @@ from lehr.model.layers import in_product_type
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameter
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 @dataclass
 class Cache:

@@ -7,11 +7,11 @@ import torch
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.run import Kernels
-from lehr.engine.setup import DTYPES
 from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
 from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
+from lehr.model.network import DTYPES
 from lehr.model.prefixes import can_share_prefixes
 from lehr.values import decided
 

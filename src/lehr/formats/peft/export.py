@@ -23,13 +23,13 @@ from lehr.files import explaining_write, read_json, write_json, write_text, writ
 from lehr.formats.families.family import TEXT_MODEL_PREFIX
 from lehr.formats.heritage import write_generation, write_licence
 from lehr.formats.hf_config import NOTES, OWN_TYPE
-from lehr.formats.hf_weights import DTYPES
 from lehr.formats.peft.adapter import naming_of
 from lehr.formats.peft.config import CONFIG, WEIGHTS, is_among
 from lehr.formats.peft.modules import PREFIX, Modules, module_namings, module_of
 from lehr.formats.peft.pairs import Pair, flattened
 from lehr.formats.peft.tensors import NOTES_FORMAT
 from lehr.formats.peft.trained import WHOLE_MODEL, Trained, trained_in
+from lehr.model.network import DTYPES
 from lehr.spec.general import GeneralSpec
 
 if TYPE_CHECKING:
