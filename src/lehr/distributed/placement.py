@@ -1,7 +1,8 @@
 """One rank of a mesh. It stores its own shards, and gathers what a micro-batch needs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -34,7 +35,7 @@ from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
 from lehr.model.custom import CustomModel
 from lehr.model.experts import Experts
-from lehr.model.network import type_of
+from lehr.model.network import Network, type_of
 from lehr.model.transformer import Transformer
 from lehr.objectives.head import HeadKernels
 from lehr.optim import Optimizer
@@ -55,6 +56,8 @@ class MeshPlacement:
         self.device = prepared_device(name, execution.deterministic)
         self._setup = setup
         self._team = team
+        self._plugins = plugins
+        self._whole: Network | None = None
         self._mesh = mesh = execution.mesh
         self._sharding = Sharding(mesh, setup.spec, setup.parameters, setup.longest_row, setup.frozen)
         frozen = {name: setup.parameters[name] for name in setup.frozen}
@@ -292,6 +295,37 @@ class MeshPlacement:
         while name := team.broadcast(None):
             if self._rank in sharding.holders(name) and weights[name].numel():
                 team.send(weights[name])
+
+    @contextmanager
+    def whole_model(self) -> Iterator[Network]:
+        """A second model, which has weights only meanwhile. Those that every rank has whole are shared."""
+        if self._whole is None:
+            self._whole = trainable_network(self._setup, self._plugins)
+            materialise(self._whole, self.device)
+        self._whole.kernels = self.stages[0].model.kernels
+        own = self.weights()
+        weights = self._whole.weights()
+        try:
+            for name, weight in weights.items():
+                weight.data = own[name] if self._mesh.is_whole else self._gathered(name, own, weight.dtype)
+            yield self._whole
+        finally:
+            for weight in weights.values():
+                weight.data = weight.new_empty(0)
+
+    def _gathered(self, name: str, own: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+        sharding = self._sharding
+        holders = sharding.holders(name)
+        if len(holders) == 1 and self._mesh.pipeline == 1:
+            return own[name]
+        whole = torch.empty(sharding.parameters[name].shape, dtype=dtype, device=self.device)
+        for rank in holders:
+            shard = sharding.shard(name, rank)
+            if all(extent(shard)):
+                part = own[name].contiguous() if rank == self._rank else whole.new_empty(extent(shard))
+                dist.broadcast(part, group=self._everyone, group_src=rank)
+                whole[shard] = part
+        return whole
 
 
 def _disguise_codes(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -71,6 +72,9 @@ class Placement(Protocol):
     def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
         """Lets `work`, on the first rank, fetch whole weights by name into main memory, as floats."""
 
+    def whole_model(self) -> AbstractContextManager[Network]:
+        """With the current weights, for passes that no other rank joins. All ranks enter together."""
+
 
 class OneDevice:
     def __init__(self, model: Network, head_kernels: HeadKernels) -> None:
@@ -137,6 +141,9 @@ class OneDevice:
             return weights[name].cpu()
 
         work(decoding(self._setup, stored) if self._setup else stored)
+
+    def whole_model(self) -> AbstractContextManager[Network]:
+        return nullcontext(self._model)
 
 
 def decoding(setup: Setup, stored: Fetch) -> Fetch:

@@ -1,31 +1,18 @@
-"""Sampling, one token at a time from a cache."""
+"""One text, a token at a time from the model's own cache, with draws from a seeded generator."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lehr.data.tokenizer import Tokenizer
-from lehr.errors import Refusal
+from lehr.generation.sampling import NotFinite, Sampling, most_tokens
 from lehr.model.network import Network
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int = 200
-    temperature: float = 0.8  # 0 always takes the likeliest token
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int = 0
 
 
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     if not logits.max().isfinite():
-        raise Refusal(
-            "The model's output is not finite: its weights are damaged or have diverged. "
-            "Take an earlier checkpoint."
-        )
+        raise NotFinite
     if sampling.temperature == 0:
         return int(logits.argmax())
     scaled = (logits.cpu().double() - logits.max().item()) / sampling.temperature
@@ -42,12 +29,7 @@ def generate_ids(
     """Ends before a stop token, or with the last of a model's learned positions."""
     generator = torch.Generator().manual_seed(sampling.seed)
     cache = model.new_cache()
-    positions = model.spec.position_table or len(prompt) + sampling.max_tokens
-    if len(prompt) > positions:
-        raise Refusal(
-            f"The prompt has {len(prompt):,} tokens, and the model {positions:,} positions. Shorten it."
-        )
-    for _ in range(min(sampling.max_tokens, positions - len(prompt) + 1)):
+    for _ in range(most_tokens(model.spec, len(prompt), sampling)):
         with torch.no_grad():
             hidden = model(torch.tensor([prompt], device=model.device), cache=cache)
             logits = model.logits(hidden[0, -1])[: tokenizer.size]  # spare rows of the table have no text
