@@ -65,7 +65,7 @@ class Evaluator:
 
     def is_due(self, step: int) -> bool:
         """At its interval, and at the end of each phase."""
-        if not self.has_work:
+        if not self._job.evaluation.every:
             return False
         return step % self._job.evaluation.every == 0 or step == self._job.plan.phase(step).last_step
 
@@ -95,7 +95,7 @@ class Evaluator:
 
 
 def is_evaluated(line: dict[str, Any]) -> bool:
-    return "eval_loss" in line or "eval_choices" in line
+    return any(name.startswith("eval_") and name != "eval_pending" for name in line)
 
 
 def evaluate_model(

@@ -9,6 +9,7 @@ import torch
 
 import lehr
 from lehr.engine import loss_scale
+from lehr.objectives.table import build_objective
 from tests.support import ranks
 from tests.support.general_models import save_general
 from tests.support.meta_gpu import meta_gpu, planned
@@ -34,7 +35,7 @@ def gradients(space, *overrides, objective=None):
     for weight in engine.weights().values():
         weight += 0.1 * torch.randn_like(weight)
     batch = trainer.job.batches(engine.placement.data_rank)[1]
-    (built,) = trainer._objectives.values()
+    built = build_objective(trainer.job.setup.objectives["main"], trainer.run.plugins)
     engine.step(batch, 0.0, objective=built)
     engine.accumulate(batch, batch.supervised, built, 2)
     return {name: weight.grad for name, weight in engine.optimizer.parameters.items()}

@@ -1,11 +1,33 @@
-"""The run file's section on what is minimised."""
+"""The run file's section on what is minimised, and what each of lehr's own objectives takes."""
 
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, ClassVar
 
-from lehr.values import CodeName, Factor, Option
+from lehr.plugins import Plugins
+from lehr.values import CodeName, Count, Factor, Option, Positive, Reference
 
 NEXT_TOKEN = "next_token"
+
+
+@dataclass(frozen=True)
+class Method:
+    """One of lehr's own objectives."""
+
+    data: tuple[str, ...]  # the kinds of source that it learns from; `text` stands for token ids too
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # its own keys; None where there is no default
+    rows_together: int = 1  # so many neighbouring rows always share a micro-batch
+
+
+METHODS: dict[str, Method] = {
+    NEXT_TOKEN: Method(("text", "samples")),
+    "dpo": Method(("pairs",), {"beta": 0.1}, rows_together=2),
+    "orpo": Method(("pairs",), {"beta": 0.1}, rows_together=2),
+    "simpo": Method(("pairs",), {"beta": 2.0}, rows_together=2),
+    "kto": Method(("labelled", "pairs"), {"beta": 0.1}),
+    "distill": Method(("text", "samples", "tasks"), {"teacher": None, "temperature": 1.0}),
+    "grpo": Method(("tasks",), {"reward": "exact", "group": 8, "max_tokens": 256, "temperature": 1.0}),
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +43,33 @@ class Objective:
     shorthand: ClassVar[str] = "name"
 
     # The objective; `next_token` is the cross-entropy of each target.
-    name: Annotated[str, CodeName((NEXT_TOKEN,))] = NEXT_TOKEN
+    name: Annotated[str, CodeName(tuple(METHODS))] = NEXT_TOKEN
     options: dict[str, Option] | None = None  # arguments for a plugin's objective
     terms: dict[str, Term] | None = None  # extra loss terms, each under the name of its plugin
+
+    beta: Positive | None = None  # the strength of a preference; by default 0.1, and 2 for SimPO
+
+    teacher: Reference | None = None  # the model that is distilled
+
+    temperature: Positive | None = None  # the temperature of sampling or of distillation; by default 1
+
+    reward: Annotated[str, CodeName()] | None = None  # what scores an answer; by default `exact`
+
+    group: Count | None = None  # answers that are sampled for each prompt; by default 8
+    max_tokens: Count | None = None  # the most tokens in a sampled answer; by default 256
+
+    def method(self, plugins: Plugins) -> str | None:
+        """Its name, if it is one of lehr's own. A plugin keeps a name that lehr has taken up since."""
+        is_own = self.name == NEXT_TOKEN or (self.name in METHODS and self.name not in plugins)
+        return self.name if is_own else None
+
+    @property
+    def method_keys(self) -> list[str]:
+        """Those that are set, of the keys that belong to some of lehr's own objectives."""
+        names = (key.name for key in fields(self) if key.name not in ("name", "options", "terms"))
+        return [name for name in names if getattr(self, name) is not None]
+
+    @property
+    def rows_per_sample(self) -> int:
+        """Of one of lehr's own, once it is resolved: a pair's two, or the answers to a prompt."""
+        return self.group or METHODS[self.name].rows_together

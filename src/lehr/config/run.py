@@ -250,6 +250,13 @@ class Run:
         counted = (self.sources[name] for name in self.sources_of(by_sample=True))
         return self.isolate_documents or self.has_samples or not all(source.has_tokens for source in counted)
 
+    def objective_of(self, phase: Phase) -> Objective:
+        return phase.objective or self.objective or Objective()
+
+    def method_of(self, phase: Phase) -> str | None:
+        """The name of its objective, unless that is a plugin's."""
+        return self.objective_of(phase).method(self.plugins)
+
     def samples_in(self, phase: Phase) -> int | None:
         """In each of its steps, if they are counted that way."""
         return phase.samples_per_step or (None if phase.tokens_per_step else self.samples_per_step)

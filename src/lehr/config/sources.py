@@ -11,7 +11,7 @@ from lehr.values import Count, FilePath, Natural, Reference, Span, whole_number
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "hermes"]
 TokenFormat = Literal["megatron", "datatrove", "bin", "preset_pt"]
-Kind = Literal["text", "samples", "instructions", "tokens"]
+Kind = Literal["text", "samples", "instructions", "tokens", "pairs", "labelled", "tasks"]
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".org", ".adoc"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),

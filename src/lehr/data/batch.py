@@ -1,7 +1,7 @@
 """The rows of a step as arrays, and how data-parallel ranks deal them out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Batch:
     keys: np.ndarray | None = None  # [rows], which seed dropout; none outside training
     sources: np.ndarray | None = None  # [rows, sources], 1 where a row is from it; none for a single one
     real: np.ndarray | None = None  # the inputs that are no padding, prompts too; without it, all
+    given: Mapping[str, np.ndarray] = field(default_factory=dict)  # for the objective: [rows], or like labels
 
     @classmethod
     def of(cls, rows: Sequence[Tokens], isolate: bool) -> "Batch":
@@ -31,7 +32,9 @@ class Batch:
         return cls(inputs, np.where(ends & isolated, IGNORED, targets), starts & isolated, real=real)
 
     def rows(self, part: slice | list[int]) -> "Batch":
-        return Batch(*(None if array is None else array[part] for array in vars(self).values()))  # type: ignore[arg-type]
+        others = (None if x is None else x[part] for x in (self.starts, self.keys, self.sources, self.real))
+        given = {name: array[part] for name, array in self.given.items()}
+        return Batch(self.input_ids[part], self.labels[part], *others, given=given)  # type: ignore[misc,arg-type]
 
     def padded(self, rows: int) -> "Batch":
         """To this many rows, with empty ones."""
@@ -42,7 +45,8 @@ class Batch:
             return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), value, array.dtype)])
 
         others = map(pad, (self.starts, self.keys, self.sources, self.counted))
-        return Batch(pad(self.input_ids), pad(self.labels, IGNORED), *others)
+        given = {name: pad(array) for name, array in self.given.items()}
+        return Batch(pad(self.input_ids), pad(self.labels, IGNORED), *others, given=given)  # type: ignore[misc]
 
     @property
     def counted(self) -> np.ndarray:

@@ -203,8 +203,8 @@ class MeshPlacement:
         self.shards = {**self.shards, **state_shards(optimizer.state(), self.shards)}
         return optimizer
 
-    def own_targets(self, labels: Tensor) -> Tensor:
-        return self._axes.context.own(self._axes.padded(labels, IGNORED))
+    def own_targets(self, labels: Tensor, padding: int = IGNORED) -> Tensor:
+        return self._axes.context.own(self._axes.padded(labels, padding))
 
     def sum_over_ranks(self, figures: Tensor) -> Tensor:
         """The ranks along the tensor axis all have the same."""

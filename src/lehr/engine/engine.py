@@ -67,7 +67,7 @@ class Engine:
         """Sets the gradients of the step's mean loss. After an error, one device may try it again."""
         placement = self.placement
         rows = Rows.of(batch, self.device, is_counted=bool(self._setup.spec.mixtures))
-        rows = rows._replace(labels=placement.own_targets(rows.labels))
+        rows = rows.for_head(placement.own_targets)
         if self.loss_scale:
             self.loss_scale.begin_step(count)
         if rows.counted is not None:
@@ -107,9 +107,10 @@ class Engine:
         """Every micro-batch's sum is divided by the whole step's count, so the split changes nothing."""
         if self.loss_scale:
             head = self.loss_scale.reaching(head, count)
-        loss = checked(
-            objective.loss(Forward(rows.ids, rows.labels, hidden, head, self.model.module, number))
+        forward = Forward(
+            rows.ids, rows.labels, hidden, head, self.model.module, number, rows.starts, rows.given
         )
+        loss = checked(objective.loss(forward))
         metrics = {
             name: torch.as_tensor(value, device=self.device).detach().float().sum() / count
             for name, value in loss.metrics.items()

@@ -24,6 +24,7 @@ from lehr.model.transformer import Transformer
 from lehr.objectives.head import HeadKernels
 from lehr.optim import Optimizer
 from lehr.plugins import Plugins
+from lehr.values import IGNORED
 
 FREE_SHARE = 0.98  # of a GPU's free memory, that tensors may take
 
@@ -49,7 +50,7 @@ class Placement(Protocol):
 
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer: ...
 
-    def own_targets(self, labels: Tensor) -> Tensor:
+    def own_targets(self, labels: Tensor, padding: int = IGNORED) -> Tensor:
         """Those of the positions that this rank's head sees."""
 
     def sum_over_ranks(self, figures: Tensor) -> Tensor: ...
@@ -109,7 +110,7 @@ class OneDevice:
         dtype = setup.execution.dtype
         return Optimizer(trained, setup.groups, setup.optimizer, setup.skip_spikes, dtype, plugins=plugins)
 
-    def own_targets(self, labels: Tensor) -> Tensor:
+    def own_targets(self, labels: Tensor, padding: int = IGNORED) -> Tensor:
         return labels
 
     def sum_over_ranks(self, figures: Tensor) -> Tensor:

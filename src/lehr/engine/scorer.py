@@ -43,7 +43,7 @@ class Scorer:
             batch = _with_padding_apart(batch)
         own = placement.data_rank.rows(total)
         rows = Rows.of(batch.rows(own).padded(placement.data_rank.padded_size(total)), placement.device)
-        rows = rows._replace(labels=placement.own_targets(rows.labels))
+        rows = rows.for_head(placement.own_targets)
         with torch.no_grad(), self.uncompiled():
             micro_batches = rows.split(micro_batch_rows(self._micro_batch, seq_len))
             results = [placement.schedule.score(micro_batch, _row_losses) for micro_batch in micro_batches]

@@ -64,6 +64,7 @@ class Setup:
     groups: Groups  # of those that are trained
     optimizer: OptimizerSettings
     objectives: dict[str, Objective]  # by phase
+    methods: dict[str, str | None]  # by phase: the name of lehr's own objective, or None for a plugin's
     execution: Execution
     seed: int
     longest_row: int
@@ -78,12 +79,14 @@ class Setup:
     @classmethod
     def of(cls, run: Run, spec: ModelSpec) -> "Setup":
         plan = Plan(run)
+        phases = dict(zip(run.phase_names, run.phases, strict=True))
         return cls(
             spec=spec,
             parameters=all_parameters(run, spec),
             groups=parameter_groups(run, spec),
             optimizer=OptimizerSettings.of(run.optimizer, decided(plan.phases[0].schedule.peak)),
-            objectives={phase.name: phase.objective or run.objective or Objective() for phase in plan.phases},
+            objectives={name: run.objective_of(phase) for name, phase in phases.items()},
+            methods={name: run.method_of(phase) for name, phase in phases.items()},
             execution=Execution.of(run),
             seed=run.seed,
             longest_row=max(phase.seq_len for phase in plan.phases),

@@ -1,8 +1,9 @@
 """The layers that a rank runs in a row, in the run's precision: without a pipeline, the whole model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -31,6 +32,7 @@ class Rows(NamedTuple):
     keys: Tensor | None
     sources: Tensor | None
     counted: Tensor | None  # only where experts are balanced
+    given: Mapping[str, Tensor]
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device, is_counted: bool = False) -> "Rows":
@@ -40,13 +42,22 @@ class Rows(NamedTuple):
                 return tensor.pin_memory().to(device, non_blocking=True)
             return tensor.to(device)
 
-        arrays = (batch.starts, batch.keys, batch.sources, batch.counted if is_counted else None)
-        optional = (None if x is None else placed(x) for x in arrays)
-        return cls(placed(batch.input_ids), placed(batch.labels), *optional)
+        counted = batch.counted if is_counted else None
+        arrays = (
+            batch.input_ids,
+            batch.labels,
+            batch.starts,
+            batch.keys,
+            batch.sources,
+            counted,
+            batch.given,
+        )
+        return cls._make(arrays)._mapped(placed)
 
     def split(self, size: int) -> list["Rows"]:
-        parts = (slice(first, first + size) for first in range(0, len(self.ids), size))
-        return [Rows._make(x if x is None else x[part] for x in self) for part in parts]
+        return [
+            self._mapped(itemgetter(slice(first, first + size))) for first in range(0, len(self.ids), size)
+        ]
 
     def padded(self, rows: int) -> "Rows":
         """To this many, with rows that have no target and no token that counts."""
@@ -54,8 +65,16 @@ class Rows(NamedTuple):
         def pad(x: Tensor, value: int = 0) -> Tensor:
             return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), value)])
 
-        padded = Rows._make(x if x is None else pad(x) for x in self)
-        return padded._replace(labels=pad(self.labels, IGNORED))
+        return self._mapped(pad)._replace(labels=pad(self.labels, IGNORED))
+
+    def for_head(self, own_targets: Callable[[Tensor, int], Tensor]) -> "Rows":
+        """With the labels, and all else that goes by position, cut to what this rank's head sees."""
+        given = {name: own_targets(x, 0) if x.ndim > 1 else x for name, x in self.given.items()}
+        return self._replace(labels=own_targets(self.labels, IGNORED), given=given)
+
+    def _mapped(self, change: Callable[[Any], Tensor]) -> "Rows":
+        tensors = [None if x is None else change(x) for x in self[:-1]]
+        return Rows._make([*tensors, {name: change(x) for name, x in self.given.items()}])
 
 
 # What the last stage makes of its hidden states.

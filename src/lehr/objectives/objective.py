@@ -32,6 +32,8 @@ class Forward:
     head: Head
     model: nn.Module
     step: int
+    starts: Tensor | None = None  # where isolated documents begin
+    given: Mapping[str, Tensor] = field(default_factory=dict)  # what the phase's feed has added to the rows
 
     @property
     def mask(self) -> Tensor:

@@ -19,10 +19,25 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
+def rows_together(asked: settings.Objective, plugins: Plugins, key: str = "objective") -> int:
+    """A plugin's objective is built to find out."""
+    method = asked.method(plugins)
+    return (
+        settings.METHODS[method].rows_together
+        if method
+        else build_objective(asked, plugins, key).rows_together
+    )
+
+
 def build_objective(asked: settings.Objective, plugins: Plugins, key: str = "objective") -> Objective:
     code = OBJECTIVES.get(asked.name) or plugins.find(asked.name, key, OBJECTIVES).code
     built = _with_options(asked.name, code, asked.options or {}, key)
-    objective = built if isinstance(built, Objective) else FromFunction(built)
+    return with_terms(built if isinstance(built, Objective) else FromFunction(built), asked, plugins, key)
+
+
+def with_terms(
+    objective: Objective, asked: settings.Objective, plugins: Plugins, key: str = "objective"
+) -> Objective:
     terms = {}
     for name, term in (asked.terms or {}).items():
         term_key = f"{key}.terms.{name}"

@@ -12,7 +12,8 @@ from lehr.errors import Refusal
 from lehr.formats.hf_config import mismatch
 from lehr.model.custom import layer_factory
 from lehr.model.describe import try_longest_row
-from lehr.objectives.table import build_objective
+from lehr.objectives.next_token import NextToken
+from lehr.objectives.table import build_objective, with_terms
 from lehr.optim.torch_optimizer import TorchOptimizer, rehearse
 from lehr.plugins import accepts, refusal_for
 from lehr.resolve.general import check_general
@@ -75,6 +76,9 @@ def check_user_code(run: Run, setup: Setup, plan: Plan) -> None:
     for index, phase in enumerate(plan.phases):
         key = f"phases.{index}.objective" if run.phases[index].objective else "objective"
         asked = setup.objectives[phase.name]
+        if setup.methods[phase.name] not in (None, NEXT_TOKEN):  # its feed builds it
+            with_terms(NextToken(), asked, run.plugins, key)
+            continue
         together = build_objective(asked, run.plugins, key).rows_together
         if phase.rows_per_step % together:
             problem = f"`{asked.name}` takes rows {together} at a time, and a step has {phase.rows_per_step}."

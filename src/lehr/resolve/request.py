@@ -15,6 +15,7 @@ from lehr.model.describe import described
 from lehr.planning import sizing
 from lehr.resolve.architecture import ChosenModel, with_table
 from lehr.resolve.fine_tuning import fit_for_tuning, with_tables_to_learn
+from lehr.resolve.objective import fill_objectives
 from lehr.resolve.recipe import fill_recipe
 from lehr.resolve.tokenizer import choose_tokenizer, open_checked_vocabulary
 from lehr.saved import SavedModel
@@ -35,7 +36,7 @@ def fill_request(
 ) -> Request:
     """`run` is `asked` with the choices that its folder has made before."""
     tokenizer = choose_tokenizer(run, chosen, listings, is_begun=past is not None)
-    run = replace(listings.pinned(run), tokenizer=tokenizer)
+    run = fill_objectives(replace(listings.pinned(run), tokenizer=tokenizer))
     vocabulary = open_checked_vocabulary(run, listings, chosen.base, folder, past)
     run = replace(run, chat=vocabulary.chat)
 

@@ -45,6 +45,7 @@ from lehr.resolve.inputs import Inputs
 from lehr.resolve.job import Job
 from lehr.resolve.kernels import choose_kernels
 from lehr.resolve.layout import choose_layout
+from lehr.resolve.objective import with_own_keys
 from lehr.resolve.recipe import warn_of_idle_settings
 from lehr.resolve.request import Request, fill_request
 from lehr.resolve.take_over import Handover
@@ -106,7 +107,7 @@ def _resume(asked: Run, folder: RunFolder, past: Past, inputs: Inputs) -> Job:
 
 
 def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) -> Job:
-    carried = take_over.with_budget(carry_choices(asked, past) if past else asked)
+    carried = with_own_keys(take_over.with_budget(carry_choices(asked, past) if past else asked))
 
     # What is there: the devices, the files, and the weights to start from.
     machine = _survey(carried, folder, inputs)

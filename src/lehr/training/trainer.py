@@ -18,14 +18,14 @@ from torch.profiler import record_function
 from lehr.checkpoint.folder import State
 from lehr.compat.run_files import load_run
 from lehr.config import Run
-from lehr.data.batch import Batch
 from lehr.distributed.team import Team, join_team
 from lehr.engine.totals import QueuedStep
 from lehr.errors import Failure, Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
 from lehr.history.divergence import DivergenceWatch
-from lehr.objectives.table import build_objective
+from lehr.objectives.objective import Objective
+from lehr.objectives.table import rows_together
 from lehr.planning import estimates
 from lehr.plugins import Plugins
 from lehr.report.metrics import Metrics
@@ -37,6 +37,8 @@ from lehr.training.callbacks import Callback, Outcome
 from lehr.training.checkpoints import Checkpoints
 from lehr.training.exports import export
 from lehr.training.fallbacks import accumulate_alone, explaining_memory
+from lehr.training.feeds.feed import Fed, Feed, Launch
+from lehr.training.feeds.table import open_feed
 from lehr.training.journal import Follower, Journal
 from lehr.training.repairs import repair_finished, rewriting
 from lehr.training.sampling import samples
@@ -54,6 +56,8 @@ class _Step:
 
     number: int
     queued: QueuedStep | str  # or the reason why it was passed over
+    tokens: int
+    figures: Mapping[str, Any]  # the feed's
     evaluates: bool
     ends_phase: bool
     saves: bool
@@ -107,16 +111,15 @@ class Trainer:
     def _build(self, started: float) -> None:
         job = self.job
         self._journal = Journal(job) if self.team.is_first else Follower(job)
-        self._objectives = {
-            phase: build_objective(asked, self._plugins) for phase, asked in job.setup.objectives.items()
-        }
-        rows_together = math.lcm(*(objective.rows_together for objective in self._objectives.values()))
-        self.engine, base = start_engine(job, self.team, self._plugins, rows_together)
+        together = math.lcm(*(rows_together(asked, self._plugins) for asked in job.setup.objectives.values()))
+        self.engine, base = start_engine(job, self.team, self._plugins, together)
         self.job = job = replace(job, record=replace(job.record, base=base))
         self._journal.record = job.record
         if not job.step and (runaway := self._runaway()):
             raise giving_up.before_training(runaway, job)
-        self._batches = job.batches(self.engine.placement.data_rank)
+        batches = job.batches(self.engine.placement.data_rank)
+        self._launch = Launch(job, self.engine, self.team, self._plugins, batches)
+        self._feed: Feed | None = None
         self._evaluator = Evaluator(job)
         self._checkpoints = Checkpoints(job, self.engine, self.team, lambda path: self._tell("on_save", path))
         checkpoint_bytes = estimates.written_bytes(job.run_as_saved, job.spec)
@@ -179,7 +182,7 @@ class Trainer:
     def _loop(self, last: int, should_stop: Callable[[], bool]) -> None:
         self.engine.restart_clock()
         for step in self._steps(last, should_stop):
-            line = self._journal.measure(step.number, step.queued, self._batches.tokens(step.number))
+            line = self._journal.measure(step.number, step.queued, step.tokens) | step.figures
             if step.evaluates:
                 line |= self._evaluate()
             self._log(line)
@@ -202,30 +205,43 @@ class Trainer:
         while self.step < last and not should_stop():
             number = self.step + 1
             try:
-                batch = self._fetch(number)
+                feed = self._feed_of(number, should_stop)
+                fed = self._fetch(feed, number)
+            except Abandoned:
+                break
             except Refusal as fault:  # a large token file is checked only as it is read
                 yield from held_back
                 raise self._saved_before(number, fault) from None
-            queued = self._train_on(batch, number)
+            queued = self._train_on(fed, feed.objective, number)
             yield from held_back
             self.step = number
-            step = self._with_what_is_due(number, queued)
+            step = self._with_what_is_due(number, queued, fed, feed)
             held_back = [step] if self.engine.runs_ahead and not step.has_more_to_do else []
             if not held_back:
                 yield step
         yield from held_back
 
-    def _fetch(self, number: int) -> Batch | None:
-        with record_function("lehr.data"):
-            return None if self.plan.skips(number) else self._batches[number]
+    def _feed_of(self, number: int, should_stop: Callable[[], bool]) -> Feed:
+        phase = self.plan.phase(number)
+        if self._feed is None or self._feed.phase is not phase:
+            self._feed = None  # so that a teacher makes room for the next
+            feed = open_feed(self._launch, phase)
+            feed.begin(self.step, should_stop)
+            self._feed = feed
+            self.engine.restart_clock()
+        return self._feed
 
-    def _train_on(self, batch: Batch | None, number: int) -> QueuedStep | str:
+    def _fetch(self, feed: Feed, number: int) -> Fed | None:
+        with record_function("lehr.data"):
+            return None if self.plan.skips(number) else feed.fetch(number)
+
+    def _train_on(self, fed: Fed | None, objective: Objective, number: int) -> QueuedStep | str:
         phase = self.plan.phase(number)
         if number == phase.steps_before + 1:
             self.engine.begin_phase(phase.reset_optimizer)
-        if batch is None:
+        if fed is None:
             return "skip_steps"
-        objective = self._objectives[phase.name]
+        batch = fed.batch
         ranks_with_the_same_rows = self.run.mesh.count("pipeline", "context", "tensor")
         count = self.team.all_reduce_sum(objective.count(batch)) // ranks_with_the_same_rows
         if not count:
@@ -238,14 +254,18 @@ class Trainer:
         self._journal.record_execution(self.engine.execution)
         return self.engine.update(totals, self.plan.rate(number), number)
 
-    def _with_what_is_due(self, number: int, queued: QueuedStep | str) -> _Step:
+    def _with_what_is_due(self, number: int, queued: QueuedStep | str, fed: Fed | None, feed: Feed) -> _Step:
         ends_phase = number == self.plan.phase(number).last_step
         saves = number < self.plan.steps and (ends_phase or self._checkpoints.is_due(number))
-        return _Step(number, queued, self._evaluator.is_due(number), ends_phase, saves)
+        evaluates = (self._evaluator.has_work or feed.evaluates) and self._evaluator.is_due(number)
+        tokens = fed.tokens if fed else 0
+        return _Step(number, queued, tokens, fed.figures if fed else {}, evaluates, ends_phase, saves)
 
     def _evaluate(self) -> Metrics:
+        should_stop = self._stop.should_stop
         try:
-            return self._evaluator.evaluate(self.engine.scorer, self._stop.should_stop)
+            of_objective = self._feed_of(self.step, should_stop).evaluate(should_stop)
+            return self._evaluator.evaluate(self.engine.scorer, should_stop) | of_objective
         except Abandoned:
             return {"eval_pending": True}  # the next launch makes up for it
 
@@ -327,9 +347,10 @@ class Trainer:
         lacks_evaluation = line.get("eval_pending") or (
             self.step == self.plan.steps and not is_evaluated(line)
         )
-        if lacks_evaluation and line.get("step") == self.step and self._evaluator.has_work:
+        if lacks_evaluation and line.get("step") == self.step and self.run.eval.enabled:
             line.pop("eval_pending", None)
-            self._log(line | self._evaluate(), again=True)
+            if results := self._evaluate():
+                self._log(line | results, again=True)
         phase = self.plan.phase(self.step)
         exported = self.job.folder.phases / phase.name
         if self.step == phase.last_step and not self.team.run_on_first(exported.exists):

@@ -1,0 +1,30 @@
+"""Rows of one prompt and one answer each, which any model can read: nothing is packed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lehr.data.batch import Batch
+from lehr.values import IGNORED
+
+NARROWEST_ROW = 16
+
+Ids = Sequence[int] | np.ndarray
+
+
+def step_width(longest: int, seq_len: int) -> int:
+    """For a row of `longest` inputs. Powers of two keep a compiler's shapes few."""
+    return min(seq_len, max(NARROWEST_ROW, 1 << (longest - 1).bit_length()))
+
+
+def answer_rows(prompts: Sequence[Ids], answers: Sequence[Ids], width: int, padding: int) -> Batch:
+    """A prompt has at least one token. An answer's last is only a target, so it takes no room."""
+    inputs = np.full((len(prompts), width), padding, np.int64)
+    labels = np.full(inputs.shape, IGNORED, np.int64)
+    real = np.zeros(inputs.shape, bool)
+    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        length = len(prompt) + len(answer) - 1
+        inputs[row, :length] = np.concatenate([prompt, answer])[:-1]
+        labels[row, len(prompt) - 1 : length] = answer
+        real[row, :length] = True
+    return Batch(inputs, labels, None, real=real)

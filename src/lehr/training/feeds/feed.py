@@ -1,0 +1,63 @@
+"""The seam between the loop and a phase's objective. This one feeds the data as it is."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lehr.config.plan import PlannedPhase
+from lehr.data.batch import Batch
+from lehr.data.batches import Batches
+from lehr.distributed.team import Team
+from lehr.engine.engine import Engine
+from lehr.objectives.objective import Objective
+from lehr.objectives.table import build_objective
+from lehr.plugins import Plugins
+from lehr.report.metrics import Metrics
+from lehr.resolve.job import Job
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the feeds of all phases work with."""
+
+    job: Job
+    engine: Engine
+    team: Team
+    plugins: Plugins
+    batches: Batches  # this rank's rows of the data
+
+
+@dataclass(frozen=True)
+class Fed:
+    batch: Batch  # this rank's rows
+    tokens: int  # of the whole step, for its throughput
+    figures: Mapping[str, Any] = field(default_factory=dict)  # of the whole step, for its line of metrics
+
+
+class Feed:
+    """Every rank makes the same calls. It lasts while its phase is trained, and has no state to save."""
+
+    def __init__(self, launch: Launch, phase: PlannedPhase) -> None:
+        self.launch = launch
+        self.phase = phase
+        self.settings = launch.job.setup.objectives[phase.name]
+        self.objective = self.build_objective()
+
+    def build_objective(self) -> Objective:
+        return build_objective(self.settings, self.launch.plugins)
+
+    def begin(self, steps_done: int, should_stop: Callable[[], bool]) -> None:
+        """Before the phase's first step or evaluation in this launch. It may raise `Abandoned`."""
+
+    def fetch(self, number: int) -> Fed:
+        """A `Refusal` saves the run and ends it."""
+        batches = self.launch.batches
+        return Fed(batches[number], batches.tokens(number))
+
+    def evaluate(self, should_stop: Callable[[], bool]) -> Metrics:
+        """Figures named `eval_...`, which win over the run's others. It may raise `Abandoned`."""
+        return {}
+
+    @property
+    def evaluates(self) -> bool:
+        return False

@@ -1,0 +1,13 @@
+"""A phase → its feed."""
+
+from lehr.config.plan import PlannedPhase
+from lehr.training.feeds.feed import Feed, Launch
+
+FEEDS: dict[str | None, type[Feed]] = {
+    None: Feed,  # for a plugin's objective
+    "next_token": Feed,
+}
+
+
+def open_feed(launch: Launch, phase: PlannedPhase) -> Feed:
+    return FEEDS[launch.job.setup.methods[phase.name]](launch, phase)
