@@ -6,12 +6,15 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from lehr.config.run import Source
 from lehr.data.choices import read_questions
+from lehr.errors import Refusal
 from tests.support.chats import write_base
 from tests.support.inputs import WORDS, write_jsonl
 from tests.support.transformers_oracle import load_strictly
@@ -127,3 +130,70 @@ def test_questions_of_several_splits_are_scored_with_a_notice(caplog):
     assert not caplog.text
     assert len(read_questions(Source(("quiz",)))) == 5
     assert "quiz: all splits are scored together" in caplog.text
+
+
+ABOUT = "The following are multiple choice questions (with answers) about glass making.\n\n"
+CHOICES = ["B", "3", 'hot, "very"', "1"]  # none is mistaken for an answer's letter or index
+ASKED = 'How\nhot?\nA. B\nB. 3\nC. hot, "very"\nD. 1\nAnswer:'
+COLUMNS = dict(zip("ABCD", CHOICES, strict=True))
+LISTED = {"question": "How\nhot? ", "choices": CHOICES, "answer": 1}
+
+
+def write_csv(path, rows, **dialect):
+    with Path(path).open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("record", "context"),
+    [
+        (LISTED | {"subject": "glass_making"}, ABOUT + ASKED),
+        (LISTED | {"answer": "b"}, ASKED),
+        ({"Question": "How\nhot?", **COLUMNS, "Answer": "B", "Subject": "glass_making"}, ABOUT + ASKED),
+        ({"input": "How\nhot?", "target": "B", **COLUMNS, "E": ""}, ASKED),
+        (
+            {"question": "How\nhot?", "answer": "B"} | {f"option_{k.lower()}": v for k, v in COLUMNS.items()},
+            ASKED,
+        ),
+        (
+            {"question_id": 7, "question": "How\nhot?", "options": CHOICES, "answer": "B", "answer_index": 1}
+            | {"cot_content": "A: So.", "category": "glass", "src": "kiln"},
+            ASKED,
+        ),
+    ],
+)
+def test_mmlu_is_read_in_each_published_shape(suffix, record, context, caplog):
+    write_jsonl("quiz.jsonl", [record])
+    write_csv("quiz.csv", [record, [np.array(x) if x == CHOICES else x for x in record.values()]])
+    pq.write_table(pa.Table.from_pylist([record]), "quiz.parquet")
+    [question] = read_questions(Source((f"quiz.{suffix}",)))
+    assert (question.context, question.choices, question.answer) == (context, list("ABCD"), 1)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "delimiter", "about"), [("glass_making_test.csv", ",", ABOUT), ("quiz.csv", ";", "")]
+)
+def test_mmlu_without_a_header_keeps_its_first_row(name, delimiter, about):
+    write_csv(name, [[], *(["How\nhot?", *CHOICES, letter] for letter in "BD")], delimiter=delimiter)
+    read = [(question.context, question.answer) for question in read_questions(Source((name,)))]
+    assert read == [(about + ASKED, 1), (about + ASKED, 3)]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"answer": 4}, "Give its letter, or its index from 0"),
+        ({"answer": CHOICES[2]}, "none of its 4 choices"),
+        ({"answer": None}, "has no answer"),
+        ({"answer_index": 2}, "different answers in `answer` and `answer_index`"),
+        ({"choices": ["a", None]}, "a text for each choice"),
+        ({"choices": ["a"] * 27}, "needs 2 to 26 choices"),
+        ({"question": " "}, "no text in `question`"),
+    ],
+)
+def test_a_bad_question_of_mmlu_is_refused(change, expected):
+    write_jsonl("quiz.jsonl", [LISTED, LISTED | change])
+    with pytest.raises(Refusal, match=f"quiz.jsonl:2: .*{expected}"):
+        read_questions(Source(("quiz.jsonl",)))

@@ -5,14 +5,16 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lehr.config.run import Source
-from lehr.data.discover import discover
-from lehr.data.fields import find_field, is_metadata, kind_of, listed, other_fields
+from lehr.data import mmlu
+from lehr.data.discover import DataFile, ReadOptions, discover
+from lehr.data.fields import Unreadable, find_field, is_metadata, kind_of, listed, other_fields
 from lehr.data.readers import read
-from lehr.data.records import BadRecord, Record, unencodable
+from lehr.data.records import BadRecord, Record, Records, unencodable
 from lehr.data.splits import splits_of
 from lehr.errors import Refusal
 
@@ -25,6 +27,7 @@ SHAPES = {
 }
 # HellaSwag's `ctx` is `ctx_a` and `ctx_b` together.
 _DESCRIPTIONS = ("ctx", "ind", "split", "subject")
+_ORIGINAL_MMLU_FILE = re.compile(r"(\w+)_(dev|val|test)\..*", re.IGNORECASE)  # named after its subject
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,6 @@ class Question(Record):
     context: str
     choices: list[str]  # each follows the context after a space
     answer: int
-
-
-class _Ambiguous(Exception):
-    pass
 
 
 def read_questions(source: Source) -> list[Question]:
@@ -48,7 +47,7 @@ def read_questions(source: Source) -> list[Question]:
             raise Refusal(
                 f"{file.label} is plain text. Questions are records of JSON, CSV, Parquet or Arrow."
             )
-        for record in read(file, source, _QuestionForm(source)):
+        for record in _records(file, source):
             if isinstance(record, BadRecord):
                 raise Refusal(f"{file.label}:{record.line}: the record {record.problem}")
             assert isinstance(record, Question)
@@ -60,47 +59,74 @@ def read_questions(source: Source) -> list[Question]:
     return questions
 
 
+def _records(file: DataFile, source: Source) -> Records:
+    """A table whose first row names no question's fields may be one of MMLU's own, which have no header."""
+    form = _QuestionForm(source)
+    if file.format in ("csv", "tsv") and _first_record(file, form) is None:
+        for delimiter in ",\t;":
+            bare = replace(file, options=ReadOptions(column_names=mmlu.ORIGINAL_COLUMNS, delimiter=delimiter))
+            if isinstance(_first_record(bare, form), Question):
+                named = _ORIGINAL_MMLU_FILE.fullmatch(file.path.name)
+                return read(bare, source, _QuestionForm(source, named[1].lower() if named else ""))
+    return read(file, source, form)
+
+
+def _first_record(file: DataFile, form: "_QuestionForm") -> Record | BadRecord | None:
+    with suppress(Refusal):  # which reading it in earnest will show
+        return next(read(file, form.source, form), BadRecord(1, "is a header alone."))
+    return None
+
+
 class _QuestionForm:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, subject: str = "") -> None:
         self.source = source
+        self._subject = subject
 
     def columns(self, names: Iterable[str]) -> list[str]:
-        return _shape(list(names))[1]
+        names = list(names)
+        layout = mmlu.layout_of(names)
+        return _shape(names)[1] or (layout.names if layout else [])
 
     def missing(self, names: Iterable[str]) -> str:
         shapes = "; ".join(f"{name}: {', '.join(fields)}" for name, fields in SHAPES.items())
-        return f"lacks a question's fields ({shapes}). It has: {listed(names)}."
+        return f"lacks a question's fields ({shapes}; {mmlu.SHAPES}). It has: {listed(names)}."
 
     def record(self, fields: Any, line: int) -> Record | BadRecord:
         if not isinstance(fields, Mapping):
             return BadRecord(line, f"is {kind_of(fields)}, not an object with a question's fields.")
         shape, names = _shape(list(fields))
-        if not names:
-            return BadRecord(line, self.missing(fields))
         try:
-            context, choices, labels, answer = _WORDINGS[shape](*(fields[name] for name in names))
-            if not isinstance(choices, list) or not all(
-                isinstance(text, str) for text in (context, *choices)
-            ):
-                raise TypeError
-        except _Ambiguous as doubt:
-            return BadRecord(line, str(doubt))
-        except (TypeError, AttributeError, KeyError, ValueError, RecursionError):
-            return BadRecord(line, f"has {shape} fields, but not text and a list of texts in them.")
-        if len(choices) < 2 or not all(choices):
-            return BadRecord(line, "needs two choices or more, none of them empty.")
-        if (place := next((known.index(answer) for known in labels if answer in known), len(choices))) >= len(
-            choices
-        ):
-            return BadRecord(
-                line, f"has the answer `{answer:.40}`, which is none of its {len(choices)} choices."
-            )
+            if names:
+                context, choices, place = _worded(shape, [fields[name] for name in names])
+            elif layout := mmlu.layout_of(fields):
+                context, choices, place = mmlu.worded(fields, layout, self._subject)
+                names = [*layout.names, "cot_content"]  # MMLU-Pro's worked answer
+            else:
+                return BadRecord(line, self.missing(fields))
+        except Unreadable as fault:
+            return BadRecord(line, str(fault))
         if problem := unencodable("".join([context, *choices]), self.source):
             return BadRecord(line, problem)
         others = other_fields(fields, (), [*names, *_DESCRIPTIONS, *self.source.ignore_fields])
         unused = [name for name in others if not is_metadata(name)]
         notes = (f"these fields are not used: {listed(unused)}.",) if unused else ()
         return Question(line, (), 0, 0, context, choices, place, notes=notes)
+
+
+def _worded(shape: str, values: list[Any]) -> tuple[str, list[str], int]:
+    """The context, the choices, and the right one's place."""
+    try:
+        context, choices, labels, answer = _WORDINGS[shape](*values)
+        if not isinstance(choices, list) or not all(isinstance(text, str) for text in (context, *choices)):
+            raise TypeError
+    except (TypeError, AttributeError, KeyError, ValueError, RecursionError):
+        raise Unreadable(f"has {shape} fields, but not text and a list of texts in them.") from None
+    if len(choices) < 2 or not all(choices):
+        raise Unreadable("needs two choices or more, none of them empty.")
+    place = next((known.index(answer) for known in labels if answer in known), len(choices))
+    if place >= len(choices):
+        raise Unreadable(f"has the answer `{answer:.40}`, which is none of its {len(choices)} choices.")
+    return context, choices, place
 
 
 def _shape(names: list[str]) -> tuple[str, list[str]]:
@@ -153,7 +179,7 @@ def _plain(context: str, choices: Any, answer: Any) -> Wording:
     letters = list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
     if isinstance(answer, str) and answer in choices:
         if is_cell and answer in numbers and choices.index(answer) != int(answer):
-            raise _Ambiguous(
+            raise Unreadable(
                 f"has the answer `{answer}`, which is both a choice and an index. Give its letter."
             )
         return context, choices, [choices], answer
