@@ -6,13 +6,14 @@ Every section can be imported from here.
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Annotated, ClassVar, Literal
 
 from lehr.config.chat import Chat
 from lehr.config.document import Document
 from lehr.config.mesh import Mesh, Parallel
 from lehr.config.model import Model
-from lehr.config.objective import Objective
+from lehr.config.objective import METHODS, Objective
 from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule, ZLoss  # noqa: F401
 from lehr.config.schedule import Schedule
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Format, Source, Tokenizer  # noqa: F401
@@ -256,6 +257,19 @@ class Run:
     def method_of(self, phase: Phase) -> str | None:
         """The name of its objective, unless that is a plugin's."""
         return self.objective_of(phase).method(self.plugins)
+
+    def learns_from_feedback(self, phase: Phase) -> bool:
+        """From preferences or rewards, by one of lehr's own objectives. Only those get their keys filled in."""
+        objective = self.objective_of(phase)
+        return bool(objective.method_keys) and "text" not in METHODS[objective.name].data
+
+    @property
+    def scheduled_steps(self) -> int:
+        """Those that the top-level `lr` spans. It is over when the closing phases of feedback begin."""
+        closing = takewhile(
+            lambda phase: phase.lr and self.learns_from_feedback(phase), reversed(self.phases)
+        )
+        return sum(phase.steps or 0 for phase in self.phases) - sum(phase.steps or 0 for phase in closing)
 
     def samples_in(self, phase: Phase) -> int | None:
         """In each of its steps, if they are counted that way."""

@@ -68,7 +68,9 @@ def _phase(phase: Phase, run: Run, asked: Phase, resolved: Phase, keeps_mix: boo
     if not (phase.has_budget or asked.has_budget):
         keys.append("steps")
     phase = filled(phase, **chosen(asked, resolved, *keys))
-    return replace(phase, lr=_schedule(phase.lr, asked.lr, resolved.lr)) if phase.lr else phase
+    if phase.lr or (resolved.lr and not (asked.lr or run.lr)):  # lehr gives some objectives their own
+        return replace(phase, lr=_schedule(phase.lr or Schedule(), asked.lr, resolved.lr))
+    return phase
 
 
 def _schedule(schedule: Schedule, asked: Schedule | None, resolved: Schedule | None) -> Schedule:

@@ -175,7 +175,10 @@ def _with_budget(phase: Phase, steps: int, run: Run, sources: Sources) -> Phase:
     """Samples are trained on for whole epochs. `steps` are what the model and the text are good for."""
     samples = _sample_sizes(phase, sources)
     if _is_all_samples(phase, sources):
-        return replace(phase, epochs=_epochs_of_samples(sum(map(len, samples))) if _may_repeat(run) else 1)
+        # A second epoch of preferences is learnt by heart, while a task gets new answers each time.
+        is_preference = any(run.sources[name].kind in ("pairs", "labelled") for name in phase.source_names)
+        repeats = _may_repeat(run) and not is_preference
+        return replace(phase, epochs=_epochs_of_samples(sum(map(len, samples))) if repeats else 1)
     if samples and _is_pretrained(run):
         return replace(phase, epochs=1)
     return replace(phase, steps=max(steps, MIN_STEPS if _most_epochs(run) > 1 else 1))

@@ -10,6 +10,7 @@ from lehr.errors import Refusal
 from lehr.formats.hf_config import nearest_family
 from lehr.formats.tensors import Names
 from lehr.resolve.new_tokens import find_new_tokens, token_tables
+from lehr.resolve.objective import BY_KIND
 from lehr.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -21,9 +22,10 @@ HIGHEST_RATE = 1e-3
 
 
 def is_fine_tuning(run: Run) -> bool:
-    """Trained weights that start on samples, or learn through LoRA."""
-    on_samples = any(run.sources[name].has_samples for name in run.phases[0].source_names or run.sources)
-    return bool(run.model and run.model.pretrained and (on_samples or run.lora))
+    """Trained weights that start on samples or with feedback, or learn through LoRA."""
+    first = [run.sources[name] for name in run.phases[0].source_names or run.sources]
+    on_answers = any(source.has_samples or source.kind in BY_KIND for source in first)
+    return bool(run.model and run.model.pretrained and (on_answers or run.lora))
 
 
 def peak_rate(run: Run, spec: ModelSpec) -> float:

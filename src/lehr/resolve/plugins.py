@@ -60,6 +60,14 @@ def check_names(run: Run) -> None:
             )
 
 
+def check_still_given(run: Run, recorded: dict[str, str]) -> None:
+    """lehr's own objective of the same name would take the place of a begun run's in silence."""
+    for named in named_code(run):
+        if named.kind == "objective" and named.is_built_in and named.name in recorded:
+            problem = f"the run began with a plugin's `{named.name}`, and not with lehr's own."
+            raise Refusal(f"{problem} Name its file with --plugin, or pass `plugins=` in Python.", named.key)
+
+
 def warn_of_unread_size(asked: Run, spec: ModelSpec) -> None:
     """A plugin's feed-forward layer gets `ffn_size` only if it names that argument."""
     layers = [block.ffn for block in spec.cycle if block.ffn]

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 BASE_RATE = 1e-3
 BASE_WIDTH = 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
+FEEDBACK_RATE = 0.05  # of the rate for imitation, for preferences and rewards
 MAX_EVAL_TOKENS = 2_000_000
 
 
@@ -27,20 +28,23 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
     is_tuning = fine_tuning.is_fine_tuning(run) and run.optimizer.name == "adamw"
     peak = _usual_peak(run, spec, is_tuning)
 
-    def schedule(given: Schedule, length: int, is_cold: bool) -> Schedule:
-        return _schedule(given, peak, _usual_warmup(run, length) if is_cold else 0, is_tuning)
+    def schedule(given: Schedule, phase: Phase, length: int, is_cold: bool) -> Schedule:
+        warmup = _usual_warmup(run, length) if is_cold else 0
+        if run.learns_from_feedback(phase):
+            return _schedule(given, _feedback_peak(run, peak), warmup, is_tuning=True)
+        return _schedule(given, peak, warmup, is_tuning)
 
     phases = list(run.phases)
     for index, phase in enumerate(run.phases):
         if phase.lr:
             _check_length(phase.lr, phase.steps or 0, f"phases.{index}.lr")
-            is_cold = index == 0 or phase.reset_optimizer
-            phases[index] = replace(phase, lr=schedule(phase.lr, phase.steps or 0, is_cold))
+            is_cold = index == 0 or phase.reset_optimizer or run.learns_from_feedback(phase)
+            phases[index] = replace(phase, lr=schedule(phase.lr, phase, phase.steps or 0, is_cold))
         elif run.lr:
-            _check_length(run.lr, steps, "lr")
+            _check_length(run.lr, run.scheduled_steps, "lr")
     overall = None
-    if not all(phase.lr for phase in phases):
-        overall = schedule(run.lr or Schedule(), steps, is_cold=True)
+    if sharing := [phase for phase in phases if not phase.lr]:
+        overall = schedule(run.lr or Schedule(), sharing[0], run.scheduled_steps, is_cold=True)
     optimizer = filled(run.optimizer, weight_decay=0.0) if is_tuning else run.optimizer
     first_peak = (overall or phases[0].lr or Schedule()).peak or peak
     optimizer = fill_optimizer(replace(run, optimizer=optimizer), spec, steps, first_peak)
@@ -52,7 +56,7 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
 def _usual_peak(run: Run, spec: ModelSpec, is_tuning: bool) -> float:
     """The last that a phase names, or else one for the model."""
     for phase in reversed(run.phases):
-        if phase.lr and phase.lr.peak:
+        if phase.lr and phase.lr.peak and not run.learns_from_feedback(phase):
             return phase.lr.peak
     peak = BASE_RATE * (BASE_WIDTH / spec.hidden_size) ** 0.5
     if is_tuning:
@@ -60,6 +64,12 @@ def _usual_peak(run: Run, spec: ModelSpec, is_tuning: bool) -> float:
     elif run.model and run.model.pretrained:
         peak *= PRETRAINED_RATE
     return float(f"{peak:.2g}")
+
+
+def _feedback_peak(run: Run, usual: float) -> float:
+    """Random weights have nothing to forget, and take the usual one."""
+    is_new = not (run.model and run.model.pretrained) and all(map(run.learns_from_feedback, run.phases))
+    return usual if is_new else float(f"{usual * FEEDBACK_RATE:.2g}")
 
 
 def _usual_warmup(run: Run, steps: int) -> int:

@@ -36,7 +36,7 @@ def fill_request(
 ) -> Request:
     """`run` is `asked` with the choices that its folder has made before."""
     tokenizer = choose_tokenizer(run, chosen, listings, is_begun=past is not None)
-    run = fill_objectives(replace(listings.pinned(run), tokenizer=tokenizer))
+    run = fill_objectives(replace(listings.pinned(run), tokenizer=tokenizer), asked)
     vocabulary = open_checked_vocabulary(run, listings, chosen.base, folder, past)
     run = replace(run, chat=vocabulary.chat)
 

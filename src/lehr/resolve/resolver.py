@@ -99,6 +99,7 @@ def resolve(run: Run, inputs: Inputs) -> Job:
 
 
 def _resume(asked: Run, folder: RunFolder, past: Past, inputs: Inputs) -> Job:
+    plugins.check_still_given(asked, past.record.plugins)
     asked, past = with_moved_base(with_begun_rules(asked, past.record), past, folder)
     try:
         return _decide(asked, folder, past, inputs)
