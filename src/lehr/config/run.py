@@ -259,7 +259,7 @@ class Run:
         return self.objective_of(phase).method(self.plugins)
 
     def learns_from_feedback(self, phase: Phase) -> bool:
-        """From preferences or rewards, by one of lehr's own objectives. Only those get their keys filled in."""
+        """From preferences or rewards, by one of lehr's own objectives: only those have their own keys."""
         objective = self.objective_of(phase)
         return bool(objective.method_keys) and "text" not in METHODS[objective.name].data
 

@@ -126,7 +126,7 @@ def _with_own_schedules(run: Run, asked: Run) -> Run:
         if phase.lr or not run.learns_from_feedback(phase):
             continue
         if asked.lr:
-            problem = f"`{run.objective_of(phase).name}` usually needs a far lower learning rate than the other phases"
+            problem = f"`{run.objective_of(phase).name}` needs a far lower learning rate than imitation"
             log.warning(f"{problem}, and shares their `lr`. Give it its own with `phases.{index}.lr`.")
         else:
             phases[index] = replace(phase, lr=Schedule())

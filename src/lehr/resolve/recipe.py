@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from lehr.config import ModelSpec, Plan, Run
-from lehr.config.run import Evaluation
+from lehr.config.run import Evaluation, Phase
 from lehr.config.schedule import Schedule
 from lehr.config.schema import filled
 from lehr.errors import Refusal
