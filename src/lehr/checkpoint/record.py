@@ -31,10 +31,14 @@ class Record:
     files: dict[str, dict[str, str]] = field(default_factory=dict)  # of each source, with marks of content
     wandb_id: str = ""  # of the run at Weights & Biases
     base: Base | None = None  # with it, checkpoints may leave the frozen weights out
+    # By the step after which they were taken, the hash of the weights that a preference is measured from.
+    references: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         runs = {key: run_to_mapping(getattr(self, key)) for key in _RUNS}
         plain = {known.name: getattr(self, known.name) for known in fields(self) if known.name != "base"}
+        if not self.references:
+            del plain["references"]
         return {"format": FORMAT, **plain, **runs} | ({"base": self.base.to_json()} if self.base else {})
 
     @cached_property

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.plugins import Plugins
-from lehr.values import CodeName, Count, Factor, Option, Positive, Reference
+from lehr.values import CodeName, Count, Factor, NonNegative, Option, Positive, Reference, number
 
 NEXT_TOKEN = "next_token"
+
+BelowHalf = Annotated[float, number("a number from 0 to below 0.5", lambda value: 0 <= value < 0.5)]
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,16 @@ class Method:
 
 METHODS: dict[str, Method] = {
     NEXT_TOKEN: Method(("text", "samples")),
-    "dpo": Method(("pairs",), {"beta": 0.1}, rows_together=2),
-    "orpo": Method(("pairs",), {"beta": 0.1}, rows_together=2),
-    "simpo": Method(("pairs",), {"beta": 2.0}, rows_together=2),
-    "kto": Method(("labelled", "pairs"), {"beta": 0.1}),
+    "dpo": Method(
+        ("pairs",),
+        {"beta": 0.1, "variant": "sigmoid", "label_smoothing": 0.0, "sft_weight": 0.0},
+        rows_together=2,
+    ),
+    "orpo": Method(("pairs",), {"beta": 0.1, "learn_prompts": True}, rows_together=2),
+    "simpo": Method(
+        ("pairs",), {"beta": 2.0, "gamma": 0.5, "label_smoothing": 0.0, "sft_weight": 0.0}, rows_together=2
+    ),
+    "kto": Method(("labelled", "pairs"), {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}),
     "distill": Method(("text", "samples", "tasks"), {"teacher": None, "temperature": 1.0}),
     "grpo": Method(("tasks",), {"reward": "exact", "group": 8, "max_tokens": 256, "temperature": 1.0}),
 }
@@ -48,6 +56,16 @@ class Objective:
     terms: dict[str, Term] | None = None  # extra loss terms, each under the name of its plugin
 
     beta: Positive | None = None  # the strength of a preference; by default 0.1, and 2 for SimPO
+    # DPO's loss; by default `sigmoid`. `sigmoid_norm` and `ipo` divide by an answer's length.
+    variant: Literal["sigmoid", "sigmoid_norm", "ipo", "hinge"] | None = None
+    # For DPO and SimPO, the share of pairs that are taken to be the wrong way round; by default 0.
+    label_smoothing: BelowHalf | None = None
+    # For DPO and SimPO, the factor on the chosen answers' cross-entropy, which is added; by default 0.
+    sft_weight: NonNegative | None = None
+    gamma: NonNegative | None = None  # the margin that SimPO asks for; by default 0.5
+    learn_prompts: bool | None = None  # whether ORPO imitates the prompts too; by default it does
+    desirable_weight: Positive | None = None  # KTO's factor on a desirable answer's loss; by default 1
+    undesirable_weight: Positive | None = None  # KTO's factor on an undesirable answer's loss; by default 1
 
     teacher: Reference | None = None  # the model that is distilled
 

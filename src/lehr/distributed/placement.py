@@ -123,7 +123,8 @@ class MeshPlacement:
             first = cut(setup.spec.vocab_size, tensor.index, tensor.size).start
             scoring = replace(scoring, loss_of=VocabularyLoss(tensor, first))
             training = replace(training, loss_of=VocabularyLoss(tensor, first, setup.z_loss))
-        return replace(kernels, scoring=scoring, training=training, has_whole_table=tensor.size == 1)
+        kernels = replace(kernels, has_whole_table=tensor.size == 1, row_parts=self._axes.context)
+        return replace(kernels, scoring=scoring, training=training)
 
     def _shard(self, stage: Stage) -> None:
         """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes.

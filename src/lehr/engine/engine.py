@@ -6,6 +6,7 @@ It queues its work and never waits for the device. It decides nothing: `Executio
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
@@ -16,6 +17,7 @@ from lehr.data.batch import Batch
 from lehr.engine.balance import Balance
 from lehr.engine.integrity import ModelOutline
 from lehr.engine.loss_scale import LossScale
+from lehr.engine.micro_batches import parts_of
 from lehr.engine.placement import Placement, State
 from lehr.engine.scorer import Scorer
 from lehr.engine.setup import Execution, Setup
@@ -28,7 +30,7 @@ from lehr.objectives.head import Head
 from lehr.objectives.next_token import NextToken
 from lehr.objectives.objective import Forward, Objective
 from lehr.plugins import NO_PLUGINS, Plugins
-from lehr.values import IGNORED, micro_batch_rows
+from lehr.values import IGNORED, decided
 
 log = logging.getLogger(__name__)
 
@@ -66,23 +68,30 @@ class Engine:
     def accumulate(self, batch: Batch, count: int, objective: Objective, number: int) -> Totals:
         """Sets the gradients of the step's mean loss. After an error, one device may try it again."""
         placement = self.placement
-        rows = Rows.of(batch, self.device, is_counted=bool(self._setup.spec.mixtures))
-        rows = rows.for_head(placement.own_targets)
+        if not objective.uses_dropout:
+            batch = replace(batch, keys=None)
+        parts = parts_of(batch, self.execution, objective.rows_together)
+        is_counted = bool(self._setup.spec.mixtures)
+        placed = [
+            Rows.of(part.batch, self.device, is_counted).for_head(placement.own_targets) for part in parts
+        ]
         if self.loss_scale:
             self.loss_scale.begin_step(count)
-        if rows.counted is not None:
-            self._balance.begin_step(rows.counted, self.loss_scale.scale if self.loss_scale else 1.0)
-        most_rows = micro_batch_rows(self.execution.micro_batch, rows.ids.shape[1])
-        size = max(1, most_rows // objective.rows_together) * objective.rows_together
+        if is_counted:
+            counted = torch.cat([decided(rows.counted).flatten() for rows in placed])
+            self._balance.begin_step(counted, self.loss_scale.scale if self.loss_scale else 1.0)
         finish = partial(self._totals, objective, count, number)
 
-        with record_function("lehr.micro_batches"), self._training(f"{number}/{placement.data_rank.index}"):
-            parts = placement.schedule.train(rows, size, finish)
+        key = f"{number}/{placement.data_rank.index}"
+        with record_function("lehr.micro_batches"), self._training(key, objective.uses_dropout):
+            results = []
+            for part, rows in zip(parts, placed, strict=True):
+                results += placement.schedule.train(rows, part.micro_batch_rows, finish)
             self._warn_of_unused(placement.reduce_gradients(self.optimizer.parameters))
             if self.loss_scale:
                 self.loss_scale.unscale(self.optimizer.parameters.values())
 
-        totals = reduce(Totals.plus, parts, Totals.nothing(rows.sources, self.device))
+        totals = reduce(Totals.plus, results, Totals.nothing(placed[0].sources, self.device))
         names = objective.metric_names
         if names is None:
             names = tuple(placement.names_on_any_rank(list(totals.metrics)))
@@ -100,6 +109,14 @@ class Engine:
         queued = QueuedStep(totals, verdict, self._clock, scaling)
         self._clock = queued.ended
         return queued
+
+    def row_losses(self, batch: Batch, rows_together: int = 1) -> Tensor:
+        """As the scorer's, but by a step's kernels and micro-batches: so as fast, and rounded alike."""
+        losses = torch.zeros(len(batch.labels), device=self.device)
+        with self._computing("scores"):
+            for part in parts_of(replace(batch, keys=None), self.execution, rows_together):
+                losses[part.rows] = Scorer(self.placement, part.micro_batch_rows).row_losses(part.batch)
+        return losses
 
     def _totals(
         self, objective: Objective, count: int, number: int, hidden: Tensor, head: Head, rows: Rows
@@ -162,14 +179,14 @@ class Engine:
         self._clock = now(self.device)
 
     @contextmanager
-    def _training(self, key: str) -> Iterator[None]:
+    def _training(self, key: str, uses_dropout: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._computing(key))
             for stage in self.placement.stages:
                 stage.use_compiler(self.execution.compile)
                 if not self.execution.compile:
                     stack.enter_context(stage.uncompiled())
-                if self._setup.spec.custom_layers:  # lehr's own layers have no modes
+                if self._setup.spec.custom_layers and uses_dropout:  # lehr's own layers have no modes
                     stack.callback(stage.train().eval)
             yield
 

@@ -91,7 +91,7 @@ class Lanes(InTurn):
         first, second = (future.result() for future in work)
         torch._foreach_add_(first.gradients, second.gradients)
         for weight, gradient in zip(self._parameters, first.gradients, strict=True):
-            weight.grad = gradient
+            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
         return first.totals + second.totals
 
     def _run(self, micro_batches: list[Rows], finish: Finish[Totals]) -> _LaneResult:

@@ -14,6 +14,7 @@ from lehr.engine.stage import Rows
 from lehr.model.network import DTYPES, Network
 from lehr.model.seeding import seeded
 from lehr.objectives.head import Head, HeadKernels
+from lehr.spec.model import ModelSpec
 from lehr.values import IGNORED, TokenCount, micro_batch_rows
 
 
@@ -39,8 +40,7 @@ class Scorer:
     def row_losses(self, batch: Batch) -> Tensor:
         placement = self._placement
         total, seq_len = batch.input_ids.shape
-        if batch.starts is None and any(switch < seq_len for switch in self.model.spec.rope_switches):
-            batch = _with_padding_apart(batch)
+        batch = with_padding_apart(batch, self.model.spec)
         own = placement.data_rank.rows(total)
         rows = Rows.of(batch.rows(own).padded(placement.data_rank.padded_size(total)), placement.device)
         rows = rows.for_head(placement.own_targets)
@@ -63,9 +63,11 @@ class Scorer:
             yield
 
 
-def _with_padding_apart(batch: Batch) -> Batch:
-    """What follows a row's last target becomes a document of its own, and so adds nothing to its length."""
+def with_padding_apart(batch: Batch, spec: ModelSpec) -> Batch:
+    """For LongRoPE, what follows a row's last target becomes a document, and adds nothing to its length."""
     places = np.arange(batch.labels.shape[1])
+    if batch.starts is not None or all(switch >= len(places) for switch in spec.rope_switches):
+        return batch
     ends = np.where(batch.labels != IGNORED, places + 1, 0).max(1, keepdims=True)
     return replace(batch, starts=(places == 0) | (places == ends))
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from lehr.data.batch import Batch
+from lehr.kernels.native import library
 from lehr.kernels.products import row_multiple
 from lehr.model.network import Network
 from lehr.model.prefixes import PrefixTree
@@ -95,12 +96,12 @@ class Stage(nn.Module):
     def forward(self, hidden: Tensor | None, rows: Rows, finish: Finish[Result]) -> Tensor | Result:
         """The first stage embeds the ids. The last ends in the loss, while FSDP has the head at hand."""
         model = self.model
-        is_training = torch.is_grad_enabled()
+        is_as_in_training = torch.is_grad_enabled() or library.is_in_use()
         given: dict[str, Any] = {"keys": rows.keys, "hidden": None if model.is_first else hidden}
         if rows.counted is not None and isinstance(model, Transformer):
             given |= {"counted": rows.counted, "tallies": self.new_tallies(model.layers)}
         with record_function("lehr.forward"), self._precision(rows.ids.device):
-            if model.kernels.prefixes == "shared" and isinstance(model, Transformer) and is_training:
+            if model.kernels.prefixes == "shared" and isinstance(model, Transformer) and is_as_in_training:
                 multiple = row_multiple(self.head_kernels.scoring.dtype)
                 hidden = model.forward_tree(PrefixTree.of(rows.ids, rows.starts, rows.labels, multiple))
             else:

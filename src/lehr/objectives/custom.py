@@ -62,6 +62,7 @@ class WithTerms(Objective):
         self._objective = objective
         self._terms = terms
         self.rows_together = objective.rows_together
+        self.uses_dropout = objective.uses_dropout
         if objective.metric_names is not None:
             self.metric_names = (*objective.metric_names, *terms)
 
@@ -77,7 +78,7 @@ class WithTerms(Objective):
                 raise Failure(
                     f"The loss term `{name}` must return a tensor of the shape {shape}, or a scalar."
                 )
-            total = values.float().where(forward.mask, 0.0).sum()
+            total = (values.float().where(forward.mask, 0.0) * self._objective.per_target(forward)).sum()
             loss = replace(
                 loss, total=loss.total + term.weight * total, metrics={**loss.metrics, name: total}
             )

@@ -1,9 +1,9 @@
 """A model's output head as an objective sees it. Only `logits` ever forms all of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,23 @@ from lehr.values import IGNORED
 SPARSE_SHARE = 0.75  # with fewer targets than this, the head sees only their positions
 
 
+class RowParts(Protocol):
+    """The ranks that each have some of a row's positions."""
+
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over them, and so is its gradient."""
+
+
+class WholeRows:
+    size = 1
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+
 @dataclass(frozen=True)
 class HeadKernels:
     """How a device computes the head's losses."""
@@ -41,6 +58,7 @@ class HeadKernels:
     has_whole_table: bool = True  # else the ranks of the tensor axis each have a part of the vocabulary
     gradient_factor: Tensor | None = None  # in fp16: the head's part of the loss scale
     with_factor: Callable[..., tuple[Tensor, Tensor]] = chunk_loss_with_factor  # or that, compiled
+    row_parts: RowParts = field(default_factory=WholeRows)
 
     @classmethod
     def of(cls, device_type: str, dtype: torch.dtype, z_loss: ZLoss | None = None) -> "HeadKernels":
@@ -82,9 +100,12 @@ class Head:
         return HeadLoss(weighted.sum(), losses.detach())
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Each target's cross-entropy, with a gradient. The backward pass goes over the head once more."""
+        """Each target's cross-entropy, with a gradient. A head that is trained is gone over twice."""
         if self.table is None:
             return cross_entropy(hidden, labels)
+        is_trained = any(x is not None and x.requires_grad for x in (self.table, self.bias))
+        if torch.is_grad_enabled() and hidden.requires_grad and not is_trained:
+            return self._frozen_token_losses(hidden, self.table, labels)
         return _TokenLosses.apply(hidden, self.table, self.bias, labels, self)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -98,6 +119,20 @@ class Head:
         else:
             logits = F.linear(hidden.to(dtype), self.table.to(dtype)).float()
         return scaled_and_capped(logits if self.bias is None else logits + self.bias, self.scale, self.cap)
+
+    def _frozen_token_losses(self, hidden: Tensor, table: Tensor, labels: Tensor) -> Tensor:
+        """A token's loss depends on its own hidden state alone, so the sum's gradient has each one's."""
+
+        def of(states: Tensor, targets: Tensor) -> Tensor:
+            probe = states.detach().float().requires_grad_()
+            total, losses = self._fused(probe, table, targets, self.kernels.scoring, None)
+            return _WithSlopes.apply(states, losses, torch.autograd.grad(total, probe)[0])
+
+        if not self.kernels.skips_ignored:
+            return of(hidden, labels)
+        is_target = labels != IGNORED
+        losses = of(hidden[is_target], labels[is_target])
+        return losses.new_zeros(labels.shape).masked_scatter(is_target, losses)
 
     def _fused(
         self, hidden: Tensor, table: Tensor, labels: Tensor, kernel: HeadKernel, weights: Tensor | None
@@ -114,6 +149,19 @@ class Head:
             weights = weights.expand_as(labels)[is_target]
         total, losses = loss(hidden[is_target], table, labels[is_target], weights=weights)
         return HeadLoss(total, losses.new_zeros(labels.shape).masked_scatter(is_target, losses))
+
+
+class _WithSlopes(torch.autograd.Function):
+    """Gives each token's loss its gradient by that token's hidden state."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, losses: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * weights[..., None], None, None
 
 
 class _TokenLosses(torch.autograd.Function):

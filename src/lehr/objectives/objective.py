@@ -58,10 +58,15 @@ class Objective(ABC):
     rows_together = 1  # so many neighbouring rows always share a micro-batch
     # Where they are known in advance, ranks need not tell each other at every step.
     metric_names: tuple[str, ...] | None = None
+    uses_dropout = True  # else the model computes as it does in an evaluation
 
     def count(self, batch: Batch) -> int:
         """What these rows add to the number by which the step's sum is divided."""
         return batch.supervised
+
+    def per_target(self, forward: Forward) -> Tensor | float:
+        """The step's count over its targets. With it, a sum over targets becomes their mean."""
+        return 1.0
 
     @abstractmethod
     def loss(self, forward: Forward) -> Loss: ...

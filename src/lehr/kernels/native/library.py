@@ -38,6 +38,10 @@ def using(is_on: bool = True) -> Iterator[None]:
         _is_on.reset(token)
 
 
+def is_in_use() -> bool:
+    return _is_on.get()
+
+
 def takes(*tensors: Tensor) -> bool:
     """Whether the kernels are in use, and these are plain tensors of one type that they know."""
     if torch.compiler.is_compiling() or not _is_on.get():

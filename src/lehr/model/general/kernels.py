@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lehr.kernels.attention import attention
+from lehr.kernels.native import library
 from lehr.kernels.products import linear
 
 
@@ -19,10 +20,14 @@ class WithCpuKernels(nn.Module):
     """Extends a block, so that recomputing it takes the same kernels. Only training has them."""
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or not (self.training and next(self.parameters()).is_cpu):
+        if torch.compiler.is_compiling() or not self._takes_kernels():
             return super().forward(*inputs, **keywords)
         with _Replacing():
             return super().forward(*inputs, **keywords)
+
+    def _takes_kernels(self) -> bool:
+        """An objective without dropout trains in the mode for evaluation."""
+        return (self.training or library.is_in_use()) and next(self.parameters()).is_cpu
 
 
 class _Replacing(TorchFunctionMode):
