@@ -40,6 +40,7 @@ class RunFolder:
         self.tokenizer = path / "tokenizer"
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
+        self.answers = path / "answers"  # those that each step has sampled
         self.run_file = path / run_file.RUN_FILE
         self.record_file = path / RECORD
         self.status_file = path / "status.json"
@@ -148,6 +149,10 @@ class RunFolder:
         if any((path / name).exists() for name in Tokenizer.FILES):
             needs.extend(Tokenizer.FILES)
         return SealedFolder(path, self._checksums_of(path), tuple(needs), twin, is_model=True)
+
+    def sealed_starting_model(self, phase: str, file: str) -> SealedFolder:
+        path = self.path / "starting_models" / phase
+        return SealedFolder(path, self._checksums_of(path), (file,))
 
     @property
     def finished_step(self) -> int:

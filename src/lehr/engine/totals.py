@@ -86,6 +86,11 @@ class QueuedStep:
         self._began = began
         self.ended = now(figures.device)
 
+    def timed_with(self, first: "QueuedStep") -> "QueuedStep":
+        """Of a step with several updates, the last tells the figures, and the time of all."""
+        self._began = first._began
+        return self
+
     def read(self) -> StepResult:
         if isinstance(self.ended, float):
             seconds = self.ended - self._began

@@ -74,6 +74,8 @@ class DivergenceWatch:
         step = line["step"]
         if line["loss"] is None or "skipped" in line or step > self._plan.steps:
             return False
+        if "uniform_groups" in line:  # a policy gradient's loss follows the rewards' spread, and has no level
+            return False
         self._enter(self._plan.phase(step), line["loss"])
         self._losses.append((step, line["loss"]))
         losses = [loss for _, loss in self._losses]

@@ -18,7 +18,7 @@ from lehr.hardware import peak_memory
 from lehr.history.collapse import CollapseWatch
 from lehr.history.divergence import DivergenceWatch
 from lehr.history.gaps import describe_gaps
-from lehr.report import events, load, metrics
+from lehr.report import answers, events, load, metrics
 from lehr.report.metrics import Metrics
 from lehr.report.trackers import TensorBoard, Trackers, WeightsAndBiases
 from lehr.resolve.job import Job
@@ -61,6 +61,7 @@ class Journal:
                 raise Refusal(f"Another process has just trained in {folder.path}. Run the command again.")
             folder.write_record(self.record)
             folder.clear_after(step)
+            answers.keep_until(folder.answers, step)
             folder.prune(job.run.checkpoint.keep)
             repair_unfinished(job)
             last = self._take_up_metrics(step)

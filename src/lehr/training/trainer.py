@@ -24,7 +24,6 @@ from lehr.errors import Failure, Refusal
 from lehr.evaluation import Abandoned, Evaluator, is_evaluated
 from lehr.files import explaining_write
 from lehr.history.divergence import DivergenceWatch
-from lehr.objectives.objective import Objective
 from lehr.objectives.table import rows_together
 from lehr.planning import estimates
 from lehr.plugins import Plugins
@@ -37,7 +36,7 @@ from lehr.training.callbacks import Callback, Outcome
 from lehr.training.checkpoints import Checkpoints
 from lehr.training.exports import export
 from lehr.training.fallbacks import accumulate_alone, explaining_memory
-from lehr.training.feeds.feed import Fed, Feed, Launch
+from lehr.training.feeds.feed import Fed, Feed, Launch, SharedRefusal
 from lehr.training.feeds.table import open_feed
 from lehr.training.journal import Follower, Journal
 from lehr.training.repairs import repair_finished, rewriting
@@ -212,7 +211,7 @@ class Trainer:
             except Refusal as fault:  # a large token file is checked only as it is read
                 yield from held_back
                 raise self._saved_before(number, fault) from None
-            queued = self._train_on(fed, feed.objective, number)
+            queued = self._train_on(fed, feed, number)
             yield from held_back
             self.step = number
             step = self._with_what_is_due(number, queued, fed, feed)
@@ -235,22 +234,31 @@ class Trainer:
         with record_function("lehr.data"):
             return None if self.plan.skips(number) else feed.fetch(number)
 
-    def _train_on(self, fed: Fed | None, objective: Objective, number: int) -> QueuedStep | str:
+    def _train_on(self, fed: Fed | None, feed: Feed, number: int) -> QueuedStep | str:
         phase = self.plan.phase(number)
         if number == phase.steps_before + 1:
             self.engine.begin_phase(phase.reset_optimizer)
         if fed is None:
             return "skip_steps"
-        batch = fed.batch
+        if fed.skipped:
+            self.engine.restart_clock()
+            return fed.skipped
         ranks_with_the_same_rows = self.run.mesh.count("pipeline", "context", "tensor")
-        count = self.team.all_reduce_sum(objective.count(batch)) // ranks_with_the_same_rows
+        count = (
+            fed.count or self.team.all_reduce_sum(feed.objective.count(fed.batch)) // ranks_with_the_same_rows
+        )
         if not count:
             return "no targets"
         self.engine.check_model()
+        updates = [self._update(fed, feed, count, number, index) for index in range(fed.updates)]
+        return updates[-1].timed_with(updates[0])
+
+    def _update(self, fed: Fed, feed: Feed, count: int, number: int, index: int) -> QueuedStep:
+        feed.begin_update(index, fed)
         if self.team.size == 1:
-            totals = accumulate_alone(self.engine, batch, count, objective, number, self._may_shrink)
+            totals = accumulate_alone(self.engine, fed.batch, count, feed.objective, number, self._may_shrink)
         else:
-            totals = self.engine.accumulate(batch, count, objective, number)
+            totals = self.engine.accumulate(fed.batch, count, feed.objective, number)
         self._journal.record_execution(self.engine.execution)
         return self.engine.update(totals, self.plan.rate(number), number)
 
@@ -292,8 +300,9 @@ class Trainer:
         self._checkpoints.save(self.step, self._journal.record, wait)
 
     def _saved_before(self, number: int, fault: Refusal) -> Refusal:
-        if self.team.size == 1:  # else the others are in the step already
+        if self.team.size == 1 or isinstance(fault, SharedRefusal):  # else the others are in the step already
             self._save(wait=True)
+            self.team.all_gather("none ends the launch before all have saved")
         skipping = giving_up.skipping_also(self.run, Steps(number, number))
         return Refusal(f"Step {number}: {fault} To pass over it, run again with {skipping}.")
 

@@ -9,11 +9,16 @@ from lehr.data.batch import Batch
 from lehr.data.batches import Batches
 from lehr.distributed.team import Team
 from lehr.engine.engine import Engine
+from lehr.errors import Refusal
 from lehr.objectives.objective import Objective
 from lehr.objectives.table import build_objective
 from lehr.plugins import Plugins
 from lehr.report.metrics import Metrics
 from lehr.resolve.job import Job
+
+
+class SharedRefusal(Refusal):
+    """One that every rank raises in the same place, so that they can still save together."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,9 @@ class Fed:
     batch: Batch  # this rank's rows
     tokens: int  # of the whole step, for its throughput
     figures: Mapping[str, Any] = field(default_factory=dict)  # of the whole step, for its line of metrics
+    count: int | None = None  # what divides the whole step's loss, if not the objective's count of its rows
+    updates: int = 1  # of the weights, each on all of the rows
+    skipped: str | None = None  # the reason why there is nothing to train on, on any rank
 
 
 class Feed:
@@ -53,6 +61,9 @@ class Feed:
         """A `Refusal` saves the run and ends it."""
         batches = self.launch.batches
         return Fed(batches[number], batches.tokens(number))
+
+    def begin_update(self, index: int, fed: Fed) -> None:
+        """Before each of the step's updates."""
 
     def evaluate(self, should_stop: Callable[[], bool]) -> Metrics:
         """Figures named `eval_...`, which win over the run's others. It may raise `Abandoned`."""
