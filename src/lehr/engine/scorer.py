@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lehr.data.batch import Batch
 from lehr.engine.placement import OneDevice, Placement
-from lehr.engine.stage import Rows
+from lehr.engine.stage import Finish, Rows
 from lehr.model.network import DTYPES, Network
 from lehr.model.seeding import seeded
 from lehr.objectives.head import Head, HeadKernels
@@ -38,6 +38,10 @@ class Scorer:
         return self.row_losses(batch).sum()
 
     def row_losses(self, batch: Batch) -> Tensor:
+        return self.row_values(batch, _row_losses)
+
+    def row_values(self, batch: Batch, finish: Finish[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
+        """`finish` gives each row values of this shape, which are sums over its positions."""
         placement = self._placement
         total, seq_len = batch.input_ids.shape
         batch = with_padding_apart(batch, self.model.spec)
@@ -46,11 +50,11 @@ class Scorer:
         rows = rows.for_head(placement.own_targets)
         with torch.no_grad(), self.uncompiled():
             micro_batches = rows.split(micro_batch_rows(self._micro_batch, seq_len))
-            results = [placement.schedule.score(micro_batch, _row_losses) for micro_batch in micro_batches]
-        losses = torch.zeros(total, device=placement.device)
+            results = [placement.schedule.score(micro_batch, finish) for micro_batch in micro_batches]
+        values = torch.zeros(total, *shape, device=placement.device)
         if found := [result for result in results if result is not None]:
-            losses[own] = torch.cat(found)[: len(own)]
-        return placement.sum_over_ranks(losses)
+            values[own] = torch.cat(found)[: len(own)]
+        return placement.sum_over_ranks(values)
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
