@@ -6,6 +6,7 @@ import time
 import tracemalloc
 from collections import Counter
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pandas as pd
@@ -86,12 +87,13 @@ PREFERENCES = [
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 @pytest.mark.parametrize("record", PREFERENCES)
-def test_pairs_are_refused_as_preference_data_and_the_way_out_works(record, suffix):
+def test_pairs_are_read_as_pairs_and_imitated_only_by_the_way_out(record, suffix):
     for kind in ("text", "samples"):
         with pytest.raises(Refusal, match=rf"a\.{suffix}:\d: .*preference data") as refusal:
             records_of([record], suffix, kind=kind, bad_records="skip")
-    with pytest.raises(Refusal, match="preference data"):
-        kinds_in(*opened(f"a.{suffix}"))
+    assert kinds_in(*opened(f"a.{suffix}")) == ["pairs"]
+    [pair] = read(*opened(f"a.{suffix}", kind="pairs"))
+    assert [each.messages for each in pair.conversations] == [CHAT, [QUESTION, BAD | {"content": ANY}]]
     way_out = yaml.safe_load(str(refusal.value).split("`")[-2])
     assert sample(record, suffix, **way_out).messages == CHAT
 

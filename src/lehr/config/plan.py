@@ -7,7 +7,7 @@ from functools import cached_property
 
 from lehr.config.mix import Mix
 from lehr.config.objective import Objective
-from lehr.config.run import Evaluation, Run
+from lehr.config.run import Evaluation, Phase, Run
 from lehr.config.schedule import Curve, Schedule
 from lehr.values import decided
 
@@ -33,6 +33,7 @@ class PlannedPhase:
     rows_before: int  # of earlier phases with the same mix, so that cutting a phase in two changes no row
     by_sample: bool = False  # each planned row stands for one sample, however they are then packed
     objective: Objective | None = None  # if not the run's
+    rows_per_sample: int = 1  # the two of a pair, or the answers that are sampled for a prompt
 
     @cached_property
     def curve(self) -> Curve:
@@ -45,6 +46,11 @@ class PlannedPhase:
     @property
     def tokens_per_step(self) -> int:
         return self.rows_per_step * self.seq_len
+
+    @property
+    def computed_rows(self) -> int:
+        """The most that a step hands to the model."""
+        return self.rows_per_step * self.rows_per_sample
 
     @property
     def samples_per_step(self) -> int | None:
@@ -94,7 +100,7 @@ class Plan:
             if phase.lr:
                 schedule = _placed(phase.lr, 0, steps)
             else:
-                schedule = _placed(decided(run.lr), before, self.steps)
+                schedule = _placed(decided(run.lr), before, run.scheduled_steps)
             same = self.phases[-1] if self.phases and self.phases[-1].weights == weights else None
             planned = PlannedPhase(
                 name=name,
@@ -110,6 +116,7 @@ class Plan:
                 taken_before=taken,
                 rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
                 by_sample=bool(phase.samples_per_step),
+                rows_per_sample=_rows_per_sample(run, phase),
             )
             self.phases.append(planned)
             before = planned.last_step
@@ -147,6 +154,13 @@ class Plan:
             for name in phase.mix.names
             for start in range(before[name], after[name], phase.seq_len)
         ]
+
+
+def _rows_per_sample(run: Run, phase: Phase) -> int:
+    kinds = {run.sources[name].kind for name in phase.source_names}
+    if "tasks" in kinds:
+        return run.objective_of(phase).group or 1
+    return 2 if "pairs" in kinds else 1
 
 
 def _placed(schedule: Schedule, steps_before: int, steps: int) -> Schedule:

@@ -39,6 +39,7 @@ SAMPLE_FIELDS = (
     "chat_template_kwargs",
     "weight",
 )
+PREFERENCE_FIELDS: dict[Kind, tuple[str, ...]] = {"pairs": ("chosen", "rejected"), "labelled": ("label",)}
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,7 @@ class Source:
             raise Refusal("has no effect with `shuffle: false`. Remove it.", "seed")
         if self.shuffle_window and not self.shuffle:
             raise Refusal("has no effect with `shuffle: false`. Remove it.", "shuffle_window")
-        for name in self.fields:
-            if name not in SAMPLE_FIELDS:
-                raise Refusal(f"a sample has no such field. {suggest(name, SAMPLE_FIELDS)}", f"fields.{name}")
+        self._check_fields()
         if self.fields and self.kind == "text":
             raise Refusal("has no effect on text, whose field is named with `field`. Remove it.", "fields")
         if self.has_samples:
@@ -146,7 +145,16 @@ class Source:
 
     @property
     def has_samples(self) -> bool:
-        return self.kind == "samples" or bool(self.fields)
+        return self.kind == "samples" or self.has_preferences or bool(self.fields)
+
+    @property
+    def has_preferences(self) -> bool:
+        return self.kind in PREFERENCE_FIELDS
+
+    @property
+    def kind_by_fields(self) -> Kind | None:
+        """The kind of preferences to which its `fields` belong, if any."""
+        return next((kind for kind, names in PREFERENCE_FIELDS.items() if self.fields.keys() & names), None)
 
     @property
     def has_tokens(self) -> bool:
@@ -170,6 +178,19 @@ class Source:
         for name in names:
             if getattr(self, name) != getattr(Source, name, {}):
                 raise Refusal(f"{reason}. Remove it.", f"{key}.{name}".lstrip("."))
+
+    def _check_fields(self) -> None:
+        kind = self.kind or self.kind_by_fields
+        owners = {name: owner for owner, names in PREFERENCE_FIELDS.items() for name in names}
+        for name in self.fields:
+            if name not in (*SAMPLE_FIELDS, *owners):
+                way_out = suggest(name, (*SAMPLE_FIELDS, *owners))
+                raise Refusal(f"a sample has no such field. {way_out}", f"fields.{name}")
+            if owners.get(name, kind) != kind:
+                problem = f"is for `kind: {owners[name]}`, and this source has `kind: {kind}`."
+                raise Refusal(f"{problem} Remove one of them.", f"fields.{name}")
+        if kind in PREFERENCE_FIELDS and self.rules == 1:
+            raise Refusal("the first rules know no preferences. Remove it.", "rules")
 
     def _check_tokens(self) -> None:
         for_text = ["hub", "dataset", "encoding", "strip", "bad_records", "first"]

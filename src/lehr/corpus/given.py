@@ -29,7 +29,7 @@ def shape_of(key: str, source: Source, given: Any) -> Literal["ids", "rows", "re
     if isinstance(first, int | np.integer) or getattr(first, "ndim", None) == 0:
         return "ids"
     if isinstance(first, Mapping):
-        names_its_fields = source.kind in ("text", "samples") or source.fields or source.field != "text"
+        names_its_fields = source.kind == "text" or source.has_samples or source.field != "text"
         has_ids = "input_ids" in first and not (source.python and names_its_fields)
         return "rows" if has_ids else "records"
     is_chat = isinstance(first, list | tuple) and any(isinstance(item, Mapping) for item in first)

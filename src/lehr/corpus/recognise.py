@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lehr.config.refusals import about
-from lehr.config.sources import ID_KEYS, Source
+from lehr.config.sources import ID_KEYS, PREFERENCE_FIELDS, Source
 from lehr.corpus.given import GIVEN, given_records, shape_of
 from lehr.corpus.on_disk import files_on_disk, report_left_out
 from lehr.data.cache import key_of
@@ -17,12 +17,13 @@ from lehr.data.first_records import check_first_records
 from lehr.data.hub_layout import report_begun_files
 from lehr.data.inputs import Input
 from lehr.data.kinds.ids import ListedIds, ListedRandomIds
+from lehr.data.kinds.preferences import ListedPreferences
 from lehr.data.kinds.prepared_rows import ListedRows
 from lehr.data.kinds.samples import ListedDocuments, ListedSamples
 from lehr.data.kinds.text import ListedText
 from lehr.data.prepare import Segment
 from lehr.data.prepared_rows import Rows
-from lehr.data.readers import kinds_in
+from lehr.data.readers import APPROVED, kinds_in
 from lehr.data.source import Listing, Lookup
 from lehr.data.splits import Chosen, choose
 from lehr.data.tokens.recognise import is_preset, open_files, token_paths
@@ -39,6 +40,8 @@ RECORD_KINDS: dict[str, type[ListedText]] = {
     "text": ListedText,
     "documents": ListedDocuments,
     "samples": ListedSamples,
+    "pairs": ListedPreferences,
+    "labelled": ListedPreferences,
 }
 
 
@@ -69,6 +72,8 @@ def list_records(key: str, source: Source, lookup: Lookup) -> ListedText:
         else:
             found = _on_disk(key, source, lookup)
     kind = "samples" if found.source.has_samples else "text"
+    if found.source.kind in PREFERENCE_FIELDS:
+        kind = found.source.kind
     if kind == "text" and lookup.counted_in_samples:
         kind = "documents"
     return RECORD_KINDS[kind](
@@ -159,7 +164,8 @@ def _kinds_on_hub(first: Input, lookup: Lookup, source: Source) -> list[str]:
     """The answer is kept, as it takes a download."""
     reading = [source.rules, source.field, source.ignore_fields, asdict(first.options)]
     later = reading if source.rules > 1 else []
-    key = key_of(first.digest, source.format, source.encoding, *source.fields, *later)
+    renamed = [path for name, path in source.fields.items() if path != name]
+    key = key_of(first.digest, source.format, source.encoding, *source.fields, *renamed, *later)
     known = lookup.cache.note("kinds", key)
     if known is None and (lookup.patient or lookup.expects_samples):
         with first.fetch() as file:
@@ -173,7 +179,10 @@ def _on_disk(key: str, source: Source, lookup: Lookup) -> Found:
     with_records = [file for file in files if file.format != "text"]
 
     def peek(read_as: Source) -> list[str]:
-        return next(filter(None, (kinds_in(file, read_as) for file in with_records[:PEEKED_FILES])), [])
+        kinds = next(filter(None, (kinds_in(file, read_as) for file in with_records[:PEEKED_FILES])), [])
+        if APPROVED in kinds and any("labelled" in kinds_in(file, read_as) for file in with_records[1:]):
+            return ["labelled"]
+        return kinds
 
     source = _with_kind(key, source, lookup, peek)
     if source.has_samples:
@@ -202,12 +211,21 @@ def _with_kind(key: str, source: Source, lookup: Lookup, peek: Callable[[Source]
     if source.kind == "instructions":
         alpaca = replace(source, kind="samples", field="text", fields={"instruction": "instruction"})
         return alpaca if "samples" in peek(alpaca) else replace(source, kind="text")
-    if source.fields:
-        return source.with_kind("samples", key)
     if source.kind or source.field != "text":
         return source
-    kinds = peek(source)
-    kind = "samples" if "samples" in kinds and (lookup.expects_samples or "text" not in kinds) else "text"
-    for other in set(kinds) - {kind}:
+    kinds = [source.kind_by_fields] if source.kind_by_fields else peek(source)
+    for preferences in PREFERENCE_FIELDS:
+        if preferences in kinds:
+            return source.with_kind(preferences, key)
+    has_samples = bool(source.fields) or (
+        "samples" in kinds and (lookup.expects_samples or "text" not in kinds)
+    )
+    if has_samples and APPROVED in kinds:
+        log.warning(
+            f"{key}: no label marks an answer as bad, so all are imitated. "
+            f"For KTO beside a source of bad ones, set {key}.kind=labelled."
+        )
+    if not source.fields and {"text", "samples"} <= set(kinds):
+        kind, other = ("samples", "text") if has_samples else ("text", "samples")
         log.warning(f"{key} has both `text` and samples, and is read as {kind}. Or set {key}.kind={other}.")
-    return source.with_kind("samples", key) if kind == "samples" else source
+    return source.with_kind("samples", key) if has_samples else source

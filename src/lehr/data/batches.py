@@ -8,10 +8,9 @@ from itertools import groupby
 import numpy as np
 
 from lehr.config.plan import Plan, Row
+from lehr.data.answer_rows import step_width
 from lehr.data.batch import ALL_ROWS, Batch, DataRank
 from lehr.data.stream import Portion, StepRow, Stream
-
-NARROWEST_ROW = 256  # of a step that packs its own samples; powers of two from here keep the shapes few
 
 
 class Batches:
@@ -51,7 +50,7 @@ class Batches:
         rows = self.rows(step)
         own = self._data_rank.rows(len(rows))
         if own:
-            batch = Batch.of([rows[index].read() for index in own], self._isolate)
+            batch = Batch.of([rows[index].read() for index in own], self._isolate and not rows[0].given)
         else:
             nothing = np.zeros((0, rows[0].width), np.int64)
             batch = Batch(nothing, nothing, None)
@@ -59,6 +58,7 @@ class Batches:
         names = self._plan.phase(step).mix.names
         sources = np.eye(len(names), dtype=np.float32)[[names.index(rows[index].source) for index in own]]
         batch = replace(batch, keys=keys[own], sources=sources if len(names) > 1 else None)
+        batch = replace(batch, given=self._given(rows, own))
         return batch.padded(self._data_rank.padded_size(len(rows)))
 
     def tokens(self, step: int) -> int:
@@ -66,12 +66,20 @@ class Batches:
         phase = self._plan.phase(step)
         return sum(row.tokens for row in self.rows(step)) if phase.by_sample else phase.tokens_per_step
 
+    def _given(self, rows: list[StepRow], own: list[int]) -> dict[str, np.ndarray]:
+        if not rows[0].given:
+            return {}
+        places = {name: place for place, name in enumerate(self._streams)}
+        given = {name: [rows[index].given[name] for index in own] for name in rows[0].given}
+        given["source"] = [places[rows[index].source] for index in own]
+        return {name: np.array(values, np.int64) for name, values in given.items()}
+
     def _packed(self, planned: list[Row], seq_len: int) -> list[StepRow]:
         """Each source's samples, packed in their order into rows no wider than the longest needs."""
         by_source = groupby(planned, lambda row: row.source)
         starts = {name: [row.start for row in rows] for name, rows in by_source}
         needed = max(self._streams[name].needed_width(starts[name], seq_len) for name in starts)
-        width = min(seq_len, max(NARROWEST_ROW, 1 << (needed - 1).bit_length()))
+        width = step_width(needed, seq_len)
         return [row for name in starts for row in self._streams[name].packed(starts[name], seq_len, width)]
 
 

@@ -22,6 +22,8 @@ from lehr.data.conversations import Conversation
 from lehr.data.inputs import Input
 from lehr.data.manifest import ANSWERS, DOCUMENT, DOCUMENTS, TOKENS, Manifest
 from lehr.data.pieces import encode_pieces, pieces
+from lehr.data.preference_ids import RenderedAnswers, encode_answers, render_answers
+from lehr.data.preference_records import Judged
 from lehr.data.readers import read
 from lehr.data.records import BadRecord
 from lehr.data.templates import Rendered, Span
@@ -45,6 +47,7 @@ class _Batch:
     # For each piece: whether it opens its document, and the document's entry if it closes it.
     marks: list[tuple[bool, tuple[int, int, int] | None]] = field(default_factory=list)
     answers: list[list[Span]] = field(default_factory=list)  # for each text, in a store of samples
+    preferences: list[RenderedAnswers] = field(default_factory=list)  # or in one of preferences
     chars: int = 0
     reached: Manifest | None = None  # the reader's part of the manifest, if the batch ends a document
 
@@ -68,6 +71,8 @@ def build(
     """Carries on from `manifest` to the end of the files. With `chat`, they hold samples."""
 
     def encode(batch: _Batch) -> Encoded:
+        if chat and source.has_preferences:
+            return encode_answers(chat, batch.preferences)
         if chat:
             return chat.encode(
                 [(text, spans) for (_, text), spans in zip(batch.texts, batch.answers, strict=True)]
@@ -101,6 +106,8 @@ def _batches(
                 reached.records_done += 1
                 if chat and isinstance(record, Conversation):
                     record = chat.template.apply(record)
+                elif chat and isinstance(record, Judged):
+                    record = render_answers(chat, record)
                 if isinstance(record, BadRecord):
                     if source.bad_records == "refuse":
                         raise bad_record(file.label, record.line, record.problem)
@@ -118,6 +125,10 @@ def _batches(
                 if isinstance(record, Rendered):
                     parts = (("", text, True) for text in record.blocks)
                     batch.answers.append(record.answers)
+                    reached.partial_samples += record.is_partial
+                elif isinstance(record, RenderedAnswers):
+                    parts = iter([("", "".join(record.blocks), True)])
+                    batch.preferences.append(record)
                     reached.partial_samples += record.is_partial
                 for index, (context, piece, last) in enumerate(parts):
                     batch.texts.append((context, piece))

@@ -78,14 +78,17 @@ class SampleForm:
             fields = {"messages": fields}
         if not isinstance(fields, Mapping):
             return BadRecord(line, f"is {kind_of(fields)}, not an object with a sample's fields.")
-        filled = tuple(name for name, value in fields.items() if is_filled(value))
-        found = next(iter(self._shapes_of(filled) or self._shapes_of(tuple(fields))), {})
+        found = self._holders_in(fields)
         try:
             return self._read(fields, found, line)
         except Unreadable as fault:
             return BadRecord(line, str(fault), has_fields=bool(found), is_preference=fault.is_preference)
         except RecursionError:
             return BadRecord(line, "is nested too deeply to read.", has_fields=True)
+
+    def _holders_in(self, fields: Mapping[str, Any]) -> dict[str, str]:
+        filled = tuple(name for name, value in fields.items() if is_filled(value))
+        return next(iter(self._shapes_of(filled) or self._shapes_of(tuple(fields))), {})
 
     def _shapes_in(self, names: Collection[str]) -> list[dict[str, str]]:
         """For each shape that they make, lehr's name → the record's. A mapped field must be there."""
@@ -102,7 +105,7 @@ class SampleForm:
         shapes = (find((*shape, *OPTIONAL)) for shape in SHAPES if len(find(shape)) == len(shape))
         return [found for found in shapes if mapped.keys() <= found.keys()]
 
-    def _read(self, fields: Mapping[str, Any], found: dict[str, str], line: int) -> Conversation:
+    def _read(self, fields: Mapping[str, Any], found: dict[str, str], line: int) -> Record:
         paths = {name: self.source.fields.get(name, holder) for name, holder in found.items()}
         values = {name: Field.of(value_at(fields, found[name], path), path) for name, path in paths.items()}
         used = zip(found.values(), paths.values(), strict=True)
@@ -125,7 +128,9 @@ class SampleForm:
             tools or None,
             fields,
             line,
-            variables=_variables(*given["chat_template_kwargs"]) if "chat_template_kwargs" in given else {},
+            variables=template_variables(*given["chat_template_kwargs"])
+            if "chat_template_kwargs" in given
+            else {},
             barred=barred,
             notes=(
                 *self._unused.notes(unused | _without_place(given, own) | reader.unused),
@@ -159,26 +164,26 @@ def own_messages(values: dict[str, Field], reader: MessageReader) -> list[Messag
         # An answer within a prompt is context, which `weight: 0` says in OpenAI's format.
         messages = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
         if messages:
-            messages[-1]["content"] = _with_input(messages[-1]["content"], values)
+            messages[-1]["content"] = with_input(messages[-1]["content"], values)
         messages += answer
     if not messages:
         raise Unreadable(f"has no message in `{first.name}`.")
     return messages
 
 
-def _with_input(question: str, values: dict[str, Field]) -> str:
+def with_input(question: str, values: dict[str, Field]) -> str:
     parts = [question]
     if "input" in values and values["input"].value is not None:
         parts.append(as_text(*values["input"]))
-    parts += [passage for passage in _passages(values.get("context")) if passage not in question]
+    parts += [passage for passage in passages(values.get("context")) if passage not in question]
     return "\n".join(filter(None, parts))
 
 
-def _passages(context: Field | None) -> list[str]:
+def passages(context: Field | None) -> list[str]:
     """None of a context that is neither a text nor a list of texts."""
     value = context.value if context else None
-    passages: list = value if isinstance(value, list) else [value]
-    return ["\n".join(passages)] if all(isinstance(passage, str) for passage in passages) else []
+    texts: list = value if isinstance(value, list) else [value]
+    return ["\n".join(texts)] if all(isinstance(text, str) for text in texts) else []
 
 
 def with_opening(messages: list[Message], values: dict[str, Field], reader: MessageReader) -> list[Message]:
@@ -197,7 +202,7 @@ def _without_place(given: dict[str, Field], own: list[Message]) -> dict[str, Any
     system = given.get("system")
     fits = {
         "input": has_prompt,
-        "context": has_prompt and _passages(given.get("context")),
+        "context": has_prompt and passages(given.get("context")),
         "system": own[0]["role"] != "system" or (system and system.value == own[0]["content"]),
     }
     return {each.name: each.value for name, each in given.items() if not fits.get(name, True)}
@@ -223,7 +228,7 @@ def _marked(
     return messages
 
 
-def _variables(value: Any, name: str) -> dict[str, Any]:
+def template_variables(value: Any, name: str) -> dict[str, Any]:
     variables = as_mapping(value, f"`{name}`")
     for own in OWN_VARIABLES:
         if own in variables:

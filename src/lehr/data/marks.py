@@ -34,7 +34,7 @@ _VERDICTS = (
     | dict.fromkeys(("good", "correct", "desirable", "chosen"), True)
     | dict.fromkeys(("bad", "incorrect", "wrong", "undesirable", "rejected"), False)
 )
-_PREFERENCE = "is preference data ({}), which lehr cannot train on yet."
+_PREFERENCE = "is preference data ({}), which the source is not read as. To learn from it, set `kind: {}`."
 
 
 class Preference(Unreadable):
@@ -109,6 +109,17 @@ def read_weight(value: Any, name: str) -> Flags:
     return read_marks({"weight": value})["weight"] if flags is None else flags
 
 
+def read_label(value: Any, name: str) -> bool:
+    """Whether the answer is desirable."""
+    flag = _flags_in("label", value)
+    if not isinstance(flag, bool):
+        raise Unreadable(
+            f"has `{name:.60}: {_shown(value)}`, which says neither that its answer is good nor that it is "
+            "bad. Write true or false. If it is no verdict, list it in the source's `ignore_fields`."
+        )
+    return flag
+
+
 def _is_surely_a_mark(name: str, value: Any) -> bool:
     """Although it is neither true nor false."""
     if plain_name(name) == "mask":  # NeMo's names the role that is not learnt
@@ -156,7 +167,7 @@ def _refuse_pairs(fields: Mapping[str, Any], others: Mapping[str, Any]) -> None:
     if rejected and (chosen or not meaning_of(rejected) or _flags_in(rejected, others[rejected]) is None):
         way_out = _way_to_chosen(fields, chosen) if chosen else f"ignore_fields: [{rejected}]"
         raise Preference(
-            _PREFERENCE.format(f"`{rejected}` has an answer to avoid")
+            _PREFERENCE.format(f"`{rejected}` has an answer to avoid", "pairs")
             + f" To imitate the better answers alone, set the source's `{way_out}`."
         )
 
@@ -167,7 +178,7 @@ def _refuse_verdicts(others: Mapping[str, Any]) -> None:
         flags = _flags_in(name, value) if meaning_of(name) == "verdict" else None
         if flags is not None and not all(each_flag({name: flags})):
             raise Preference(
-                _PREFERENCE.format(f"`{name}: {_shown(value)}` marks its answer as bad")
+                _PREFERENCE.format(f"`{name}: {_shown(value)}` marks its answer as bad", "labelled")
                 + f" To learn the good answers alone, set the source's `fields: {{weight: {name}}}`."
                 f" If it is no verdict, set `ignore_fields: [{name}]`."
             )

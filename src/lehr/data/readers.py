@@ -3,7 +3,7 @@
 import io
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -16,6 +16,7 @@ from lehr.data.csv_records import csv_records
 from lehr.data.discover import DataFile
 from lehr.data.first_rules import FirstSampleForm
 from lehr.data.memory import GivenRecords
+from lehr.data.preference_records import FORMS, Judged, LabelledForm
 from lehr.data.records import BadRecord, Form, Record, Records, TextForm, bucket_of, new_hash, undecodable
 from lehr.data.table_records import arrow_records, parquet_records
 from lehr.data.unpacking import BLOCK_BYTES, DAMAGE, check_unpacked, foreign_kind, open_unpacked
@@ -26,6 +27,7 @@ RecordFile = DataFile | GivenRecords
 
 BLOCK_CHARS = 2**18
 PEEKED_RECORDS = 20
+APPROVED = "approved"  # stands among the kinds of samples whose labels all say that they are good
 
 
 class PreferenceRefusal(Refusal):
@@ -43,11 +45,13 @@ def read(file: RecordFile, source: Source, form: Form | None = None) -> Records:
 
 
 def sample_form(source: Source) -> Form:
+    if source.kind in FORMS:
+        return FORMS[source.kind](source)
     return SampleForm(source) if source.rules > 1 else FirstSampleForm(source)
 
 
 def kinds_in(file: RecordFile, source: Source) -> list[str]:
-    """What its first records can be read as: "text", "samples", both or neither."""
+    """What its first records can be read as: "text", "samples", both or neither, or a kind of preferences."""
 
     def fits(form: Form) -> bool:
         try:
@@ -61,7 +65,28 @@ def kinds_in(file: RecordFile, source: Source) -> list[str]:
     if isinstance(file, DataFile) and file.format == "text":
         return ["text"]
     forms: dict[str, Form] = {"text": TextForm(source), "samples": sample_form(source)}
-    return [kind for kind, form in forms.items() if fits(form)]
+    try:
+        kinds = [kind for kind, form in forms.items() if fits(form)]
+    except PreferenceRefusal:
+        if kind := next((kind for kind, form in FORMS.items() if fits(form(source))), None):
+            return [kind]
+        raise
+    labels = _labels_in(file, source) if "samples" in kinds and source.rules > 1 else set()
+    if False in labels:
+        return ["labelled"]
+    return [*kinds, APPROVED] if labels else kinds
+
+
+def _labels_in(file: RecordFile, source: Source) -> set[bool]:
+    """Up to the first that is bad, if the first records have labels. A file may be sorted by them."""
+    labels: set[bool] = set()
+    with suppress(Refusal):  # which reading it in earnest will show
+        for number, record in enumerate(read(file, source, LabelledForm(source)), 1):
+            if isinstance(record, Judged):
+                labels.update(record.desirable)
+            if False in labels or (number >= PEEKED_RECORDS and not labels):
+                break
+    return labels
 
 
 def _given(records: GivenRecords, form: Form) -> Records:

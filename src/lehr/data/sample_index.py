@@ -1,6 +1,6 @@
 """Where each sample of some stores lies, how many targets it has, and whether it is held out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,12 +12,14 @@ SCAN_SAMPLES = 2**14
 ENOUGH_HELD_OUT = 8
 
 
-def split_samples(stores: Sequence[Store], buckets: int, tops_up: bool) -> tuple[np.ndarray, np.ndarray]:
+def split_samples(
+    stores: Sequence[Store], buckets: int, tops_up: bool, index_of: Callable[[Store, int], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
     """The index of those to train on, and of those that are held out.
 
     With `tops_up`, a share that gives too few to measure is raised.
     """
-    index = np.concatenate([_index(store, number) for number, store in enumerate(stores)])
+    index = np.concatenate([index_of(store, number) for number, store in enumerate(stores)])
     own = np.concatenate([store.documents(0, store.manifest.documents)["bucket"] for store in stores])
     held = own < buckets
     held &= len(index) * buckets >= HOLDOUT_BUCKETS and not held.all()
@@ -36,13 +38,19 @@ def _lowest_buckets(buckets: np.ndarray) -> np.ndarray:
     return values[is_small][: counts[is_small].cumsum().searchsorted(wanted) + 1]
 
 
-def _index(store: Store, number: int) -> np.ndarray:
+def places_in(store: Store, number: int, entry: np.dtype) -> np.ndarray:
+    """An index that only says where each sample lies. `number` is the store's."""
     ends = store.documents(0, store.manifest.documents)["end"]
-    index = np.zeros(len(ends), SAMPLE)
+    index = np.zeros(len(ends), entry)
     index["store"] = number
     index["document"] = np.arange(len(ends))
     index["start"][1:] = ends[:-1]
     index["length"] = ends - index["start"]
+    return index
+
+
+def sample_index(store: Store, number: int) -> np.ndarray:
+    index = places_in(store, number, SAMPLE)
     if not store.manifest.has_answers:
         index["targets"] = (index["length"] - 1) * (index["length"] > store.manifest.separators)
         return index

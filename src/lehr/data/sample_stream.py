@@ -14,6 +14,8 @@ from lehr.data.permutation import Permutation
 from lehr.data.samples import Piece, Samples
 from lehr.data.stream import StepRow
 
+NARROWEST_ROW = 256  # of a step that packs its own samples
+
 
 def rows_per_epoch(rows: int, rows_per_step: int, is_only_source: bool) -> int:
     """Alone in its phase, a source's epoch is whole steps, of which the last is short."""
@@ -50,7 +52,7 @@ class SampleStream:
     def needed_width(self, starts: Sequence[int], seq_len: int) -> int:
         if not self._samples.packs:
             return seq_len
-        return max(length for _, length in self._pieces(starts, seq_len))
+        return max(NARROWEST_ROW, *(length for _, length in self._pieces(starts, seq_len)))
 
     def packed(self, starts: Sequence[int], seq_len: int, width: int) -> list[StepRow]:
         pieces, lengths = zip(*self._pieces(starts, seq_len), strict=True)

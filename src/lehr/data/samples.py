@@ -148,11 +148,14 @@ class Samples:
         return Table(rows, sum(sizes), len(overlong), answers_cut, lengths)
 
     def _overlong_problem(self, table: Table, seq_len: int) -> str:
-        origin = next(self.origins([int(self.index["length"].argmax())]))
+        origin = next(self.origins([self._longest_sample()]))
         return (
             f"{table.overlong:,} of {len(self):,} samples are longer than seq_len {seq_len:,} "
             f"(up to {self.longest:,} tokens, at {origin})"
         )
+
+    def _longest_sample(self) -> int:
+        return int(self.index["length"].argmax())
 
     def _packed(self, sizes: list[int], seq_len: int, alone: bool) -> list[list[int]]:
         if alone:

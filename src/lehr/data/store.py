@@ -21,6 +21,7 @@ from lehr.errors import Refusal
 MAPPED_FILES = 96
 ANSWER = 1  # a token's mark in a store of samples; 0 is context
 BARRED = 2  # of a turn that is never learnt
+UNDESIRABLE = 3  # of an answer to avoid, in a store of preferences
 SMALL_STORE_BYTES = 2**23  # one of these takes a millisecond to verify whole, so it is whenever it is found
 REPAIR = "repair"  # the folder inside a damaged store in which it is being built again
 

@@ -6,8 +6,8 @@ token is dropped and none repeats before the segment is used up.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -41,6 +41,9 @@ class StepRow:
     tokens: int  # that it counts for
     read: Callable[[], Tokens]
     origins: Callable[[], list[Origin]]
+    given: Mapping[str, int] = field(
+        default_factory=dict
+    )  # for the objective; only a row of an answer has any
 
 
 class Stream(Protocol):

@@ -76,23 +76,44 @@ class Template:
         try:
             return self._apply(conversation)
         except TemplateError as error:
-            return BadRecord(conversation.line, f"does not fit the chat template: {error}.")
+            return _misfit(conversation, error)
+
+    def prompt_of(self, conversation: Conversation, count: int) -> str | BadRecord:
+        """Its first `count` messages, up to where the next answer begins."""
+        try:
+            template, tools = self._for(conversation)
+            return template._renderer(conversation)(conversation.messages[:count], tools, prompt=True)
+        except TemplateError as error:
+            return _misfit(conversation, error)
+
+    @cached_property
+    def answer_opening(self) -> str:
+        """What it puts between a question and its answer."""
+        return self.render([{"role": "user", "content": MARK}], prompt=True).rpartition(MARK)[2]
 
     def _apply(self, conversation: Conversation) -> Rendered:
+        template, tools = self._for(conversation)
+        return template._rendered(conversation, tools)
+
+    def _for(self, conversation: Conversation) -> tuple["Template", list | None]:
         """transformers takes `tool_use` whenever it is given a list of tools, even an empty one."""
         has_calls = any(message.get("tool_calls") for message in conversation.messages)
         if (conversation.tools or (has_calls and not self._spelling)) and self.for_tools:
-            return self.for_tools._rendered(conversation, conversation.tools or [])
-        return self._rendered(conversation, conversation.tools)
+            return self.for_tools, conversation.tools or []
+        return self, conversation.tools
 
-    def _rendered(self, conversation: Conversation, tools: list | None) -> Rendered:
-        messages = conversation.messages
-        has_calls = any(message.get("tool_calls") for message in messages)
+    def _renderer(self, conversation: Conversation) -> Render:
+        has_calls = any(message.get("tool_calls") for message in conversation.messages)
         spelling = (has_calls and self._spelling) or Spelling()
 
         def render(messages: list[Message], tools: list | None, prompt: bool = False) -> str:
             return self.render(list(map(spelling.of, messages)), tools, prompt, conversation.variables)
 
+        return render
+
+    def _rendered(self, conversation: Conversation, tools: list | None) -> Rendered:
+        messages = conversation.messages
+        render = self._renderer(conversation)
         transcript = Transcript(render, self.stops, messages, tools)
         gives_same = partial(_gives, transcript.text, render)
         _check_calls(messages, partial(gives_same, tools=tools))
@@ -160,6 +181,10 @@ class FirstRulesTemplate(Template):
             transcript.answer(index) for index in transcript.answer_indices if is_learnt(messages[index])
         ]
         return _as_rendered(conversation, transcript.text, spans, messages, [])
+
+
+def _misfit(conversation: Conversation, error: TemplateError) -> BadRecord:
+    return BadRecord(conversation.line, f"does not fit the chat template: {error}.")
 
 
 def _as_rendered(

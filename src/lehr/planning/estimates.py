@@ -58,7 +58,7 @@ def peak_memory(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Me
     by_phase = []
     for phase in plan.phases:
         most_rows = micro_batch_rows(decided(run.micro_batch), phase.seq_len)
-        cut = mesh.micro_batches(mesh.own_rows(phase.rows_per_step), most_rows)
+        cut = mesh.micro_batches(mesh.own_rows(phase.computed_rows), most_rows)
         by_phase.append(footprint.memory(mesh, run.recompute, phase.seq_len, cut))
     return max(by_phase, key=lambda memory: memory.total)
 
@@ -70,8 +70,8 @@ def peak_memory_bytes(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware)
 def batch_bytes(run: Run, plan: Plan) -> int:
     """Of one process's main memory, whatever the device."""
     return max(
-        BATCH_TOKEN_BYTES * run.mesh.own_rows(phase.rows_per_step) * phase.seq_len
-        + BATCH_ROW_BYTES * phase.rows_per_step
+        BATCH_TOKEN_BYTES * run.mesh.own_rows(phase.computed_rows) * phase.seq_len
+        + BATCH_ROW_BYTES * phase.computed_rows
         for phase in plan.phases
     )
 
@@ -87,7 +87,7 @@ def seconds(spec: ModelSpec, plan: Plan, hardware: Hardware, precision: str | No
     flops = 0
     for phase in plan.phases:
         steps_left = min(phase.steps, max(0, phase.last_step - done))
-        flops += steps_left * phase.tokens_per_step * cost(spec, phase.seq_len)
+        flops += steps_left * phase.computed_rows * phase.seq_len * cost(spec, phase.seq_len)
     return flops / hardware.flops(precision) / hardware.count
 
 

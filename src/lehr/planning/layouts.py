@@ -122,7 +122,9 @@ class _Judge:
         self._room = MEMORY_SHARE * hardware.memory
         flops = cost(spec, phase.seq_len)
         self._head_share = 6 * spec.vocab_size * spec.hidden_size / flops
-        self.ideal_seconds = phase.tokens_per_step * flops / hardware.flops(run.precision) / hardware.count
+        self.ideal_seconds = (
+            phase.computed_rows * phase.seq_len * flops / hardware.flops(run.precision) / hardware.count
+        )
 
     def best(self, mesh: Mesh) -> Option:
         """With no more recomputation than it takes to fit."""
@@ -136,7 +138,7 @@ class _Judge:
 
     def option(self, mesh: Mesh, recompute: Recompute | None) -> Option:
         seq_len = self._phase.seq_len
-        own_rows = mesh.own_rows(self._phase.rows_per_step)
+        own_rows = mesh.own_rows(self._phase.computed_rows)
         if self._run.micro_batch:
             size = micro_batch_rows(self._run.micro_batch, seq_len)
         else:
@@ -167,7 +169,7 @@ class _Judge:
     def _seconds(
         self, mesh: Mesh, recompute: Recompute | None, rows: int, micro_batches: int, sent: dict[str, int]
     ) -> float:
-        seconds = self.ideal_seconds * rows * mesh.count("replicate", "shard") / self._phase.rows_per_step
+        seconds = self.ideal_seconds * rows * mesh.count("replicate", "shard") / self._phase.computed_rows
         seconds *= RECOMPUTING[recompute] * SPLIT_COST ** math.log2(mesh.count("context", "tensor"))
         layers = [len(own) for own in self._footprint.layers_by_device(mesh)]
         shares = [(1 - self._head_share) * count / sum(layers) for count in layers]

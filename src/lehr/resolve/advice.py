@@ -51,7 +51,7 @@ def advise_after_failure(job: Job, micro_batch: int | TokenCount | None) -> Advi
     run = job.run
     longest = max(job.plan.phases, key=lambda phase: phase.seq_len)
     rows = micro_batch_rows(micro_batch or run.micro_batch or 1, longest.seq_len)
-    run = replace(run, micro_batch=min(rows, run.mesh.own_rows(longest.rows_per_step)))
+    run = replace(run, micro_batch=min(rows, run.mesh.own_rows(longest.computed_rows)))
     run = replace(run, recompute=run.recompute or "none")
     failed = estimates.peak_memory(run, job.spec, job.plan, job.hardware)
 

@@ -11,7 +11,7 @@ from lehr.config.plan import Plan
 from lehr.config.refusals import about
 from lehr.config.run import Run
 from lehr.data.kinds.text import ListedText, describe_stores
-from lehr.data.sample_index import split_samples
+from lehr.data.sample_index import sample_index, split_samples
 from lehr.data.sample_stream import SampleStream, rows_per_epoch
 from lehr.data.samples import Documents, Samples, row_length
 from lehr.data.source import Opening, Reading, SampleSizes, SourceData, describe_epochs
@@ -50,7 +50,7 @@ class ListedSamples(ListedText):
         padding = encoder.tokenizer.id_of("pad") or encoder.tokenizer.eos_id
         seed = self.source.order_seed(opening.seed)
         tops_up = self.may_top_up and _count(stores) >= MEASURED_FROM_SAMPLES
-        training_index, held_out_index = split_samples(stores, self.holdout_buckets, tops_up)
+        training_index, held_out_index = split_samples(stores, self.holdout_buckets, tops_up, self.index_of)
         training = self._samples(stores, training_index, encoder.chat, padding, seed)
         held_out = self._samples(stores, held_out_index, encoder.chat, padding, seed)
         if not training:
@@ -59,6 +59,13 @@ class ListedSamples(ListedText):
             )
         if left_out := training.answerless + held_out.answerless:
             log.warning(f"{self.key}: {self.without_targets} are left out: {left_out:,}.")
+        return self._stored(training, held_out, stores)
+
+    @staticmethod
+    def index_of(store: Store, number: int) -> np.ndarray:
+        return sample_index(store, number)
+
+    def _stored(self, training: Samples, held_out: Samples, stores: list[Store]) -> "StoredSamples":
         return StoredSamples(self, training, held_out, stores)
 
     def _samples(
@@ -165,14 +172,15 @@ class StoredSamples(SampleData):
     def largest_id(self) -> int:
         return max(store.manifest.largest_id for store in self.stores)
 
-    def targets_per_byte(self, isolate_documents: bool) -> float:
+    def targets_per_byte(self, isolate_documents: bool) -> float | None:
         return self.training.targets / sum(store.manifest.text_bytes for store in self.stores)
 
     def describe(self) -> dict[str, Any]:
         return describe_stores(self.stores, self.held_out.tokens)
 
     def topped_up(self) -> "StoredSamples":
-        indices = split_samples(self.stores, self.listing.holdout_buckets, tops_up=True)
+        listing = self.listing
+        indices = split_samples(self.stores, listing.holdout_buckets, tops_up=True, index_of=listing.index_of)
         training, held_out = map(self.training.with_index, indices)
         return replace(self, training_samples=training, held_out_samples=held_out)
 
