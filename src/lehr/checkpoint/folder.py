@@ -215,6 +215,14 @@ class RunFolder:
     def _checksums_of(self, folder: Path) -> Path:
         return self.path / "checksums" / f"{folder.relative_to(self.path)}.json"
 
+    # What is kept of a reference, which is the model as it was after `step`.
+
+    def reference_values(self, step: int) -> Path:
+        return self.path / "reference" / f"step-{step}.safetensors"
+
+    def reference_weights(self, step: int) -> Path:
+        return self.path / "reference" / f"step-{step}-weights.safetensors"
+
     # Who may write.
 
     def check_ours(self) -> None:

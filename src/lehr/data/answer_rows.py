@@ -1,6 +1,7 @@
 """Rows of one prompt and one answer each, which any model can read: nothing is packed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,3 +29,19 @@ def answer_rows(prompts: Sequence[Ids], answers: Sequence[Ids], width: int, padd
         labels[row, len(prompt) - 1 : length] = answer
         real[row, :length] = True
     return Batch(inputs, labels, None, real=real)
+
+
+def mismatched(batch: Batch, seq_len: int, padding: int) -> Batch:
+    """Each row's prompt with the answer of the sample before, as far as that fits."""
+    is_target = batch.labels != IGNORED
+    prompts = [ids[: first + 1] for ids, first in zip(batch.input_ids, is_target.argmax(1), strict=True)]
+    own = [labels[targets] for labels, targets in zip(batch.labels, is_target, strict=True)]
+    samples = batch.given["sample"]
+    back = 2 if (samples[1:] == samples[:-1]).any() else 1  # the rows of a pair have one prompt
+    answers = [
+        own[(row - back) % len(own)][: seq_len + 1 - len(prompt)] for row, prompt in enumerate(prompts)
+    ]
+    longest = max(len(prompt) + len(answer) - 1 for prompt, answer in zip(prompts, answers, strict=True))
+    return replace(
+        answer_rows(prompts, answers, step_width(longest, seq_len), padding), given={"sample": samples}
+    )

@@ -61,6 +61,13 @@ class Preferences(Samples):
         """Of the samples that are used in rows of this length, in the order of their records."""
         return self._numbers[self.table(seq_len).lengths > 0]
 
+    def evenly_spaced(self, seq_len: int, tokens: int | None) -> np.ndarray:
+        """The numbers of all those samples or, beyond `tokens`, of some whose rows have about as many."""
+        numbers = self.numbers(seq_len)
+        total = self.table(seq_len).tokens
+        wanted = len(numbers) if tokens is None or tokens >= total else -(-len(numbers) * tokens // total)
+        return numbers[np.arange(wanted) * len(numbers) // max(1, wanted)]
+
     def number_at(self, place: int) -> int:
         return int(self._numbers[place])
 

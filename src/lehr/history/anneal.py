@@ -64,6 +64,10 @@ def branch(
     return run_from_mapping(known["run"], *overrides)
 
 
+def is_cool_down(phase_name: str) -> bool:
+    return bool(re.fullmatch(r"anneal(-\d+)?", phase_name))
+
+
 def _checked_base(
     checkpoint: Checkpoint, parent: RunFolder, overrides: Sequence[str], plugins: Plugins
 ) -> str | None:
@@ -140,6 +144,11 @@ def _create(
             new.tokenizer.mkdir()
             with new.sealed_tokenizer().sealing():
                 Tokenizer.load(checkpoint.path).save(new.tokenizer)
+        for origin in map(int, record.references):
+            for kept in (parent.reference_values(origin), parent.reference_weights(origin)):
+                if kept.is_file():
+                    (path / kept.parent.name).mkdir(exist_ok=True)
+                    shutil.copyfile(kept, path / kept.relative_to(parent.path))
         if parent.metrics.is_file():
             shutil.copyfile(parent.metrics, new.metrics)
             keep_until(new.metrics, step)

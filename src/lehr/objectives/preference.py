@@ -74,6 +74,16 @@ class Preference(Objective):
         # The ranks that share a row all come to the same loss, and their results are added up.
         return Loss(loss.total / row.size, {name: value / row.size for name, value in loss.metrics.items()})
 
+    def means(self, rows: Arrays) -> dict[str, float]:
+        """The loss and the metrics of rows that have been scored: their `log_probabilities` are given too."""
+        given = {name: torch.from_numpy(x) for name, x in {**rows, **self.over_step(rows)}.items()}
+        of_answers = given["log_probabilities"]
+        loss = self.of_answers(
+            Answers(of_answers, given.get("of_prompts", torch.zeros_like(of_answers)), given)
+        )
+        count = len(of_answers) // self.rows_together
+        return {name: total.item() / count for name, total in {"loss": loss.total, **loss.metrics}.items()}
+
     @abstractmethod
     def of_answers(self, answers: Answers) -> Loss:
         """Sums over their samples."""

@@ -10,13 +10,18 @@ from torch import nn
 from lehr.config import objective as settings
 from lehr.errors import Refusal
 from lehr.objectives.custom import FromFunction, WeightedTerm, WithTerms, is_reserved
+from lehr.objectives.kto import Kto
 from lehr.objectives.next_token import NextToken
 from lehr.objectives.objective import Objective
+from lehr.objectives.pairs import Dpo, Orpo, SimPo
+from lehr.objectives.preference import Preference
 from lehr.plugins import Plugins, refusal_for
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "next_token": NextToken,
 }
+# Each takes its own keys of the run file. Their rows come from a feed of their own.
+PREFERENCES: dict[str, Callable[..., Preference]] = {"dpo": Dpo, "orpo": Orpo, "simpo": SimPo, "kto": Kto}
 
 
 def rows_together(asked: settings.Objective, plugins: Plugins, key: str = "objective") -> int:
@@ -33,6 +38,11 @@ def build_objective(asked: settings.Objective, plugins: Plugins, key: str = "obj
     code = OBJECTIVES.get(asked.name) or plugins.find(asked.name, key, OBJECTIVES).code
     built = _with_options(asked.name, code, asked.options or {}, key)
     return with_terms(built if isinstance(built, Objective) else FromFunction(built), asked, plugins, key)
+
+
+def build_preference(asked: settings.Objective) -> Preference:
+    """Once it is resolved."""
+    return PREFERENCES[asked.name](**{key: getattr(asked, key) for key in asked.method_keys})
 
 
 def with_terms(

@@ -180,6 +180,10 @@ class Journal:
             self.record = replace(self.record, run=replace(self.record.run, **actual))
             self._write_record()
 
+    def record_reference(self, step: int, weights_hash: str) -> None:
+        self.record = replace(self.record, references=self.record.references | {str(step): weights_hash})
+        self._write_record()
+
     def _write_record(self) -> None:
         self._folder.write_record(self.record)
 

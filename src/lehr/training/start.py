@@ -86,13 +86,13 @@ def _fill(job: Job, placement: Placement, inheritance: Inheritance | None) -> No
             shard = placement.shards.get(key, ())
             shards[name] = shard if key == name else shard[:1] if part.is_stack else ()
 
-    for name, values in _first_values(job, shards, inheritance):
+    for name, values in first_values(job, shards, inheritance):
         for key, tensor in encoded(name, values, frozen.get(name)).items():
             shard = () if key == name else placement.shards.get(key, ())
             weights[key].copy_(tensor[:, *shard[1:]] if shards[name] and shard else tensor[shard])
 
 
-def _first_values(
+def first_values(
     job: Job, shards: Mapping[str, Shard], inheritance: Inheritance | None
 ) -> Iterator[tuple[str, Tensor]]:
     """Of what no checkpoint gives."""

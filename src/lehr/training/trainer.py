@@ -117,7 +117,7 @@ class Trainer:
         if not job.step and (runaway := self._runaway()):
             raise giving_up.before_training(runaway, job)
         batches = job.batches(self.engine.placement.data_rank)
-        self._launch = Launch(job, self.engine, self.team, self._plugins, batches)
+        self._launch = Launch(job, self.engine, self.team, self._plugins, batches, self._journal)
         self._feed: Feed | None = None
         self._evaluator = Evaluator(job)
         self._checkpoints = Checkpoints(job, self.engine, self.team, lambda path: self._tell("on_save", path))

@@ -15,6 +15,7 @@ from lehr.objectives.table import build_objective
 from lehr.plugins import Plugins
 from lehr.report.metrics import Metrics
 from lehr.resolve.job import Job
+from lehr.training.journal import Journal
 
 
 class SharedRefusal(Refusal):
@@ -30,6 +31,7 @@ class Launch:
     team: Team
     plugins: Plugins
     batches: Batches  # this rank's rows of the data
+    journal: Journal
 
 
 @dataclass(frozen=True)
