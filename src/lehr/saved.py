@@ -26,6 +26,7 @@ from lehr.spec.general import is_general
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from lehr.formats.holding import Holding
     from lehr.model.network import Network
 
 log = logging.getLogger(__name__)
@@ -163,8 +164,8 @@ class SavedModel:
         """As they are stored, one at a time; a checkpoint's adapters are merged."""
         return self.reader.tensors()
 
-    def load(self, device: str) -> "Network":
-        """It computes in fp32. Its weights are held in less only where they would not fit."""
+    def load(self, device: str, held: "Holding | None" = None) -> "Network":
+        """It computes in fp32. By default its weights are held in less only where they would not fit."""
         import torch
 
         from lehr.formats.holding import holding
@@ -175,7 +176,7 @@ class SavedModel:
 
         saved = self.settled()
         saved.tell_notices()
-        held = holding(saved.reader, detect(device))
+        held = held or holding(saved.reader, detect(device))
         model = build_network(saved.spec, self.context_length, self.plugins, frozen=held.frozen)
         if held.lora:
             add_adapters(model, held.lora)

@@ -166,6 +166,13 @@ TABLES = (
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
+    "test_the_loss_is_the_divergence_on_isolated_documents_and_evaluation_the_cross_entropy": [
+        "objective.teacher",
+        "objective.divergence",
+        "objective.cross_entropy",
+    ],
+    "test_a_teacher_in_nf4_is_its_rounded_weights_with_its_adapter_apart": ["objective.teacher_base"],
+    "test_a_student_is_taught_on_its_own_answers": ["objective.on_policy"],
     "test_a_plan_shows_total_and_active_parameters": [
         "model.experts",
         "model.active_experts",

@@ -30,6 +30,7 @@ class Record:
     heritage: dict[str, Any] = field(default_factory=dict)  # the base's sampling settings and licence
     files: dict[str, dict[str, str]] = field(default_factory=dict)  # of each source, with marks of content
     wandb_id: str = ""  # of the run at Weights & Biases
+    teachers: dict[str, str] = field(default_factory=dict)  # by phase, the hash of the model that it distils
     base: Base | None = None  # with it, checkpoints may leave the frozen weights out
     # By the step after which they were taken, the hash of the weights that a preference is measured from.
     references: dict[str, str] = field(default_factory=dict)

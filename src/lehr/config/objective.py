@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal
 
+from lehr.config.optimizer import FrozenType
 from lehr.plugins import Plugins
-from lehr.values import CodeName, Count, Factor, NonNegative, Option, Positive, Reference, number
+from lehr.spec.model import ModelSpec
+from lehr.values import CodeName, Count, Factor, NonNegative, Option, Positive, Reference, Share, number
 
 NEXT_TOKEN = "next_token"
 
@@ -33,7 +35,11 @@ METHODS: dict[str, Method] = {
         ("pairs",), {"beta": 2.0, "gamma": 0.5, "label_smoothing": 0.0, "sft_weight": 0.0}, rows_together=2
     ),
     "kto": Method(("labelled", "pairs"), {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}),
-    "distill": Method(("text", "samples", "tasks"), {"teacher": None, "temperature": 1.0}),
+    "distill": Method(
+        ("text", "samples", "tasks"),
+        dict.fromkeys(("teacher", "teacher_base", "on_policy", "divergence", "group", "max_tokens"))
+        | {"temperature": 1.0, "cross_entropy": 0.0},
+    ),
     "grpo": Method(("tasks",), {"reward": "exact", "group": 8, "max_tokens": 256, "temperature": 1.0}),
 }
 
@@ -67,13 +73,21 @@ class Objective:
     desirable_weight: Positive | None = None  # KTO's factor on a desirable answer's loss; by default 1
     undesirable_weight: Positive | None = None  # KTO's factor on an undesirable answer's loss; by default 1
 
-    teacher: Reference | None = None  # the model that is distilled
+    teacher: Reference | None = None  # the model that is distilled, or the name of an earlier phase
+    teacher_base: FrozenType | None = (
+        None  # the type of the teacher's matrices; by default the run's precision
+    )
+    on_policy: bool | None = None  # whether a student is taught on its own answers; by default only on tasks
+    teacher_spec: ModelSpec | None = field(default=None, compare=False, repr=False)  # while it is needed
+    # Which KL divergence a student minimises; by default `forward`, and `reverse` on its own answers.
+    divergence: Literal["forward", "reverse"] | None = None
+    cross_entropy: Share | None = None  # the share of a student's loss that imitates the data; by default 0
 
     temperature: Positive | None = None  # the temperature of sampling or of distillation; by default 1
 
     reward: Annotated[str, CodeName()] | None = None  # what scores an answer; by default `exact`
 
-    group: Count | None = None  # answers that are sampled for each prompt; by default 8
+    group: Count | None = None  # answers that are sampled for each prompt; by default 8, and 1 for a student
     max_tokens: Count | None = None  # the most tokens in a sampled answer; by default 256
 
     def method(self, plugins: Plugins) -> str | None:
@@ -84,7 +98,9 @@ class Objective:
     @property
     def method_keys(self) -> list[str]:
         """Those that are set, of the keys that belong to some of lehr's own objectives."""
-        names = (key.name for key in fields(self) if key.name not in ("name", "options", "terms"))
+        names = (
+            key.name for key in fields(self) if key.compare and key.name not in ("name", "options", "terms")
+        )
         return [name for name in names if getattr(self, name) is not None]
 
     @property

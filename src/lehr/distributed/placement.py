@@ -31,6 +31,7 @@ from lehr.engine.schedules import InTurn, Schedule
 from lehr.engine.setup import Setup
 from lehr.engine.stage import Stage
 from lehr.hardware import keep_freed_memory
+from lehr.kernels.divergence import chunk_divergence
 from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
 from lehr.model.custom import CustomModel
@@ -123,6 +124,8 @@ class MeshPlacement:
             first = cut(setup.spec.vocab_size, tensor.index, tensor.size).start
             scoring = replace(scoring, loss_of=VocabularyLoss(tensor, first))
             training = replace(training, loss_of=VocabularyLoss(tensor, first, setup.z_loss))
+            divergence_of = partial(chunk_divergence, gather=tensor.gather)
+            kernels = replace(kernels, divergence_of=divergence_of, first_id=first)
         kernels = replace(kernels, has_whole_table=tensor.size == 1, row_parts=self._axes.context)
         return replace(kernels, scoring=scoring, training=training)
 

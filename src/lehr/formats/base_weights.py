@@ -115,7 +115,7 @@ class BaseWeights:
     def _hash(self, name: str, tensor: Tensor, first: int = 0) -> None:
         parameter = self._parameters[name]
         matrices = tensor if parameter.is_stack else [tensor]
-        hashes = {index: _hash_of(matrix) for index, matrix in enumerate(matrices, first)}
+        hashes = {index: hash_of(matrix) for index, matrix in enumerate(matrices, first)}
         if not parameter.is_stack or len(hashes) == parameter.shape[0]:
             self._verified(name, hashes)
         self.seen[name] = hashes
@@ -144,7 +144,7 @@ def _with_new_rows(table: Tensor, rows: int, new: NewTokens) -> Tensor:
     return table
 
 
-def _hash_of(tensor: Tensor) -> str:
+def hash_of(tensor: Tensor) -> str:
     digest = xxh3_128(str(list(tensor.shape)).encode())
     for piece in tensor.detach().reshape(-1).split(PIECE):
         digest.update(piece.float().contiguous().numpy().data)

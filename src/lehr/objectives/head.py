@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lehr.config.optimizer import ZLoss
 from lehr.errors import Failure
+from lehr.kernels.divergence import ChunkDivergence, chunk_divergence
 from lehr.kernels.frozen_products import Frozen, frozen_product
 from lehr.kernels.head_loss import (
     HeadKernel,
@@ -58,6 +59,8 @@ class HeadKernels:
     has_whole_table: bool = True  # else the ranks of the tensor axis each have a part of the vocabulary
     gradient_factor: Tensor | None = None  # in fp16: the head's part of the loss scale
     with_factor: Callable[..., tuple[Tensor, Tensor]] = chunk_loss_with_factor  # or that, compiled
+    divergence_of: ChunkDivergence = chunk_divergence  # from a teacher's logits
+    first_id: int = 0  # of this rank's part of the vocabulary
     row_parts: RowParts = field(default_factory=WholeRows)
 
     @classmethod
@@ -72,7 +75,8 @@ class HeadKernels:
         compiled = torch.compile(dynamic=False, fullgraph=True)
         plain = self.training
         training = replace(plain, loss_of=compiled(plain.loss_of), with_cap=compiled(plain.with_cap))
-        return replace(self, training=training, with_factor=compiled(self.with_factor))
+        kernels = replace(self, training=training, with_factor=compiled(self.with_factor))
+        return replace(kernels, divergence_of=compiled(self.divergence_of))
 
 
 @dataclass(frozen=True)

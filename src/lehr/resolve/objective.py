@@ -9,6 +9,7 @@ from lehr.config.run import Phase
 from lehr.config.schedule import Schedule
 from lehr.config.schema import filled
 from lehr.errors import Refusal
+from lehr.resolve.distillation import fill_distillation
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def fill_objectives(run: Run, asked: Run) -> Run:
     run = with_own_keys(replace(run, phases=tuple(_with_objective(run, phase) for phase in run.phases)))
     for index, phase in enumerate(run.phases):
         _check_data(run, phase, f"phases.{index}")
+    run = fill_distillation(run, [_kinds(run, phase) for phase in run.phases])
     phases = tuple(_with_batch(run, asked, index) for index in range(len(run.phases)))
     return _with_own_schedules(replace(run, phases=phases), asked)
 
@@ -56,6 +58,10 @@ def _with_keys(run: Run, objective: Objective | None, key: str) -> Objective | N
         problem = f"is for a plugin's objective, and no plugin has `{objective.name}`."
         raise Refusal(
             f"{problem} Name its file with --plugin, or use the keys of lehr's own: {own}.", f"{key}.options"
+        )
+    if "teacher" in defaults and not objective.teacher:
+        raise Refusal(
+            "is missing. Name the model to learn from, like `teacher: runs/large`.", f"{key}.teacher"
         )
     return filled(objective, **defaults)
 
@@ -109,6 +115,8 @@ def _check_data(run: Run, phase: Phase, key: str) -> None:
 def _with_batch(run: Run, asked: Run, index: int) -> Phase:
     phase = run.phases[index]
     kind = next(iter(_kinds(run, phase).values()))
+    if run.objective_of(phase).on_policy:
+        kind = "tasks"
     if kind not in BY_KIND or run.samples_in(phase):
         return phase
     if asked.phases[index].tokens_per_step:

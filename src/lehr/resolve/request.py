@@ -32,10 +32,16 @@ class Request:
 
 
 def fill_request(
-    run: Run, asked: Run, chosen: ChosenModel, listings: Listings, folder: RunFolder, past: Past | None
+    run: Run,
+    asked: Run,
+    chosen: ChosenModel,
+    listings: Listings,
+    folder: RunFolder,
+    past: Past | None,
+    teacher: SavedModel | None = None,
 ) -> Request:
     """`run` is `asked` with the choices that its folder has made before."""
-    tokenizer = choose_tokenizer(run, chosen, listings, is_begun=past is not None)
+    tokenizer = choose_tokenizer(run, chosen, listings, is_begun=past is not None, teacher=teacher)
     run = fill_objectives(replace(listings.pinned(run), tokenizer=tokenizer), asked)
     vocabulary = open_checked_vocabulary(run, listings, chosen.base, folder, past)
     run = replace(run, chat=vocabulary.chat)

@@ -49,6 +49,7 @@ from lehr.resolve.objective import with_own_keys
 from lehr.resolve.recipe import warn_of_idle_settings
 from lehr.resolve.request import Request, fill_request
 from lehr.resolve.take_over import Handover
+from lehr.resolve.teachers import Teachers
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,10 @@ def _resume(asked: Run, folder: RunFolder, past: Past, inputs: Inputs) -> Job:
 def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) -> Job:
     carried = with_own_keys(take_over.with_budget(carry_choices(asked, past) if past else asked))
 
-    # What is there: the devices, the files, and the weights to start from.
+    # What is there: the teachers, the devices, the files, and the weights to start from.
+    teachers = Teachers(carried, past, folder, may_fetch=inputs.purpose == "train")
+    carried = teachers.run
+    past = teachers.past
     machine = _survey(carried, folder, inputs)
     hardware = machine.hardware
     warnings = inputs.tolerate(machine.lacks, asked)
@@ -124,12 +128,15 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     layout = choose_layout(replace(carried, model=model.model), model.draft, hardware.count, past)
     if layout.misfit and inputs.purpose != "read" and not (past and past.finished):
         raise layout.misfit
-    request = fill_request(replace(carried, parallel=layout.parallel), asked, model, listings, folder, past)
+    carried = replace(carried, parallel=layout.parallel)
+    request = fill_request(carried, asked, model, listings, folder, past, teachers.first)
     request = fill_frozen_types(request, hardware, past, may_fetch=inputs.purpose == "train")
     request = replace(request, run=with_export_type(request.run, request.spec, past))
     run = edits.with_past(request.run, past, folder.tokenizer) if past else request.run
     spec = request.spec
+    run = teachers.checked(run, spec, request.corpus.vocabulary)
     plan = Plan(run)
+    identities = teachers.identities(run, may_read=inputs.purpose == "train")
 
     # How it is trained here, and from where.
     run = execution.fill_execution(run, spec, plan, hardware, past.record if past else None)
@@ -157,7 +164,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
     corpus.check_table_size(spec.vocab_size)
 
     setup = Setup.of(run, spec)
-    record = replace(_record(run, asked, request, hardware, past), base=start.base.known)
+    record = replace(_record(run, asked, request, hardware, past), base=start.base.known, teachers=identities)
     if not start.finished:
         plugins.check_user_code(run, setup, plan)
     if past:

@@ -1,4 +1,4 @@
-"""Which tokenizer a run has: its folder's own, a named one, a pretrained model's, or a newly trained one."""
+"""Which tokenizer a run has: its folder's own, a named one, its base's, its teacher's or a new one."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,14 +19,16 @@ from lehr.resolve.architecture import ChosenModel
 from lehr.saved import SavedModel, locate_tokenizer
 
 
-def choose_tokenizer(run: Run, chosen: ChosenModel, listings: Listings, is_begun: bool) -> TokenizerSetting:
+def choose_tokenizer(
+    run: Run, chosen: ChosenModel, listings: Listings, is_begun: bool, teacher: SavedModel | None = None
+) -> TokenizerSetting:
     """It stays empty where there is no text."""
     given = run.tokenizer or TokenizerSetting()
-    base = chosen.base
+    base = chosen.base or (None if is_begun else teacher)
     if given.path:
         return given if is_begun else replace(given, path=_pinned(given.path))
     if given.train:
-        if run.take_over and base:
+        if run.take_over and chosen.base:
             raise Refusal("a newly trained one would not fit the checkpoint. Name its own.", "tokenizer")
         _check_trainable(listings)
         return given

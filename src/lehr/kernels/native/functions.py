@@ -73,6 +73,18 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return losses
 
 
+def divergence(
+    student: Tensor, teacher: Tensor, reverse: bool, temperature: float, gradient: Tensor
+) -> Tensor:
+    """Each row's loss. It fills `gradient`, which may be `student`."""
+    losses = torch.empty(len(student), 1)
+    sizes = (*student.shape, teacher.shape[1], int(reverse))
+    call(
+        "divergence", student.dtype, *sizes, 1 / temperature, student, teacher.contiguous(), gradient, losses
+    )
+    return losses
+
+
 def nf4_values(codes: Tensor, scales: Tensor, levels: Tensor, values: Tensor) -> None:
     """Fills `values`. They and the codes have a row for each block."""
     call("nf4_values", values.dtype, *values.shape, codes, scales, levels, values)

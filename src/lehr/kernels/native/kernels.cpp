@@ -2,6 +2,7 @@
 #include "products.h"
 
 #include "attention.h"
+#include "divergence.h"
 #include "newton_schulz.h"
 #include "nf4.h"
 #include "pointwise.h"
