@@ -1,6 +1,6 @@
 """Sampling from a model: one text piece by piece, or many answers at once."""
 
-from lehr.generation.batch import Answer as Answer
+from lehr.generation.answers import Answer as Answer
 from lehr.generation.batch import generate_batch as generate_batch
 from lehr.generation.sampling import Sampling as Sampling
 from lehr.generation.single import continuation as continuation

@@ -1,24 +1,27 @@
 """Many answers at once."""
 
-import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 import torch
 
-from lehr.generation.keyed import answer_key, draw
-from lehr.generation.sampling import NotFinite, Sampling, most_tokens
+from lehr.generation.answers import Answer, Request, Row, Writer
+from lehr.generation.in_step import decode_in_step
+from lehr.generation.keyed import answer_key
+from lehr.generation.pooled import decode_from_pool
+from lehr.generation.sampling import Sampling, most_tokens
+from lehr.kernels.decoding import UNIT
+from lehr.kernels.native import library
+from lehr.kernels.trials import first_line
+from lehr.model.layers import in_product_type
 from lehr.model.network import Network
+from lehr.model.transformer import Transformer
+from lehr.spec.decoding import DecodingRoom, has_pool
 
+log = logging.getLogger(__name__)
 
-@dataclass
-class Answer:
-    """The last two have a value for each id, of the logits over the temperature (1 where that is 0)."""
-
-    ids: list[int] = field(default_factory=list)  # with the stop token
-    stopped: bool = False  # else it was cut off
-    log_probabilities: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
+NATIVE_FROM_PARAMETERS = 2_000_000  # a smaller model is not worth the wait for a compiler
 
 
 @torch.no_grad()
@@ -32,33 +35,51 @@ def generate_batch(
     stop_ids: Collection[int],
     vocab_size: int,
     max_length: int | None = None,
+    is_finished: Callable[[list[int]], bool] | None = None,
 ) -> list[list[Answer]]:
-    """`group` answers to each prompt. `keys` seed the prompts' draws, and are their places unless given.
+    """`group` answers to each prompt, in autocast's type if that is on.
 
-    No token from `vocab_size` on is drawn. `max_length` bounds a prompt together with its answer.
+    `keys` seed the prompts' draws, and are their places unless given. No token from `vocab_size` on is drawn.
+    `max_length` bounds a prompt together with its answer. `is_finished` may stop an answer by its ids.
     """
-    answers = [[Answer() for _ in range(group)] for _ in prompts]
-    for prompt, key, own in zip(prompts, range(len(prompts)) if keys is None else keys, answers, strict=True):
+    requests = []
+    for prompt, key in zip(prompts, range(len(prompts)) if keys is None else keys, strict=True):
+        if not len(prompt):
+            raise ValueError("a prompt needs at least one token")
         limit = most_tokens(model.spec, len(prompt), sampling)
         limit = min(limit, max_length - len(prompt)) if max_length else limit
-        row_keys = [answer_key(sampling.seed, key, sample) for sample in range(group)]
-        cache = model.new_cache()
-        ids = torch.tensor([list(prompt)] * group, device=model.device)
-        for place in range(limit):
-            logits = model.logits(model(ids, cache=cache)[:, -1])[:, :vocab_size]
-            drawn = draw(logits, sampling, row_keys, [place] * group)
-            for answer, token, log_probability, entropy in zip(
-                own, *(x.tolist() for x in drawn), strict=True
-            ):
-                if answer.stopped:
-                    continue
-                if math.isnan(log_probability):
-                    raise NotFinite
-                answer.ids.append(token)
-                answer.log_probabilities.append(log_probability)
-                answer.entropies.append(entropy)
-                answer.stopped = token in stop_ids
-            if all(answer.stopped for answer in own):
-                break
-            ids = drawn.tokens[:, None]
-    return answers
+        rows = [Row(Answer(), answer_key(sampling.seed, key, sample), limit) for sample in range(group)]
+        requests.append(Request([int(token) for token in prompt], rows))
+
+    dtype = in_product_type(torch.empty(0, device=model.device)).dtype
+    room = DecodingRoom.of(model.spec, dtype.itemsize)
+    writer = Writer(sampling, frozenset(stop_ids), vocab_size, is_finished)
+    if wanted := [request for request in requests if request.rows and request.rows[0].limit > 0]:
+        with library.using(_is_native(model, dtype)):
+            if isinstance(model, Transformer) and has_pool(model.spec):
+                decode_from_pool(model, wanted, writer, room, dtype)
+            else:
+                decode_in_step(model, wanted, writer, room)
+    return [[row.answer for row in request.rows] for request in requests]
+
+
+def _is_native(model: Network, dtype: torch.dtype) -> bool:
+    """As the model's run has it, if that has chosen."""
+    if model.device.type != "cpu" or dtype == torch.float16:
+        return False
+    if model.kernels.cpu:
+        return model.kernels.cpu == "native"
+    return library.IS_SUPPORTED and model.spec.parameter_count >= NATIVE_FROM_PARAMETERS and _builds(dtype)
+
+
+@cache
+def _builds(dtype: torch.dtype) -> bool:
+    try:
+        library.load(dtype, UNIT)
+    except OSError as error:
+        reason = first_line(error)
+        log.warning(
+            f"The native CPU kernels need g++ and do not work here, so generation is slower ({reason})"
+        )
+        return False
+    return True

@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.generation.sampling import Sampling
+from lehr.kernels.decoding import weigh_logits
 from lehr.kernels.dropout import subkeys
 from lehr.model.seeding import seed_of
 
 BLOCK = 256  # tokens
-LOWEST = -80.0  # of a logit below the highest: it keeps `exp` off its slow path, and -inf out of the entropy
+COLDEST = 1e-20  # a temperature whose inverse is still far from overflow
+FIRST_CANDIDATES = 64  # for `top_p`, which takes more only where they fall short
 
 
 class Drawn(NamedTuple):
@@ -34,47 +35,52 @@ def answer_key(seed: int, prompt_key: int, sample: int) -> int:
 def draw(logits: Tensor, sampling: Sampling, keys: Sequence[int], places: Sequence[int]) -> Drawn:
     """`keys` has each row's `answer_key`, and `places` how many tokens its answer has so far."""
     logits = logits.float()
-    scaled = logits - logits.amax(1, keepdim=True)
-    if sampling.temperature not in (0, 1):
-        scaled = scaled / max(sampling.temperature, torch.finfo(scaled.dtype).tiny)
-    bounded = scaled.clamp(min=LOWEST)
-    weights = bounded.exp()
-    total = weights.sum(1)
-    entropies = total.log() - torch.linalg.vecdot(weights, bounded) / total
-    if sampling.temperature == 0:
-        tokens = logits.argmax(1)
-    else:
-        tokens = _noisy_best(_likeliest(weights, scaled, sampling), keys, places)
-    return Drawn(tokens, scaled.gather(1, tokens[:, None])[:, 0] - total.log(), entropies)
+    temperature = max(sampling.temperature or 1.0, COLDEST)
+    best, sums, moments = weigh_logits(logits, temperature, BLOCK)
+    total = sums.sum(1)
+    highest = logits.gather(1, best[:, None])
+    tokens = best
+    if sampling.temperature:
+        allowed = logits
+        if sampling.top_k or sampling.top_p < 1:
+            allowed = logits.masked_fill(
+                logits < _lowest_kept(logits, sampling, temperature, total), -torch.inf
+            )
+            sums = weigh_logits(allowed, temperature, BLOCK).sums
+        noise = _Noise(keys, places, logits.device)
+        block = noise.best_of(sums.log(), ~torch.arange(sums.shape[1], device=logits.device))
+        ids = block[:, None] * BLOCK + torch.arange(BLOCK, device=logits.device)
+        existing = ids.clamp(max=logits.shape[1] - 1)
+        scores = ((allowed.gather(1, existing) - highest) / temperature).where(ids == existing, -torch.inf)
+        tokens = existing.gather(1, noise.best_of(scores, ids)[:, None])[:, 0]
+    chosen = (logits.gather(1, tokens[:, None]) - highest)[:, 0] / temperature
+    return Drawn(tokens, chosen - total.log(), total.log() - moments / total)
 
 
-def _likeliest(weights: Tensor, scaled: Tensor, sampling: Sampling) -> Tensor:
-    """0 for the tokens that `top_k` and `top_p` leave out. Of equal ones the first is kept."""
-    if not sampling.top_k and sampling.top_p >= 1:
-        return weights
-    ids = scaled.argsort(dim=1, descending=True, stable=True)[:, : sampling.top_k or None]
-    kept = weights.gather(1, ids)
-    if sampling.top_p < 1:  # the smallest set whose probability reaches it
-        sums = kept.cumsum(1)
-        kept[:, 1:] *= sums[:, :-1] < sampling.top_p * sums[:, -1:]
-    return torch.zeros_like(weights).scatter_(1, ids, kept)
+def _lowest_kept(logits: Tensor, sampling: Sampling, temperature: float, total: Tensor) -> Tensor:
+    """Each row's last logit among the `top_k`, and of the fewest of those that add up to `top_p`."""
+    size = logits.shape[1]
+    count = min(sampling.top_k or FIRST_CANDIDATES, size)
+    while True:
+        values = logits.topk(count).values
+        if sampling.top_p >= 1:
+            return values[:, -1:]
+        sums = ((values - values[:, :1]) / temperature).exp().cumsum(1)
+        short = sums < sampling.top_p * (sums[:, -1:] if sampling.top_k else total[:, None])
+        if count == size or not short[:, -1].any():
+            return values.gather(1, short.sum(1, keepdim=True).clamp(max=count - 1))
+        count = min(16 * count, size)
 
 
-def _noisy_best(weights: Tensor, keys: Sequence[int], places: Sequence[int]) -> Tensor:
-    rows, size = weights.shape
-    device = weights.device
-    blocks = (F.pad(weights, (0, -size % BLOCK)) if size % BLOCK else weights).view(rows, -1, BLOCK)
-    whole = torch.tensor([keys, places], device=device)
-    halves = subkeys(torch.stack([whole[0] >> 32, whole[0] & 0xFFFFFFFF]), whole[1])[..., None]
+class _Noise:
+    """Both halves of a key go in, or two of a long run's answers would share their noise."""
 
-    def first_to_arrive(rates: Tensor, names: Tensor) -> Tensor:
-        """Gumbel noise on a logarithm is a race of exponential waits."""
-        bits = subkeys(halves[0], subkeys(halves[1], names))
-        waits = -torch.log1p(((bits >> 8) + 0.5).mul(-(2.0**-24)).clamp(min=2.0**-24 - 1))
-        return (rates / waits).argmax(1)
+    def __init__(self, keys: Sequence[int], places: Sequence[int], device: torch.device) -> None:
+        whole, place = torch.tensor([keys, places], device=device)
+        self._halves = subkeys(torch.stack([whole >> 32, whole & 0xFFFFFFFF]), place)[..., None]
 
-    block = first_to_arrive(blocks.sum(2), ~torch.arange(blocks.shape[1], device=device))
-    first = block * BLOCK
-    within = blocks[torch.arange(rows, device=device), block]
-    tokens = first + first_to_arrive(within, first[:, None] + torch.arange(BLOCK, device=device))
-    return tokens.clamp(max=size - 1)  # with NaN, any place may win
+    def best_of(self, scores: Tensor, names: Tensor) -> Tensor:
+        bits = subkeys(self._halves[0], subkeys(self._halves[1], names))
+        # Near 0, where a float is finest, lie the numbers that let an unlikely token win.
+        uniform = ((bits + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+        return (scores - torch.log1p(-uniform).neg().log()).argmax(1)

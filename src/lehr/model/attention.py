@@ -36,6 +36,9 @@ class KeyValueCache:
         self.length = end
         return all_keys, all_values
 
+    def keep(self, rows: Tensor) -> None:
+        self._buffers = [buffer[rows] for buffer in self._buffers]
+
 
 class Attention(nn.Module):
     q: Linear
@@ -74,15 +77,19 @@ class Attention(nn.Module):
             return self.q_norm(q.flatten(2)).view_as(q), self.k_norm(k.flatten(2)).view_as(k)
         return self.q_norm(q), self.k_norm(k)
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sequence: SequenceInfo, cache: KeyValueCache | None
-    ) -> Tensor:
-        """All that looks across positions. Tensors are [rows, length, heads, head_dim]."""
+    def positioned(self, q: Tensor, k: Tensor, sequence: SequenceInfo) -> tuple[Tensor, Tensor]:
         if sequence.cos is not None and sequence.sin is not None:
             q = _rotated(q, sequence.cos, sequence.sin)
             k = _rotated(k, sequence.cos, sequence.sin)
         if sequence.query_factors is not None:
             q = (q * sequence.query_factors).to(q.dtype)
+        return q, k
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, sequence: SequenceInfo, cache: KeyValueCache | None
+    ) -> Tensor:
+        """All that looks across positions. Tensors are [rows, length, heads, head_dim]."""
+        q, k = self.positioned(q, k, sequence)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if cache is not None:
             k, v = cache.extend(k, v)

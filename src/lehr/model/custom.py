@@ -92,6 +92,10 @@ class History:
             self.inputs = self.inputs[:, -self.limit :]
         return function(self.inputs)[:, -x.shape[1] :]
 
+    def keep(self, rows: Tensor) -> None:
+        if self.inputs is not None:
+            self.inputs = self.inputs[rows]
+
 
 def flat_starts(starts: Tensor) -> Tensor:
     """Of all rows in one, where each row begins a document too."""

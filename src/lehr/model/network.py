@@ -27,6 +27,17 @@ class Cache:
     length: int = 0
     ids: Tensor | None = None  # the tokens themselves, for a model that may have to read them again
 
+    @property
+    def can_keep_rows(self) -> bool:
+        return all(getattr(mixer, "can_keep_rows", True) for mixer in self.mixers)
+
+    def keep(self, rows: Tensor) -> None:
+        """Those rows, in that order and as often as they are named."""
+        for mixer in self.mixers:
+            mixer.keep(rows)
+        if self.ids is not None:
+            self.ids = self.ids[rows]
+
 
 def type_of(parameter: Parameter, floating: torch.dtype = torch.float32) -> torch.dtype:
     return getattr(torch, parameter.exact_type) if parameter.exact_type else floating

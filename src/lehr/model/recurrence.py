@@ -1,5 +1,6 @@
 """What the recurrent mixers share: a short causal convolution, and a cache that never grows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,17 @@ class RecurrentState:
 
     recent: Tensor | None = None  # [rows, conv_size - 1, channels]: the convolution's last inputs
     scan: Tensor | None = None  # the mixer's own state
+
+    @classmethod
+    def joined(cls, states: Sequence["RecurrentState"]) -> "RecurrentState":
+        """The rows of all that have read something."""
+        recent = [state.recent for state in states if state.recent is not None]
+        return cls(torch.cat(recent), torch.cat([state.scan for state in states if state.scan is not None]))
+
+    def keep(self, rows: Tensor) -> None:
+        if self.recent is not None and self.scan is not None:
+            self.recent = self.recent[rows]
+            self.scan = self.scan[rows]
 
 
 def convolve(

@@ -14,6 +14,7 @@ from lehr.model.prefixes import PrefixTree
 from lehr.model.rope import query_factors, rotation
 from lehr.model.routing import Tally
 from lehr.spec.attention import AttentionSpec
+from lehr.spec.layer import MixerSpec
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,13 @@ class SequenceInfo:
     def of_tree(cls, mixer: AttentionSpec, tree: PrefixTree) -> "SequenceInfo":
         return cls(tree.positions, None, TreeMask(tree.ends))._with_angles(mixer, len(tree.ends))
 
-    def _with_angles(self, mixer: AttentionSpec, row_length: int) -> "SequenceInfo":
+    @classmethod
+    def of_last_tokens(cls, mixer: MixerSpec, lengths: Tensor) -> "SequenceInfo":
+        """One for each row, whose `lengths` are [rows, 1]. Its cache says what it sees."""
+        sequence = cls(lengths - 1, None)
+        return sequence._with_angles(mixer, lengths) if isinstance(mixer, AttentionSpec) else sequence
+
+    def _with_angles(self, mixer: AttentionSpec, row_length: Tensor | int) -> "SequenceInfo":
         if mixer.rope_base is None:
             return self
         scaling = mixer.rope_scaling

@@ -51,9 +51,11 @@ def takes(*tensors: Tensor) -> bool:
     return are_alike and dtype in (torch.float32, torch.bfloat16)
 
 
-def call(name: str, dtype: torch.dtype, *arguments: int | float | Tensor | None) -> None:
+def call(
+    name: str, dtype: torch.dtype, *arguments: int | float | Tensor | None, unit: str = "kernels"
+) -> None:
     """`dtype` is the kernel's `T`."""
-    getattr(load(dtype), name)(*map(_to_c, arguments))
+    getattr(load(dtype, unit), name)(*map(_to_c, arguments))
 
 
 def _to_c(value: int | float | Tensor | None) -> object:
@@ -66,7 +68,8 @@ def _to_c(value: int | float | Tensor | None) -> object:
 
 
 @cache
-def load(dtype: torch.dtype) -> ctypes.CDLL:
+def load(dtype: torch.dtype, unit: str = "kernels") -> ctypes.CDLL:
+    """`unit` names a .cpp file. Generation has its own, for which training need not wait."""
     capability = torch.backends.cpu.get_cpu_capability()
     command = shlex.split(f"{os.environ.get('CXX') or 'g++'} {FLAGS} {PROCESSORS.get(capability, '')}")
     if dtype == torch.bfloat16:
@@ -74,13 +77,13 @@ def load(dtype: torch.dtype) -> ctypes.CDLL:
         if capability == "AVX512" and torch.cpu._is_avx512_bf16_supported():
             command.append("-mavx512bf16")
     sources = [file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cpp")]
-    key = hashlib.sha256(repr((command, platform.machine(), sources)).encode()).hexdigest()[:24]
+    key = hashlib.sha256(repr((command, unit, platform.machine(), sources)).encode()).hexdigest()[:24]
     # The user's own folder, and not the cache that a team may share: this is code.
     built = platformdirs.user_cache_path("lehr-kernels", ensure_exists=True) / f"{key}.so"
     if not built.exists():
         with tempfile.TemporaryDirectory(dir=built.parent) as folder:
             fresh = Path(folder, built.name)
-            done = subprocess.run([*command, SOURCES / "kernels.cpp", "-o", fresh], capture_output=True)
+            done = subprocess.run([*command, SOURCES / f"{unit}.cpp", "-o", fresh], capture_output=True)
             if done.returncode:
                 raise OSError(f"{command[0]} failed: {done.stderr.decode(errors='replace')}")
             fresh.replace(built)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lehr.model.general.library import Model, contained
+from lehr.model.general.library import Model, contained, holds_only_keys_and_values
 from lehr.model.layers import extend
 from lehr.model.sequence import positions_in_documents
 from lehr.plugins import accepts
@@ -38,6 +38,15 @@ class OwnCache:
     steady_positions: int = 0  # the first token beyond these changes the positions of all before it
     kept: Any = None
     ids: Tensor | None = None
+
+    @property
+    def can_keep_rows(self) -> bool:
+        return holds_only_keys_and_values(self.kept)
+
+    def keep(self, rows: Tensor) -> None:
+        self.kept.reorder_cache(rows)
+        if self.ids is not None:
+            self.ids = self.ids[rows]
 
 
 class Caller:

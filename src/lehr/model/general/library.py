@@ -128,6 +128,16 @@ def has_causal_model(model_type: str) -> bool:
         return model_type in configs and configs[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
+def holds_only_keys_and_values(cache: object) -> bool:
+    """Of any other cache, some state may lie where `reorder_cache` does not reach."""
+    from transformers import cache_utils
+
+    plain = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+    if type(cache) is not cache_utils.DynamicCache:
+        return False
+    return all(type(layer) in plain and layer.get_seq_length() for layer in cache.layers)
+
+
 def declared_keys(model_type: str) -> set[str]:
     """Those that its config has by itself. transformers keeps any other, and computes nothing by it."""
     with _library() as transformers:
