@@ -31,6 +31,7 @@ class Plugin:
     digest: str  # of its file, or of its own source
     is_imported: bool = False  # into its file, which may have done so for another use
     is_ambiguous: bool = False  # other code has the same name
+    file: str | None = None  # that offers it, unless a program has passed it
 
 
 class Plugins:
@@ -149,7 +150,7 @@ def _load(path: Path) -> list[tuple[str, Plugin]]:
         is_its_own = isinstance(code, partial) or getattr(code, "__module__", None) == spec.name
         # Of what it imports, a run file or a model's config may not call just anything.
         if is_its_own or hasattr(code, "state_dict") or hasattr(code, "rows_together"):
-            found.append((name.lower(), Plugin(code, digest, is_imported=not is_its_own)))
+            found.append((name.lower(), Plugin(code, digest, is_imported=not is_its_own, file=str(path))))
     return found
 
 

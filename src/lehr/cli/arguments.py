@@ -161,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("model", "Describe a model without allocating it, or list the presets.")
     add("spec", nargs="?", metavar="SPEC", help=f"a preset, a .mal or .json file, {MODEL_HELP}")
 
-    add = model_command("eval", "Measure the loss on a text, or the accuracy on multiple-choice questions.")
+    add = model_command("eval", "Measure the loss on a text, or score a model on questions or tasks.")
     add(
         "--data",
         action="extend",
@@ -171,7 +171,16 @@ def _parser() -> argparse.ArgumentParser:
         help="text, or samples for their answers",
     )
     add("--choices", metavar="FILE", help="questions: HellaSwag, ARC, or context, choices and answer")
-    add("--template", metavar="NAME", help="for samples: roles, chatml, bare or human (default: the model's)")
+    add("--answers", metavar="FILE", help="tasks with a `prompt`, which the model answers greedily")
+    add("--reward", metavar="NAME", help="exact (default), number, pattern, json or a plugin's")
+    add("--max-tokens", type=count, metavar="N", help="in an answer (default: as in its GRPO, or else 256)")
+    add("--show", type=count, metavar="N", help="print the first N answers")
+    add("--save", metavar="FILE", help="write every answer with its reward to a new file of JSON lines")
+    add(
+        "--template",
+        metavar="NAME",
+        help="a chat's: roles, chatml, bare or human (default: the model's)",
+    )
     add("settings", nargs="*", metavar="key=value", help="keys of a source, like field=body")
     add(
         "--seq-len",

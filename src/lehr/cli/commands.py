@@ -1,6 +1,7 @@
 """One function per command. Each prints for people, and returns what `--json` prints."""
 
 import logging
+import re
 import secrets
 from argparse import Namespace
 from dataclasses import asdict, fields, replace
@@ -211,14 +212,23 @@ def model(arguments: Namespace) -> Result:
 
 
 def eval(arguments: Namespace) -> Result:
-    if not (arguments.data or arguments.choices):
-        raise Refusal("Name a text with --data, or multiple-choice questions with --choices.")
-    named = {"data": arguments.data, "choices": arguments.choices}
+    if not (arguments.data or arguments.choices or arguments.answers):
+        raise Refusal(
+            "Name a text with --data, multiple-choice questions with --choices, or tasks with --answers."
+        )
+    named = {"data": arguments.data, "answers": arguments.answers, "choices": arguments.choices}
     sources = {name: {"path": path} for name, path in named.items() if path}
-    overrides = (f"sources.{next(iter(sources))}.{override}" for override in arguments.overrides)
-    run = run_from_mapping(
-        {"sources": sources, "device": arguments.device, "chat": arguments.template}, *overrides
+    places = {"reward": "eval.", "guard": ""}  # by a key's first word
+    overrides = (
+        places.get(re.split("[.=]", override)[0], f"sources.{next(iter(sources))}.") + override
+        for override in arguments.overrides
     )
+    settings = {"device": arguments.device, "chat": arguments.template, "eval": {"reward": arguments.reward}}
+    run = run_from_mapping({"sources": sources, **settings}, *overrides)
+    if not arguments.answers and (
+        run.eval.reward or arguments.max_tokens or arguments.show or arguments.save
+    ):
+        raise Refusal("--reward, --max-tokens, --show and --save are for tasks. Name some with --answers.")
     from lehr.evaluation import evaluate_choices, evaluate_model
     from lehr.report.tables import choices_line
 
@@ -227,6 +237,10 @@ def eval(arguments: Namespace) -> Result:
     if arguments.choices:
         result |= evaluate_choices(saved, run.sources["choices"], arguments.seq_len, run.device)
         print(choices_line(result))
+    if arguments.answers:
+        from lehr.cli.answers import evaluate_answers
+
+        result |= evaluate_answers(saved, run, arguments)
     if arguments.data:
         result |= evaluate_model(
             saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device, run.chat

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from lehr.config.optimizer import FrozenType
+from lehr.config.reward import Reward
 from lehr.plugins import Plugins
 from lehr.spec.model import ModelSpec
 from lehr.values import CodeName, Count, Factor, NonNegative, Option, Positive, Reference, Share, number
@@ -40,7 +41,9 @@ METHODS: dict[str, Method] = {
         dict.fromkeys(("teacher", "teacher_base", "on_policy", "divergence", "group", "max_tokens"))
         | {"temperature": 1.0, "cross_entropy": 0.0},
     ),
-    "grpo": Method(("tasks",), {"reward": "exact", "group": 8, "max_tokens": 256, "temperature": 1.0}),
+    "grpo": Method(
+        ("tasks",), {"reward": Reward("exact"), "group": 8, "max_tokens": 256, "temperature": 1.0}
+    ),
 }
 
 
@@ -85,7 +88,7 @@ class Objective:
 
     temperature: Positive | None = None  # the temperature of sampling or of distillation; by default 1
 
-    reward: Annotated[str, CodeName()] | None = None  # what scores an answer; by default `exact`
+    reward: Reward | None = None  # what scores an answer; by default `exact`
 
     group: Count | None = None  # answers that are sampled for each prompt; by default 8, and 1 for a student
     max_tokens: Count | None = None  # the most tokens in a sampled answer; by default 256

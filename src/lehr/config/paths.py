@@ -72,6 +72,7 @@ def _named_paths(run: Run) -> Iterator[tuple[str, str]]:
     sections = {"sources": run.sources}
     if run.eval.enabled:
         sections |= {"eval.sources": run.eval.sources, "eval.choices": run.eval.choices}
+        sections["eval.answers"] = run.eval.answers
     for section, sources in sections.items():
         for name, source in sources.items():
             for pattern in source.path or ():

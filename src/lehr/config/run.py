@@ -15,6 +15,7 @@ from lehr.config.mesh import Mesh, Parallel
 from lehr.config.model import Model
 from lehr.config.objective import METHODS, Objective
 from lehr.config.optimizer import Lora, Optimizer, OptimizerName, Rule, ZLoss  # noqa: F401
+from lehr.config.reward import Reward
 from lehr.config.schedule import Schedule
 from lehr.config.sources import MIN_TRAINED_VOCABULARY, Format, Source, Tokenizer  # noqa: F401
 from lehr.config.start import Init, TakeOver
@@ -24,6 +25,7 @@ from lehr.values import (
     BelowOne,
     Count,
     Duration,
+    Factor,
     FilePath,
     Interval,
     MicroBatch,
@@ -102,6 +104,12 @@ class Evaluation:
     # Each source's weight in the overall held-out loss; by default the first phase's mix.
     mix: dict[str, NonNegative] | None = None
     choices: dict[str, Source] = field(default_factory=dict)  # files of multiple-choice questions
+    # Tasks that the model answers greedily, for a reward to score; by default a GRPO phase's held-out ones.
+    answers: dict[str, Source] = field(default_factory=dict)
+    reward: Reward | None = None  # what scores an evaluation's answers; by default GRPO's, or else `exact`
+    max_tokens: Count | None = None  # the most tokens in an evaluation's answer; by default GRPO's, or 256
+    # The most tasks of each set in an evaluation, evenly spaced; by default all, but 256 of a holdout.
+    max_tasks: Count | None = None
 
     def __post_init__(self) -> None:
         if self.holdout is not None and self.sources and self.enabled:
@@ -111,6 +119,10 @@ class Evaluation:
                 source.path, format=source.format, encoding=source.encoding
             ):
                 raise Refusal("questions take only `path`, `format` and `encoding`.", f"choices.{name}")
+        for name, source in self.answers.items():
+            if source.kind not in (None, "tasks") or source.has_tokens:
+                raise Refusal("must be records with a `prompt`. Remove its `kind`.", f"answers.{name}")
+            source.refuse_keys(("shuffle", "repeat", "seed"), "has no effect here", f"answers.{name}")
         buckets = exact(self.holdout or 0.0) * HOLDOUT_BUCKETS
         if self.holdout is not None and (buckets.denominator != 1 or not (buckets or not self.enabled)):
             raise Refusal("expected a multiple of 0.01% above 0. For none, write `eval: off`.", "holdout")
@@ -136,6 +148,12 @@ class Checkpointing:
 class Guard:
     skip_spikes: bool = False  # whether a loss spike's update is skipped, as a non-finite one always is
     patience: Count = 10  # skipped steps in a row that end the run
+    # How long a reward may take for one answer.
+    reward_timeout: Duration = Duration(20)  # noqa: RUF009, frozen
+    # What a reward counts as when it raises, hangs or gives no number; by default the run saves and stops.
+    failed_reward: Factor | None = None
+    # Whether a plugin's reward runs in a process of its own; by default unless it is passed in Python.
+    isolate_rewards: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -196,7 +214,7 @@ class Run:
     lr: Schedule | None = None  # the learning rate schedule over the whole run, for phases without their own
     phases: tuple[Phase, ...] = (Phase(),)  # the parts of the run, which are trained one after another
     skip_steps: tuple[Steps, ...] = ()  # steps that are not trained, and whose data is passed over
-    guard: Guard = field(default_factory=Guard)  # what is done about loss spikes and non-finite steps
+    guard: Guard = field(default_factory=Guard)  # what is done about loss spikes, bad steps and rewards
     eval: Evaluation = field(default_factory=Evaluation)  # evaluation of the held-out (validation) loss
     # When checkpoints are saved, and how many stay.
     checkpoint: Checkpointing = field(default_factory=Checkpointing)
@@ -257,6 +275,13 @@ class Run:
     def method_of(self, phase: Phase) -> str | None:
         """The name of its objective, unless that is a plugin's."""
         return self.objective_of(phase).method(self.plugins)
+
+    @property
+    def rewards(self) -> dict[str, Reward]:
+        """All that it names, by their keys."""
+        objectives = {f"phases.{index}.objective": phase.objective for index, phase in enumerate(self.phases)}
+        sections = {"objective": self.objective, **objectives, "eval": self.eval}
+        return {f"{key}.reward": each.reward for key, each in sections.items() if each and each.reward}
 
     def learns_from_feedback(self, phase: Phase) -> bool:
         """From preferences or rewards, by one of lehr's own objectives: only those have their own keys."""

@@ -144,8 +144,13 @@ class Source:
         return (names,) if isinstance(names, str) else tuple(names)
 
     @property
+    def string_field(self) -> str:
+        """The field of a record that is given as a bare string."""
+        return "prompt" if self.kind == "tasks" else self.text_fields[0]
+
+    @property
     def has_samples(self) -> bool:
-        return self.kind == "samples" or self.has_preferences or bool(self.fields)
+        return self.kind in ("samples", "tasks") or self.has_preferences or bool(self.fields)
 
     @property
     def has_preferences(self) -> bool:
@@ -182,15 +187,17 @@ class Source:
     def _check_fields(self) -> None:
         kind = self.kind or self.kind_by_fields
         owners = {name: owner for owner, names in PREFERENCE_FIELDS.items() for name in names}
+        owners["answer"] = "tasks"
         for name in self.fields:
             if name not in (*SAMPLE_FIELDS, *owners):
                 way_out = suggest(name, (*SAMPLE_FIELDS, *owners))
                 raise Refusal(f"a sample has no such field. {way_out}", f"fields.{name}")
-            if owners.get(name, kind) != kind:
+            if kind and owners.get(name, kind) != kind:
                 problem = f"is for `kind: {owners[name]}`, and this source has `kind: {kind}`."
-                raise Refusal(f"{problem} Remove one of them.", f"fields.{name}")
-        if kind in PREFERENCE_FIELDS and self.rules == 1:
-            raise Refusal("the first rules know no preferences. Remove it.", "rules")
+                way_out = "To imitate it, map `completion`." if name == "answer" else "Remove one of them."
+                raise Refusal(f"{problem} {way_out}", f"fields.{name}")
+        if kind in (*PREFERENCE_FIELDS, "tasks") and self.rules == 1:
+            raise Refusal("the first rules know no preferences or tasks. Remove it.", "rules")
 
     def _check_tokens(self) -> None:
         for_text = ["hub", "dataset", "encoding", "strip", "bad_records", "first"]

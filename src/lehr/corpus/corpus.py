@@ -4,11 +4,13 @@ import logging
 from dataclasses import dataclass, replace
 
 from lehr.config import Plan, Run
+from lehr.config.plan import PlannedPhase
 from lehr.corpus.listings import Listings
 from lehr.corpus.vocabulary import Vocabulary, check_table_size
 from lehr.data.batch import ALL_ROWS, DataRank
 from lehr.data.batches import Batches
 from lehr.data.kinds.samples import measured_together
+from lehr.data.kinds.tasks import StepTasks, TaskData, Tasks
 from lehr.data.kinds.text import TextData
 from lehr.data.source import Opening, SourceData
 from lehr.data.stream import Portion
@@ -33,19 +35,38 @@ class Corpus:
     vocabulary: Vocabulary
     training: dict[str, SourceData]
     evaluation: dict[str, SourceData]
+    answers: dict[str, SourceData]  # the tasks of `eval.answers`
     warnings: list[str]  # of a plan, for what training would refuse
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.vocabulary.tokenizer
 
+    @property
+    def all(self) -> list[SourceData]:
+        return [*self.training.values(), *self.evaluation.values(), *self.answers.values()]
+
     def check_table_size(self, table_size: int) -> None:
         if self.tokenizer:
-            check_table_size(self.tokenizer, table_size, [*self.training.values(), *self.evaluation.values()])
+            check_table_size(self.tokenizer, table_size, self.all)
 
     def batches(self, run: Run, plan: Plan, data_rank: DataRank = ALL_ROWS) -> Batches:
         streams = {name: data.stream(name, plan, run.seed) for name, data in self.training.items()}
         return Batches(plan, streams, run.isolate_documents, run.seed, data_rank)
+
+    def step_tasks(self, plan: Plan) -> StepTasks:
+        return StepTasks(
+            plan, {name: data for name, data in self.training.items() if isinstance(data, TaskData)}
+        )
+
+    def held_out_tasks(self, run: Run, phase: PlannedPhase) -> dict[str, Tasks]:
+        """Those among the evaluation's own sources, or else the phase's validation splits or holdouts."""
+        found = {}
+        for name in (run.eval.sources or phase.mix.names) if run.eval.enabled else ():
+            data = self.evaluation.get(name) or self.training[name]
+            if isinstance(data, TaskData):
+                found[name] = data.training_samples if name in self.evaluation else data.held_out_samples
+        return {name: tasks for name, tasks in found.items() if tasks}
 
     def held_out(self, run: Run, plan: Plan) -> list[HeldOut]:
         """The evaluation's own sources or, at the first phase's mix, each training source's validation
@@ -55,6 +76,8 @@ class Corpus:
         sets = []
         for name in run.eval.sources or self.training:
             data = self.evaluation.get(name) or self.training[name]
+            if isinstance(data, TaskData):
+                continue  # they have no loss
             portion = data.training if name in self.evaluation else data.held_out
             usual = {name: portion.tokens} if run.eval.sources else plan.phases[0].weights
             weight = (run.eval.mix or usual).get(name, 0)
@@ -81,7 +104,8 @@ def open_corpus(
     training = {name: listing.open(opening) for name, listing in listings.training.items()}
     training = measured_together(training, begun or run)
     evaluation = {name: listing.open(opening) for name, listing in listings.evaluation.items()}
-    return Corpus(listings, vocabulary, training, evaluation, warnings)
+    answers = {name: listing.open(opening) for name, listing in listings.answers.items()}
+    return Corpus(listings, vocabulary, training, evaluation, answers, warnings)
 
 
 def stored_for_epochs(corpus: Corpus, run: Run) -> Corpus:

@@ -41,22 +41,25 @@ def given_records(key: str, source: Source, given: Any) -> GivenRecords:
     is_message = isinstance(first, Mapping) and is_lone_message(map(str, first))
     if is_message and first.keys().isdisjoint(source.text_fields) and not source.fields:
         given = [[given[index] for index in range(len(given))]]  # all of it is one chat
-    return GivenRecords(f"{_name(key)} (from Python)", given, source.text_fields[0])
+    return GivenRecords(f"{_name(key)} (from Python)", given, source.string_field)
 
 
 def with_own_sources(run: Run, given: Mapping[str, Any]) -> Run:
     """Each takes the place of the run's source of that name, in its order."""
     sources = dict(run.sources)
     held_out = dict(run.eval.sources)
+    answers = dict(run.eval.answers)
+    sections = {"sources": sources, "eval.sources": held_out, "eval.answers": answers}
     has_records = False
     for name, items in given.items():
-        section = sources if name in sources else held_out
-        if name not in section:
-            known = suggest(name, [*sources, *held_out])
+        place = next((place for place, section in sections.items() if name in section), None)
+        if place is None:
+            known = suggest(name, [*sources, *held_out, *answers])
             raise Refusal(
                 f"The run has no source `{name}`. {known} Or add `{name}: {{python: true}}` to `sources`."
             )
-        key = f"sources.{name}" if section is sources else f"eval.sources.{name}"
+        section = sections[place]
+        key = f"{place}.{name}"
         try:
             are_records = shape_of(key, section[name], items) == "records"
         except Refusal as refusal:
@@ -66,7 +69,7 @@ def with_own_sources(run: Run, given: Mapping[str, Any]) -> Run:
     has_files = any(source.path or source.hub or source.dataset for source in sources.values())
     if given and not (has_records or has_files):
         run = replace(run, chat=None)  # it was for the samples that are gone
-    return replace(run, sources=sources, eval=replace(run.eval, sources=held_out))
+    return replace(run, sources=sources, eval=replace(run.eval, sources=held_out, answers=answers))
 
 
 def _from_python(source: Source, are_records: bool) -> Source:
@@ -101,4 +104,4 @@ def _first_item(key: str, given: Any) -> Any:
 
 
 def _name(key: str) -> str:
-    return key.partition("sources.")[2]
+    return key.removeprefix("eval.").partition(".")[2]

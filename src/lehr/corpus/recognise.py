@@ -20,6 +20,7 @@ from lehr.data.kinds.ids import ListedIds, ListedRandomIds
 from lehr.data.kinds.preferences import ListedPreferences
 from lehr.data.kinds.prepared_rows import ListedRows
 from lehr.data.kinds.samples import ListedDocuments, ListedSamples
+from lehr.data.kinds.tasks import ListedTasks
 from lehr.data.kinds.text import ListedText
 from lehr.data.prepare import Segment
 from lehr.data.prepared_rows import Rows
@@ -42,6 +43,7 @@ RECORD_KINDS: dict[str, type[ListedText]] = {
     "samples": ListedSamples,
     "pairs": ListedPreferences,
     "labelled": ListedPreferences,
+    "tasks": ListedTasks,
 }
 
 
@@ -72,7 +74,7 @@ def list_records(key: str, source: Source, lookup: Lookup) -> ListedText:
         else:
             found = _on_disk(key, source, lookup)
     kind = "samples" if found.source.has_samples else "text"
-    if found.source.kind in PREFERENCE_FIELDS:
+    if found.source.kind in (*PREFERENCE_FIELDS, "tasks"):
         kind = found.source.kind
     if kind == "text" and lookup.counted_in_samples:
         kind = "documents"
@@ -165,7 +167,8 @@ def _kinds_on_hub(first: Input, lookup: Lookup, source: Source) -> list[str]:
     reading = [source.rules, source.field, source.ignore_fields, asdict(first.options)]
     later = reading if source.rules > 1 else []
     renamed = [path for name, path in source.fields.items() if path != name]
-    key = key_of(first.digest, source.format, source.encoding, *source.fields, *renamed, *later)
+    as_tasks = ["tasks"] if source.kind == "tasks" else []
+    key = key_of(first.digest, source.format, source.encoding, *source.fields, *renamed, *later, *as_tasks)
     known = lookup.cache.note("kinds", key)
     if known is None and (lookup.patient or lookup.expects_samples):
         with first.fetch() as file:
@@ -214,6 +217,8 @@ def _with_kind(key: str, source: Source, lookup: Lookup, peek: Callable[[Source]
     if source.kind or source.field != "text":
         return source
     kinds = [source.kind_by_fields] if source.kind_by_fields else peek(source)
+    if lookup.may_be_tasks and not kinds and _has_tasks(source, peek):
+        return source.with_kind("tasks", key)
     for preferences in PREFERENCE_FIELDS:
         if preferences in kinds:
             return source.with_kind(preferences, key)
@@ -229,3 +234,9 @@ def _with_kind(key: str, source: Source, lookup: Lookup, peek: Callable[[Source]
         kind, other = ("samples", "text") if has_samples else ("text", "samples")
         log.warning(f"{key} has both `text` and samples, and is read as {kind}. Or set {key}.kind={other}.")
     return source.with_kind("samples", key) if has_samples else source
+
+
+def _has_tasks(source: Source, peek: Callable[[Source], list[str]]) -> bool:
+    if source.rules == 1 or source.strip or source.shuffle_window or source.tokens_per_pass:
+        return False
+    return bool(peek(replace(source, kind="tasks")))

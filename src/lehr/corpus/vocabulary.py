@@ -38,7 +38,7 @@ class Vocabulary:
 
     @property
     def template_fingerprint(self) -> str:
-        if not (self.encoder and self.chat):
+        if not (self.encoder and self.chat and self.encoder.preparer.tokenizer.chat_template):
             return ""
         return self.encoder.preparer.chats[self.rules].fingerprint
 
@@ -53,14 +53,25 @@ def open_vocabulary(run: Run, listings: Listings, kept: Path | None) -> Vocabula
     tokenizer = own.with_tokens(setting.add)
     rules = min(listing.source.rules for listing in listings.all)
     chat = None
-    if any(listing.needs_template for listing in listings.training.values()):
+    if _trains_on_chats(run, listings, tokenizer):
         tokenizer, chat = _with_chat(tokenizer, run.chat or Chat(), rules, is_kept=kept is not None)
     storing = tokenizer
     if chat is None and any(listing.needs_template for listing in listings.evaluation.values()):
         storing, chat = for_scoring(tokenizer, run.chat or Chat(), rules)
     bos = [] if run.separators == "eos" else tokenizer.leading_ids
+    if chat is None and listings.training_tasks:
+        chat = run.chat  # for its `overlong`
     encoder = Encoder(tokenizer, Preparer(listings.cache, storing, bos), chat or Chat())
     return Vocabulary(encoder, tokenizer.size, chat, added_tokens=tokenizer.size - own.size, rules=rules)
+
+
+def _trains_on_chats(run: Run, listings: Listings, tokenizer: Tokenizer) -> bool:
+    """Tasks that are mere texts stay plain, unless the model has a template or the run names one."""
+    if any(listing.needs_template for listing in listings.training.values()):
+        return True
+    names_one = run.chat and (run.chat.template or run.chat.template_file or run.chat.variables)
+    has_one = bool(names_one or tokenizer.chat_template)
+    return any(has_one or tasks.has_chats(listings.may_estimate) for tasks in listings.training_tasks)
 
 
 def for_scoring(tokenizer: Tokenizer, chat: Chat, rules: int = RULES) -> tuple[Tokenizer, Chat]:
@@ -118,7 +129,7 @@ def _trained(size: int, listings: Listings) -> str | None:
 def _with_separators(tokenizer: Tokenizer, run: Run, listings: Listings) -> Tokenizer:
     if run.separators == "bos_eos":
         return tokenizer.with_leading_bos()
-    has_documents = not all(text.needs_template for text in listings.training_texts)
+    has_documents = not all(text.source.has_samples for text in listings.training_texts)
     if run.separators == "eos" and tokenizer.leading_ids and has_documents:
         log.warning(
             "This tokenizer starts every prompt with a token that training does not add. "

@@ -45,7 +45,7 @@ class Segment:
         later = [source.rules] if source.has_samples and source.rules > 1 else []
         options = [asdict(file.options) for file in self.inputs if file.options != ReadOptions()]
         ignored = [source.ignore_fields] if source.ignore_fields else []
-        kind = [source.kind] if source.has_preferences else []
+        kind = [source.kind] if source.has_preferences or source.kind == "tasks" else []
         return key_of(files, names, source.encoding, source.strip, *later, *options, *ignored, *kind)
 
     @cached_property

@@ -19,6 +19,7 @@ from lehr.data.memory import GivenRecords
 from lehr.data.preference_records import FORMS, Judged, LabelledForm
 from lehr.data.records import BadRecord, Form, Record, Records, TextForm, bucket_of, new_hash, undecodable
 from lehr.data.table_records import arrow_records, parquet_records
+from lehr.data.tasks import TaskForm
 from lehr.data.unpacking import BLOCK_BYTES, DAMAGE, check_unpacked, foreign_kind, open_unpacked
 from lehr.data.wrappers import find_wrapper
 from lehr.errors import Refusal
@@ -45,6 +46,8 @@ def read(file: RecordFile, source: Source, form: Form | None = None) -> Records:
 
 
 def sample_form(source: Source) -> Form:
+    if source.kind == "tasks":
+        return TaskForm(source)
     if source.kind in FORMS:
         return FORMS[source.kind](source)
     return SampleForm(source) if source.rules > 1 else FirstSampleForm(source)

@@ -21,13 +21,18 @@ def split_samples(
     """
     index = np.concatenate([index_of(store, number) for number, store in enumerate(stores)])
     own = np.concatenate([store.documents(0, store.manifest.documents)["bucket"] for store in stores])
+    held = held_out_among(own, index["targets"] > 0, buckets, tops_up)
+    return index[~held], index[held]
+
+
+def held_out_among(own: np.ndarray, answered: np.ndarray, buckets: int, tops_up: bool) -> np.ndarray:
+    """`own` has each sample's bucket."""
     held = own < buckets
-    held &= len(index) * buckets >= HOLDOUT_BUCKETS and not held.all()
-    answered = index["targets"] > 0
+    held &= len(own) * buckets >= HOLDOUT_BUCKETS and not held.all()
     is_usual = buckets == USUAL_HOLDOUT * HOLDOUT_BUCKETS
     if tops_up and buckets and (is_usual or not held[answered].any()):
         held |= answered & np.isin(own, _lowest_buckets(own[answered]))
-    return index[~held], index[held]
+    return held
 
 
 def _lowest_buckets(buckets: np.ndarray) -> np.ndarray:

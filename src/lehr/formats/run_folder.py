@@ -155,4 +155,6 @@ def whole(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def packing_of(run: Run) -> dict[str, Any]:
-    return {"separators": run.separators, "isolate_documents": run.isolate_documents}
+    packing: dict[str, Any] = {"separators": run.separators, "isolate_documents": run.isolate_documents}
+    rewarded = [objective for objective in map(run.objective_of, run.phases) if objective.reward]
+    return packing | {"max_tokens": rewarded[-1].max_tokens} if rewarded else packing

@@ -7,6 +7,7 @@ from dataclasses import replace
 from lehr.config import PRESETS, ModelSpec, Run
 from lehr.config.model import Model
 from lehr.config.run import Phase
+from lehr.data.kinds.tasks import TaskData
 from lehr.data.samples import mean_length, row_length
 from lehr.data.source import Reading, SampleSizes, SourceData
 from lehr.errors import Refusal
@@ -130,6 +131,10 @@ def _steps_in_epochs(phase: Phase, epochs: float, batch: int, run: Run, sources:
 
 def _usual_row(phase: Phase, run: Run, spec: ModelSpec, sources: Sources) -> int:
     """The longest that its sources ask for, as far as that divides its batch."""
+    tasks = [data for name in phase.source_names if isinstance(data := sources[name], TaskData)]
+    if tasks:
+        longest = max(data.longest_prompt for data in tasks) + (run.objective_of(phase).max_tokens or 1)
+        return min(longest, spec.longest_row or longest)
     samples = _sample_sizes(phase, sources)
     longest = row_length(samples, spec.longest_row) if samples else 0
     if not _is_all_samples(phase, sources):

@@ -17,6 +17,7 @@ from lehr.objectives.table import build_objective, with_terms
 from lehr.optim.torch_optimizer import TorchOptimizer, rehearse
 from lehr.plugins import accepts, refusal_for
 from lehr.resolve.general import check_general
+from lehr.resolve.tasks import check_rewards
 from lehr.spec.custom import CustomLayerSpec
 from lehr.spec.general import GeneralSpec
 from lehr.spec.module import ModuleSpec
@@ -44,6 +45,7 @@ def check_names(run: Run) -> None:
             run.plugins.check_not_hidden(named.name, named.key)
         elif named.is_plugin:
             run.plugins.find(named.name, named.key, named.built_in)
+    check_rewards(run)
     optimizers = [named.name for named in user_code(run) if named.kind == "optimizer"]
     if run.optimizer.options and not optimizers:
         raise Refusal("has no effect on lehr's own optimizers. Remove it.", "optimizer.options")
@@ -107,7 +109,7 @@ def check_user_code(run: Run, setup: Setup, plan: Plan) -> None:
         log.warning(
             f"{mismatch(setup.spec)} Its exports are in lehr's own format, and open only with the plugin."
         )
-    if run.plugins and not any(named.is_plugin for named in user_code(run)):
+    if run.plugins and not digests(run):
         log.warning("The run names nothing that the plugins offer, so they have no effect.")
 
 
@@ -138,7 +140,10 @@ def _rehearse_optimizer(run: Run, setup: Setup, name: str, key: str) -> None:
 
 
 def digests(run: Run) -> dict[str, str]:
-    return {named.name: run.plugins.find(named.name).digest for named in user_code(run) if named.is_plugin}
+    """A reward is none of the `user_code` that rules out layouts and kernels: it only sees text."""
+    names = [named.name for named in user_code(run) if named.is_plugin]
+    names += [name for reward in run.rewards.values() for name in reward.parts if name in run.plugins]
+    return {name: run.plugins.find(name).digest for name in names}
 
 
 def warn_of_changes(recorded: dict[str, str], found: dict[str, str], step: int) -> None:

@@ -19,6 +19,7 @@ from lehr.config.sources import Tokenizer
 from lehr.corpus.corpus import check_use, stored_for_plan
 from lehr.corpus.given import with_own_sources
 from lehr.corpus.listings import list_sources
+from lehr.corpus.tasks import with_twins
 from lehr.engine.setup import Setup
 from lehr.errors import Refusal
 from lehr.hardware import Hardware, detect, detect_several, named_gpus
@@ -49,6 +50,7 @@ from lehr.resolve.objective import with_own_keys
 from lehr.resolve.recipe import warn_of_idle_settings
 from lehr.resolve.request import Request, fill_request
 from lehr.resolve.take_over import Handover
+from lehr.resolve.tasks import check_tasks
 from lehr.resolve.teachers import Teachers
 
 log = logging.getLogger(__name__)
@@ -80,7 +82,7 @@ def resolve(run: Run, inputs: Inputs) -> Job:
             folder.check_ours()
         for note in run.document.notes:
             log.warning(note)
-        asked = plugins.with_plugin_model(with_own_sources(run, inputs.sources))
+        asked = plugins.with_plugin_model(with_twins(with_own_sources(run, inputs.sources)))
         asked = take_over.with_checkpoint(with_architecture(asked))
         plugins.check_names(asked)
         past = Past.of(folder, asked)
@@ -159,6 +161,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         execution.warn_if_synced(folder.path)
         corpus = stored_for_plan(corpus, plan)
         check_use(corpus, plan)
+        check_tasks(run, spec, plan, corpus)
     if past:
         edits.report(request.run, run, past, start.finished)
     corpus.check_table_size(spec.vocab_size)

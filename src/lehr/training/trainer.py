@@ -34,6 +34,7 @@ from lehr.signals import handling_signals
 from lehr.training import giving_up
 from lehr.training.callbacks import Callback, Outcome
 from lehr.training.checkpoints import Checkpoints
+from lehr.training.examiner import Examiner
 from lehr.training.exports import export
 from lehr.training.fallbacks import accumulate_alone, explaining_memory
 from lehr.training.feeds.feed import Fed, Feed, Launch, SharedRefusal
@@ -120,6 +121,7 @@ class Trainer:
         self._launch = Launch(job, self.engine, self.team, self._plugins, batches, self._journal)
         self._feed: Feed | None = None
         self._evaluator = Evaluator(job)
+        self._examiner = Examiner(self._launch)
         self._checkpoints = Checkpoints(job, self.engine, self.team, lambda path: self._tell("on_save", path))
         checkpoint_bytes = estimates.written_bytes(job.run_as_saved, job.spec)
         self._stop = StopRequests(job.run.time_limit, started, checkpoint_bytes, self.team)
@@ -183,7 +185,7 @@ class Trainer:
         for step in self._steps(last, should_stop):
             line = self._journal.measure(step.number, step.queued, step.tokens) | step.figures
             if step.evaluates:
-                line |= self._evaluate()
+                line |= self._evaluate(line)
             self._log(line)
             if line.get("bad_steps_in_a_row", 0) >= min(self.run.guard.patience, self.plan.steps):
                 self._give_up(line)
@@ -265,17 +267,24 @@ class Trainer:
     def _with_what_is_due(self, number: int, queued: QueuedStep | str, fed: Fed | None, feed: Feed) -> _Step:
         ends_phase = number == self.plan.phase(number).last_step
         saves = number < self.plan.steps and (ends_phase or self._checkpoints.is_due(number))
-        evaluates = (self._evaluator.has_work or feed.evaluates) and self._evaluator.is_due(number)
+        has_work = self._evaluator.has_work or feed.evaluates or self._examiner.has_work(number)
+        evaluates = has_work and self._evaluator.is_due(number)
         tokens = fed.tokens if fed else 0
         return _Step(number, queued, tokens, fed.figures if fed else {}, evaluates, ends_phase, saves)
 
-    def _evaluate(self) -> Metrics:
+    def _evaluate(self, line: Metrics, again: bool = False) -> Metrics:
+        """What it adds to the step's line. If a reward fails, it logs that line, saves and gives up."""
         should_stop = self._stop.should_stop
         try:
             of_objective = self._feed_of(self.step, should_stop).evaluate(should_stop)
-            return self._evaluator.evaluate(self.engine.scorer, should_stop) | of_objective
+            of_answers = self._examiner.evaluate(self.step, should_stop)
+            return self._evaluator.evaluate(self.engine.scorer, should_stop) | of_answers | of_objective
         except Abandoned:
             return {"eval_pending": True}  # the next launch makes up for it
+        except SharedRefusal as fault:
+            self._log(line | {"eval_pending": True}, again)
+            self._save_together()
+            raise Refusal(f"The evaluation of step {self.step}: {fault}") from None
 
     def _log(self, line: Metrics, again: bool = False) -> None:
         self._latest = line
@@ -299,10 +308,13 @@ class Trainer:
         self._check_weights()
         self._checkpoints.save(self.step, self._journal.record, wait)
 
+    def _save_together(self) -> None:
+        self._save(wait=True)
+        self.team.all_gather("none ends the launch before all have saved")
+
     def _saved_before(self, number: int, fault: Refusal) -> Refusal:
         if self.team.size == 1 or isinstance(fault, SharedRefusal):  # else the others are in the step already
-            self._save(wait=True)
-            self.team.all_gather("none ends the launch before all have saved")
+            self._save_together()
         skipping = giving_up.skipping_also(self.run, Steps(number, number))
         return Refusal(f"Step {number}: {fault} To pass over it, run again with {skipping}.")
 
@@ -358,7 +370,7 @@ class Trainer:
         )
         if lacks_evaluation and line.get("step") == self.step and self.run.eval.enabled:
             line.pop("eval_pending", None)
-            if results := self._evaluate():
+            if results := self._evaluate(line, again=True):
                 self._log(line | results, again=True)
         phase = self.plan.phase(self.step)
         exported = self.job.folder.phases / phase.name

@@ -39,10 +39,11 @@ class Notes:
     context_length: Count | None = None
     separators: Literal["eos", "bos_eos", "own"] | None = None
     isolate_documents: bool | None = None
+    max_tokens: Count | None = None  # in the answers that were rewarded
 
     @property
     def packing(self) -> dict[str, Any]:
-        keys = {"separators": self.separators, "isolate_documents": self.isolate_documents}
+        keys = {key: getattr(self, key) for key in ("separators", "isolate_documents", "max_tokens")}
         return {key: value for key, value in keys.items() if value is not None}
 
 
