@@ -53,48 +53,78 @@ static inline Vector totals_of(Vector* sums) {
     return sums[0];
 }
 
-// Of one query with `count` keys. It fills `scores` up to whole vectors.
-APART static void score(const float* query, const T* keys, Size count, Size size, float* scores) {
+// Adds the products of LANES * PACK numbers of each.
+static inline Vector add_products(Vector sum, const T* a, const T* b) {
+#if defined(BF16) && defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_loadu_si512(a), (__m512bh)_mm512_loadu_si512(b));
+#else
+    return sum + load(a) * load(b);
+#endif
+}
+
+// Of H queries with `count` keys, in rows of `room`. It fills scores up to whole vectors.
+// Meanwhile it fetches the values, which lie `to_values` behind their keys.
+template <int H>
+static inline void score(const T* queries, const T* keys, Size to_values, Size count, Size size, float* scores,
+                         Size room) {
+    const float scale = 1 / __builtin_sqrtf(size);
     for (Size first = 0; first < count; first += LANES) {
-        Vector sums[LANES] = {};
-        const Size last = count - 1 - first;
-        for (Size d = 0; d < size; d += LANES)
-            _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) sums[i] +=
-                load(query + d) * load(keys + (first + least(i, last)) * size + d);
-        *(Vector*)(scores + first) = totals_of(sums);
+        Vector sums[H][LANES];
+        _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) {
+            const T* key = keys + least(first + i, count - 1) * size;
+            Vector own[H] = {};
+            for (Size d = 0; d < size; d += LANES * PACK) {
+                __builtin_prefetch(key + to_values + d);
+                __builtin_prefetch(key + LANES * size + d);
+                UNROLL for (int h = 0; h < H; h++) own[h] = add_products(own[h], queries + h * size + d, key + d);
+            }
+            UNROLL for (int h = 0; h < H; h++) sums[h][i] = own[h];
+        }
+        _Pragma("GCC unroll 1") for (int h = 0; h < H; h++) *(Vector*)(scores + h * room + first) =
+            totals_of(sums[h]) * scale;
     }
 }
 
+// It pads the scores to whole vectors. OpenMP's reductions would take longer than a short row's other work.
 APART static void softmax(float* scores, Size count, float cap) {
-    float largest = -INF, total = 0;
     if (cap) SIMD for (Size i = 0; i < count; i++) scores[i] = cap - 2 * cap / (1 + exponential(2 * scores[i] / cap));
-#pragma omp simd reduction(max : largest)
-    for (Size i = 0; i < count; i++) largest = scores[i] > largest ? scores[i] : largest;
-#pragma omp simd reduction(+ : total)
-    for (Size i = 0; i < count; i++) total += scores[i] = exponential(scores[i] - largest);
-    SIMD for (Size i = 0; i < count; i++) scores[i] *= 1 / total;
+    Vector* vectors = (Vector*)scores;
+    const Size whole = parts_of(count, LANES);
+    Vector largest = *(Vector*)(scores + count) = Vector{} - INF, total = {};
+    for (Size i = 0; i < whole; i++) largest = vectors[i] > largest ? vectors[i] : largest;
+    UNROLL for (int lanes = LANES; lanes > 1; lanes /= 2) {
+        const Vector even = every_other(largest, largest, 0), odd = every_other(largest, largest, 1);
+        largest = even > odd ? even : odd;
+    }
+    const float highest = largest[0];
+    SIMD for (Size i = 0; i < whole * LANES; i++) scores[i] = exponential(scores[i] - highest);
+    for (Size i = 0; i < whole; i++) total += vectors[i];
+    UNROLL for (int lanes = LANES; lanes > 1; lanes /= 2) total =
+        every_other(total, total, 0) + every_other(total, total, 1);
+    const Vector share = 1 / total;
+    for (Size i = 0; i < whole; i++) vectors[i] *= share;
 }
 
-// H heads of one row, with scaled queries. `weights` has `room` for each.
+// H heads of one row. `weights` has `room` for each.
 template <int H>
-APART static void attend_with(const Pool& pool, const Span& span, Size kv_head, float cap, const float* queries,
+APART static void attend_with(const Pool& pool, const Span& span, Size kv_head, float cap, const T* queries,
                         float* weights, Size room, T* y) {
     const Size size = pool.size, length = span.length();
     const Size first = pool.window && pool.window < length ? length - pool.window : 0;
     const Size own = first > span.prompt_length ? first : span.prompt_length;
     const T *keys = pool.keys + kv_head * pool.slots * size, *values = pool.values + kv_head * pool.slots * size;
-    for (int h = 0; h < H; h++) {
-        float* scores = weights + h * room;
-        score(queries + h * size, keys + span.slot(first) * size, own - first, size, scores + first);
-        score(queries + h * size, keys + span.slot(own) * size, length - own, size, scores + own);
-        softmax(scores + first, length - first, cap);
-    }
+    const Size edges[] = {first, own, length};  // of the two runs
+    _Pragma("GCC unroll 1") for (int run = 0; run < 2; run++)
+        score<H>(queries, keys + span.slot(edges[run]) * size, values - keys, edges[run + 1] - edges[run], size,
+                 weights + edges[run], room);
+    for (int h = 0; h < H; h++) softmax(weights + h * room + first, length - first, cap);
     for (Size d = 0; d < size; d += PANEL) {
         Vector sums[H][2] = {};
-        for (Size position = first; position < length; position++) {
-            const T* value = values + span.slot(position) * size + d;
-            UNROLL for (int v = 0; v < 2; v++) UNROLL for (int h = 0; h < H; h++) sums[h][v] +=
-                weights[h * room + position] * load(value + v * LANES);
+        _Pragma("GCC unroll 1") for (int run = 0; run < 2; run++) {
+            const T* value = values + span.slot(edges[run]) * size + d;
+            for (Size position = edges[run]; position < edges[run + 1]; position++, value += size)
+                UNROLL for (int v = 0; v < 2; v++) UNROLL for (int h = 0; h < H; h++) sums[h][v] +=
+                    weights[h * room + position] * load(value + v * LANES);
         }
         UNROLL for (int h = 0; h < H; h++) UNROLL for (int v = 0; v < 2; v++) {
             const Vector sum = sums[h][v];
@@ -111,25 +141,27 @@ static void attend_each(const Pool& pool, Size rows, const Span* spans, float ca
     Size room = 0;
     for (Size row = 0; row < rows; row++) room = spans[row].length() > room ? spans[row].length() : room;
     room += LANES;
-    Buffer<float> weights(HEADS_AT_ONCE * room), heads(HEADS_AT_ONCE * size);
-    const float scale = 1 / __builtin_sqrtf(size);
+    Buffer<float> weights(HEADS_AT_ONCE * room), exact(size);
+    Buffer<T> queries(HEADS_AT_ONCE * size);
+    auto placed = [&](Size row, bool is_key, const T* head, T* result) {
+        SIMD for (Size i = 0; i < size; i++) exact[i] = wide(head[i]);
+        place(row, is_key, exact);
+        SIMD for (Size i = 0; i < size; i++) result[i] = narrow(exact[i]);
+    };
 #pragma omp for schedule(dynamic, 4)
     for (Size task = 0; task < pool.kv_heads * rows; task++) {
         const Size kv_head = task / rows, row = task % rows, from = (row * pool.kv_heads + kv_head) * size;
         const Span& span = spans[row];
         const Size to = (kv_head * pool.slots + span.slot(span.length() - 1)) * size;
-        SIMD for (Size i = 0; i < size; i++) heads[i] = wide(k[from + i]);
-        place(row, true, heads);
-        SIMD for (Size i = 0; i < size; i++) pool.keys[to + i] = narrow(heads[i]);
+        placed(row, true, k + from, pool.keys + to);
         memcpy(pool.values + to, v + from, size * sizeof(T));
-        for (Size head = 0; head < sharing; head += HEADS_AT_ONCE)
-            with_constant<HEADS_AT_ONCE>(sharing - head, [&](auto count) {
-                const Size at = from * sharing + head * size;
-                SIMD for (Size i = 0; i < count.value * size; i++) heads[i] = wide(q[at + i]);
-                for (int h = 0; h < count.value; h++) place(row, false, heads + h * size);
-                SIMD for (Size i = 0; i < count.value * size; i++) heads[i] *= scale;
-                attend_with<count.value>(pool, span, kv_head, cap, heads, weights, room, y + at);
+        for (Size head = 0; head < sharing; head += HEADS_AT_ONCE) {
+            const Size at = from * sharing + head * size, count = least(HEADS_AT_ONCE, sharing - head);
+            for (Size h = 0; h < count; h++) placed(row, false, q + at + h * size, queries + h * size);
+            with_constant<HEADS_AT_ONCE>(count, [&](auto heads) {
+                attend_with<heads.value>(pool, span, kv_head, cap, queries, weights, room, y + at);
             });
+        }
     }
 }
 
