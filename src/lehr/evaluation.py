@@ -94,10 +94,6 @@ class Evaluator:
         }
 
 
-def is_evaluated(line: dict[str, Any]) -> bool:
-    return any(name.startswith("eval_") and name != "eval_pending" for name in line)
-
-
 def evaluate_model(
     saved: SavedModel,
     source: Source,
@@ -114,7 +110,7 @@ def evaluate_model(
     data.check_rows(Reading(seq_len))
     if seq_len > (saved.spec.position_table or math.inf):
         raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
-    scorer = _exact_scorer(saved, device)
+    scorer = exact_scorer(saved, device)
     rows = scorer.micro_batch_rows(seq_len)
     result = score(scorer, evaluation_batches(data.training, seq_len, tokens, rows, isolate))
     if not math.isfinite(result.loss):
@@ -153,11 +149,15 @@ def _open_for(saved: SavedModel, source: Source, chat: Chat, isolate: bool) -> S
 def evaluate_choices(
     saved: SavedModel, source: Source, seq_len: int | None, device: str | None
 ) -> dict[str, Any]:
-    context_length = min(seq_len or saved.context_length, saved.spec.position_table or sys.maxsize)
-    return Quiz(read_questions(source), saved.tokenizer(), context_length).score(_exact_scorer(saved, device))
+    quiz = Quiz(read_questions(source), saved.tokenizer(), scoring_length(saved, seq_len))
+    return quiz.score(exact_scorer(saved, device))
 
 
-def _exact_scorer(saved: SavedModel, device: str | None) -> Scorer:
+def scoring_length(saved: SavedModel, seq_len: int | None) -> int:
+    return min(seq_len or saved.context_length, saved.spec.position_table or sys.maxsize)
+
+
+def exact_scorer(saved: SavedModel, device: str | None) -> Scorer:
     hardware = detect(device)
     return Scorer.of(
         saved.load(hardware.device), "fp32", TokenCount(min(8192, FAST_MICRO_BATCH_TOKENS[hardware.kind]))

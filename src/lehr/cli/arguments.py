@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lehr import __version__
+from lehr.cli.harness import add_task_options
 from lehr.cli.hermes_arguments import add_hermes
 from lehr.cli.types import add_plugin, typed
 from lehr.values import MAX_DEVICES, number, whole_number
@@ -170,12 +171,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="text, or samples for their answers",
     )
-    add("--choices", metavar="FILE", help="questions: HellaSwag, ARC, or context, choices and answer")
+    add("--choices", metavar="FILE", help="questions: HellaSwag, ARC, MMLU, or context, choices and answer")
     add("--answers", metavar="FILE", help="tasks with a `prompt`, which the model answers greedily")
     add("--reward", metavar="NAME", help="exact (default), number, pattern, json or a plugin's")
     add("--max-tokens", type=count, metavar="N", help="in an answer (default: as in its GRPO, or else 256)")
     add("--show", type=count, metavar="N", help="print the first N answers")
     add("--save", metavar="FILE", help="write every answer with its reward to a new file of JSON lines")
+    add_task_options(add)
     add(
         "--template",
         metavar="NAME",
@@ -186,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
         "--seq-len",
         type=typed(whole_number(1, 2**20)),
         metavar="N",
-        help="default: the model's context, up to 2048",
+        help="default: the model's context; for --data, up to 2048",
     )
     add("--tokens", type=count, metavar="N", help="score this many, in evenly spaced rows (default: all)")
     add("--device", help="cpu, mps, cuda or cuda:N")

@@ -8,6 +8,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lehr.cli.harness import check_task_options, evaluate_tasks
 from lehr.cli.launch import launch_time, start_processes, usual_processes
 from lehr.compat.run_files import converted, load_run
 from lehr.config import Run, run_from_mapping
@@ -212,19 +213,23 @@ def model(arguments: Namespace) -> Result:
 
 
 def eval(arguments: Namespace) -> Result:
-    if not (arguments.data or arguments.choices or arguments.answers):
+    if not (arguments.data or arguments.choices or arguments.answers or arguments.tasks):
         raise Refusal(
-            "Name a text with --data, multiple-choice questions with --choices, or tasks with --answers."
+            "Name a text with --data, multiple-choice questions with --choices, tasks with --answers, "
+            "or those of lm-evaluation-harness with --tasks."
         )
+    check_task_options(arguments)
     named = {"data": arguments.data, "answers": arguments.answers, "choices": arguments.choices}
     sources = {name: {"path": path} for name, path in named.items() if path}
+    if arguments.overrides and not sources:
+        raise Refusal(f"`{arguments.overrides[0]}` has no effect on --tasks. Leave it out.")
     places = {"reward": "eval.", "guard": ""}  # by a key's first word
     overrides = (
         places.get(re.split("[.=]", override)[0], f"sources.{next(iter(sources))}.") + override
         for override in arguments.overrides
     )
     settings = {"device": arguments.device, "chat": arguments.template, "eval": {"reward": arguments.reward}}
-    run = run_from_mapping({"sources": sources, **settings}, *overrides)
+    run = run_from_mapping({"sources": sources or {"unread": "."}, **settings}, *overrides)
     if not arguments.answers and (
         run.eval.reward or arguments.max_tokens or arguments.show or arguments.save
     ):
@@ -241,6 +246,8 @@ def eval(arguments: Namespace) -> Result:
         from lehr.cli.answers import evaluate_answers
 
         result |= evaluate_answers(saved, run, arguments)
+    if arguments.tasks:
+        result |= evaluate_tasks(saved, run, arguments)
     if arguments.data:
         result |= evaluate_model(
             saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device, run.chat

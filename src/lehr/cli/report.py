@@ -17,8 +17,9 @@ from lehr.history.compare import differing_settings
 from lehr.history.divergence import DivergenceWatch
 from lehr.history.gaps import describe_gaps
 from lehr.history.past import settings_of
-from lehr.report import events, page, terminal
+from lehr.report import answers, events, page, terminal
 from lehr.report.history import History
+from lehr.report.views import PLAIN, shown, views_of
 from lehr.saved import runs_inside
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,11 @@ def write_report(paths: Sequence[str], output: str | None = None) -> Path:
     points = page.points_for(len(folders))
     records = [folder.record() if folder.is_run else None for folder in folders]
     runs = zip(folders, records, _names(folders), _settings(records), strict=True)
-    shown = [_shown(folder, record, name, settings, points) for folder, record, name, settings in runs]
-    for run in shown:
+    described = [_shown(folder, record, name, settings, points) for folder, record, name, settings in runs]
+    for run in described:
         for finding in run.findings:
             log.warning(f"{run.name}: {finding}")
-    text = page.render(shown)
+    text = page.render(described)
     with explaining_write(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         write_text(target, text)
@@ -72,11 +73,12 @@ def _names(folders: list[RunFolder]) -> list[str]:
 def _shown(
     folder: RunFolder, record: Record | None, name: str, settings: dict[str, str], points: int
 ) -> page.Shown:
-    history = History.read(folder.metrics, points)
+    phases = Plan(record.run).phases if record else []
+    views = views_of(record.run) if record else {}
+    history = History.read(folder.metrics, points, views, {phase.name: phase.steps for phase in phases})
     latest = history.latest
     seen = events.read(folder.events)
     status = folder.status()
-    phases = Plan(record.run).phases if record else []
     if not seen["memory"]:  # a run from before there were events has the peak of each phase
         peaks = status.get("peak_memory", {})
         done = latest.get("step", 0)
@@ -87,8 +89,7 @@ def _shown(
         "state": str(status.get("state", "unknown" if record else "")),
         "step": f"{latest.get('step', 0):,}" + (f" of {phases[-1].last_step:,}" if phases else ""),
         "tokens": terminal.count(latest.get("tokens", 0)),
-        "loss": terminal.loss(latest.get("loss")),
-        "held out": terminal.loss(latest.get("eval_loss")),
+        **_last_figures(history),
     }
     if record and record.run.model:
         spec = record.run.model.spec()
@@ -99,15 +100,32 @@ def _shown(
     described: list[dict[str, Any]] = [
         {
             "name": phase.name,
+            "objective": views[phase.name].label,
             "steps": f"{phase.steps_before + 1:,} to {phase.last_step:,}",
             "batch": _batch(phase),
             "mix": phase.mix.shares,
         }
         for phase in phases
     ]
-    return page.Shown(
-        name, history, seen, facts, described, settings, _findings(folder, record) if record else []
-    )
+    findings = _findings(folder, record) if record else []
+    step = max(answers.kept_steps(folder.answers), default=0)
+    try:
+        groups = answers.read(folder.answers, step) or []
+    except Refusal as damage:
+        findings.append(str(damage))
+        groups = []
+    return page.Shown(name, history, seen, facts, described, settings, findings, groups, step)
+
+
+def _last_figures(history: History) -> dict[str, str]:
+    """Runs share a column only where their figures are alike."""
+    view = history.view
+    facts = {}
+    for figure, title in view.summary_with(history.figures).items():
+        measure = view.measure(figure, history.figures)
+        heading = title if measure in ("", PLAIN.label) else f"{title}: {measure}"
+        facts[heading] = shown(figure, history.latest.get(figure))
+    return facts
 
 
 def _findings(folder: RunFolder, record: Record) -> list[str]:

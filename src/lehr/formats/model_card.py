@@ -12,6 +12,7 @@ from lehr.config.load import dump_plain
 from lehr.config.sources import Source
 from lehr.formats.usage import usage_section
 from lehr.report import metrics
+from lehr.report.views import PLAIN, shown, views_of
 
 MANY_PHASES = 20  # beyond which a recipe in the card of each would cost their square
 MANY_SOURCES = 50
@@ -39,7 +40,7 @@ def model_card(
         sections.append(f"This is from the phase {phase}. The final model's card has the data and recipe.")
     else:
         sections.append(f"## Data\n\n{_data(run, plan, step)}")
-        sections.append(f"## Held-out results\n\n{_results(log, step)}")
+        sections.append(f"## Held-out results\n\n{_results(run, log, step)}")
         sections.append(f"## Recipe\n\n{_recipe(run)}")
     return "\n\n".join(sections) + "\n"
 
@@ -123,14 +124,25 @@ def _origin(source: Source) -> str:
     return f"{names} and {len(paths) - 3:,} more" if len(paths) > 3 else names or "a program"
 
 
-def _results(log: Path | None, step: int) -> str:
+def _results(run: Run, log: Path | None, step: int) -> str:
     line = metrics.last_evaluation(log, step) if log else None
     if not line:
         return "None was measured."
     losses = {_cell(name): loss for name, loss in line.get("eval_losses", {}).items()}
     if len(losses) > 1:
         losses = {"All, as mixed": line.get("eval_loss")} | losses
-    rows = [[name, "Loss, in nats a token", f"{x:.4f}"] for name, x in losses.items() if x is not None]
+    view = views_of(run).get(line.get("phase", ""), PLAIN)
+    measure = view.measure("eval_loss", line)
+    kind = "Loss, in nats a token" if measure == PLAIN.label else f"Loss of {_cell(measure)}"
+    rows = [[name, kind, f"{x:.4f}"] for name, x in losses.items() if x is not None]
+    measures = {
+        "eval_accuracy": "Preference accuracy",
+        "eval_reward": f"Reward {_cell(view.eval_reward)}",
+        "eval_exact_match": "Exact answers",
+    }
+    rows += [
+        ["All", title, shown(key, line[key])] for key, title in measures.items() if line.get(key) is not None
+    ]
     for name, scores in line.get("eval_choices", {}).items():
         rows.append([_cell(name), "Multiple-choice accuracy", f"{scores['accuracy']:.1%}"])
     return f"After step {line['step']:,}:\n\n{_table(['Data', 'Measure', 'Result'], rows)}"

@@ -70,13 +70,17 @@ def read_steps(path: Path) -> Iterator[Metrics]:
     return (line for line in read(path) if line.keys() >= _OF_EVERY_STEP and line["step"] > 0)
 
 
+def is_evaluated(line: Metrics) -> bool:
+    return any(name.startswith("eval_") and name != "eval_pending" for name in line)
+
+
 def last_evaluation(path: Path, step: int) -> Metrics | None:
     """The last line up to `step` that has one. Only such lines are parsed, as a run may have millions."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        lines = (_parsed(line) for line in file if b'"eval_loss"' in line or b'"eval_choices"' in line)
-        evaluations = [line for line in lines if line and line["step"] <= step]
+        lines = (_parsed(line) for line in file if b'"eval_' in line)
+        evaluations = [line for line in lines if line and line["step"] <= step and is_evaluated(line)]
     return evaluations[-1] if evaluations else None
 
 

@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,9 +11,11 @@ import jinja2
 import numpy as np
 
 from lehr.report import charts, load, terminal
+from lehr.report.answers import Group
 from lehr.report.charts import Chart, Curve, Mark
 from lehr.report.events import Event
-from lehr.report.history import History, Point
+from lehr.report.history import BY_NAME, History, Measured, Point
+from lehr.report.views import NO_SIGNAL, PLAIN, View
 from lehr.text import printable
 
 T = TypeVar("T")
@@ -24,6 +26,8 @@ COLOURS = 10
 POINTS = 600
 MARKS = 150
 SAMPLES = 48
+GROUPS = 6
+ANSWERS = 4  # of a group
 SETTINGS = 300
 TEXT_CHARS = 600
 LAYERS = 32
@@ -32,8 +36,27 @@ EXPERTS = 64
 SHADES = (load.IDLE_BELOW, 0.5, 0.8, 1.25, 2, 4)
 # Figure → title, and whether its axis starts at 0.
 _CHARTS = {
+    "reward": ("Reward", False),
+    "eval_reward": ("Held-out reward", False),
+    "eval_exact_match": ("Share of held-out answers that are exact", True),
+    "eval_answers": ("Held-out reward by source", False),
+    "divergence": ("Divergence from the teacher", False),
+    "answer_length": ("Answer length, in tokens", True),
+    "entropy": ("Entropy, in nats a token", True),
+    "uniform_groups": ("Share of groups with equal rewards", True),
+    "cut_off": ("Share of answers that are cut off", True),
+    "accuracy": ("Preference accuracy", False),
+    "eval_accuracy": ("Held-out preference accuracy", False),
+    "margin": ("Margin", False),
+    "eval_margin": ("Held-out margin", False),
     "loss": ("Training loss", False),
     "eval_loss": ("Held-out loss", False),
+    "chosen_reward": ("Reward of the chosen answers", False),
+    "rejected_reward": ("Reward of the rejected answers", False),
+    "sft_loss": ("Cross-entropy of the chosen answers", False),
+    "cross_entropy": ("Cross-entropy", False),
+    "kl": ("KL divergence from the reference", False),
+    "clipped": ("Share of tokens that are clipped", True),
     "losses": ("Training loss by source", False),
     "eval_losses": ("Held-out loss by source", False),
     "eval_choices": ("Multiple-choice accuracy", False),
@@ -44,6 +67,8 @@ _CHARTS = {
     "tokens_per_second": ("Throughput, in tokens a second", True),
     "memory": ("Peak memory, in GB", True),
 }
+_OF_EXAMS = ("eval_reward", "eval_exact_match", "eval_answers")
+_OVERALL = {"eval_losses": "eval_loss", "eval_answers": "eval_reward"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +82,8 @@ class Shown:
     phases: list[dict[str, Any]]  # name, steps, batch and mix
     settings: dict[str, str]  # by dotted key
     findings: list[str]
+    groups: Sequence[Group] = ()  # of sampled answers, at the last step that has any
+    groups_step: int = 0
 
 
 class Cell(NamedTuple):
@@ -87,6 +114,7 @@ def render(runs: Sequence[Shown]) -> str:
         source_colours={name: number % COLOURS for number, name in enumerate(sources)},
         skipped=[sum((reasons for _, reasons in run.history.skipped), Counter()) for run in runs],
         samples=[_samples(run, max(2, SAMPLES // len(runs))) for run in runs],
+        groups=[_groups(run.groups, max(2, GROUPS // len(runs))) for run in runs],
         loads=[_load_map(run.history.loads, len(runs)) for run in runs],
         shades=SHADES,
         settings=_settings(runs),
@@ -98,7 +126,7 @@ def render(runs: Sequence[Shown]) -> str:
 
 
 def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[Chart]:
-    curves: dict[str, list[Curve]] = defaultdict(list)
+    curves: dict[Measured, list[Curve]] = defaultdict(list)
     marks: list[Mark] = []
     for number, run in enumerate(runs):
         x_of = _axis(run.history, by_tokens)
@@ -106,7 +134,7 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
         memory = _spaced(run.events["memory"], points_for(len(runs)))
         gigabytes = [(event["step"], event["bytes"] / 1e9) for event in memory]
         peaks = [Point(step, peak, peak, peak) for step, peak in gigabytes]
-        figures = {"memory": {"": peaks}, **run.history.curves}
+        figures = {Measured("memory"): {"": peaks}, **run.history.curves}
         for figure, by_name in figures.items():
             for name, points in by_name.items():
                 if not name:
@@ -121,21 +149,50 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
         marks += [
             mark._replace(x=x_of(mark.x), text=own + mark.text) for mark in _marks(run, MARKS // len(runs))
         ]
-    xs = [point[0] for own in curves.values() for curve in own for point in curve.points]
-    if not xs:
-        return []
-    span = (min(xs + [mark.x for mark in marks]), max(xs))
+    return _drawn(curves, marks, [view for run in runs for view in run.history.views]) if curves else []
+
+
+def _drawn(curves: dict[Measured, list[Curve]], marks: list[Mark], views: Collection[View]) -> list[Chart]:
+    """One chart for each measure of a figure. With several objectives, each has a span of its own."""
+    labels = list(dict.fromkeys(key.measure for key in curves if key.figure == "loss"))
+    is_plain = labels in ([], [PLAIN.label])
+    divergences = {view.label for view in views if view.loss_name == "divergence"}
+    start, end = _span([curve for own in curves.values() for curve in own])
+    whole = (min([start, *(mark.x for mark in marks)]), end)
+
+    def place(key: Measured) -> tuple[int, int]:
+        """By objective. The scores of tasks lead with the last one, and what all share comes after it."""
+        if key.figure in _OF_EXAMS:
+            return len(labels) - 1, list(_CHARTS).index(key.figure)
+        return labels.index(key.measure) if key.measure in labels else len(labels), list(_CHARTS).index(
+            key.figure
+        )
+
     drawn = []
-    for figure, (title, from_zero) in _CHARTS.items():
-        own_curves = curves[figure]
-        if figure == "eval_losses" and len(own_curves) <= len(curves["eval_loss"]):
-            continue  # with one source each, it is the held-out loss again
-        if figure in ("losses", "eval_losses", "eval_choices") and len(own_curves) > 2 * COLOURS:
-            title = f"{title} ({2 * COLOURS} of {len(own_curves)})"
-            own_curves = own_curves[: 2 * COLOURS]
-        if own_curves:
-            drawn.append(charts.chart(title, own_curves, marks, span, from_zero))
+    for key in sorted(curves, key=place):
+        own = curves[key]
+        if key.figure in _OVERALL and len(own) <= len(
+            curves.get(key._replace(figure=_OVERALL[key.figure]), ())
+        ):
+            continue  # with one source each, it is the overall figure again
+        is_divergence = key.figure == "loss" and key.measure in divergences
+        title, from_zero = _CHARTS["divergence" if is_divergence else key.figure]
+        if key.measure and not is_plain:
+            title = f"{title}: {key.measure}"
+        if key.figure in BY_NAME and len(own) > 2 * COLOURS:
+            title = f"{title} ({2 * COLOURS} of {len(own)})"
+            own = own[: 2 * COLOURS]
+        span = whole
+        if len(labels) > 1 and key.measure in labels:
+            span = _span([*own, *curves[Measured("loss", key.measure)]])
+        inside = [mark for mark in marks if span[0] <= mark.x <= span[1]]
+        drawn.append(charts.chart(title, own, inside, span, from_zero))
     return drawn
+
+
+def _span(curves: list[Curve]) -> tuple[float, float]:
+    xs = [point[0] for curve in curves for point in curve.points]
+    return min(xs), max(xs)
 
 
 def _axis(history: History, by_tokens: bool) -> Callable[[float], float]:
@@ -158,6 +215,7 @@ def _marks(run: Shown, most: int) -> list[Mark]:
             f"skipped from step {step:,}: " + ", ".join(f"{n:,} {why}" for why, n in reasons.items()),
         )
         for step, reasons in run.history.skipped
+        if reasons.keys() != {NO_SIGNAL}
     ]
     return [mark for own in (phases, resumes, skips) for mark in _spaced(own, max(2, most // 2))]
 
@@ -169,6 +227,13 @@ def _samples(run: Shown, most: int) -> dict[str, list[Event]]:
         by_prompt[event["prompt"]].append(event)
     shown = list(by_prompt)[: most // 2]
     return {prompt: _spaced(by_prompt[prompt], min(12, most // len(shown))) for prompt in shown}
+
+
+def _groups(groups: Sequence[Group], most: int) -> list[Group]:
+    """Those with a signal first, each with a spread from its best answer to its worst."""
+    shown = sorted(groups, key=lambda group: not group.has_signal)[:most]
+    ranked = (sorted(group.answers, key=lambda answer: -answer.reward) for group in shown)
+    return [replace(group, answers=_spaced(own, ANSWERS)) for group, own in zip(shown, ranked, strict=True)]
 
 
 def _load_map(loads: load.Loads, runs: int) -> dict[int, list[Cell]]:

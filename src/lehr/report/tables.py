@@ -1,7 +1,8 @@
 """The plan before a run and the results after it, as tables."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from rich.table import Table
@@ -9,6 +10,7 @@ from rich.table import Table
 from lehr.report import terminal
 from lehr.report.metrics import Metrics
 from lehr.report.terminal import count, duration, loss, size
+from lehr.report.views import PLAIN, View, shown
 from lehr.spec.general import names_transformers
 from lehr.text import printable
 
@@ -231,26 +233,46 @@ def choices_line(result: dict[str, Any]) -> str:
     return f"{shares} ({result['questions']:,} questions)"
 
 
-def print_results(lines: Iterable[Metrics], peak_memory: dict[str, int]) -> None:
-    """Each phase's tokens, last losses and peak memory."""
+def print_results(lines: Iterable[Metrics], views: Mapping[str, View], peak_memory: dict[str, int]) -> None:
+    """Each phase's tokens, last figures and peak memory. Unlike objectives never share a table."""
     last: dict[str, Metrics] = {}
     skipped = Counter[str]()
     for line in lines:
         skipped[line.get("skipped", "")] += 1
         known = {key: value for key, value in line.items() if value is not None}
         last[line["phase"]] = last.get(line["phase"], {}) | known
-    names = list(dict.fromkeys(name for line in last.values() for name in line.get("eval_losses", ())))
-    names = names if len(names) > 1 else []
-    rows = []
+    ends = []
     before = 0
-    for phase, line in last.items():
-        losses = [line.get("loss"), line.get("eval_loss"), *map(line.get("eval_losses", {}).get, names)]
-        memory = size(peak_memory[phase]) if phase in peak_memory else "-"
-        rows.append([phase, count(line["tokens"] - before), *map(loss, losses), memory])
+    for line in last.values():
+        ends.append(line | {"tokens": line["tokens"] - before})
         before = line["tokens"]
-    print_table(("phase", "tokens", "last loss", "held out", *names, "peak memory"), rows)
+    is_named = any(view.label != PLAIN.label for view in views.values())
+    for label, alike in groupby(ends, lambda line: views.get(line["phase"], PLAIN).label):
+        own = list(alike)
+        if is_named:
+            print(printable(f"Objective: {label}"))
+        _print_ends(own, views.get(own[0]["phase"], PLAIN), peak_memory)
     for reason in filter(None, skipped):
         print(f"{skipped[reason]:,} of {skipped.total():,} steps made no update: {reason}.")
+
+
+def _print_ends(ends: list[Metrics], view: View, peak_memory: dict[str, int]) -> None:
+    titles = view.summary_with(figure for line in ends for figure in line)
+    first = next(iter(titles))
+    titles[first] = f"last {titles[first]}"
+    names = list(dict.fromkeys(name for line in ends for name in line.get("eval_losses", ())))
+    names = names if len(names) > 1 and "eval_loss" in titles else []
+    rows = (
+        [
+            line["phase"],
+            count(line["tokens"]),
+            *(shown(figure, line.get(figure)) for figure in titles),
+            *(loss(line.get("eval_losses", {}).get(name)) for name in names),
+            size(peak_memory[line["phase"]]) if line["phase"] in peak_memory else "-",
+        ]
+        for line in ends
+    )
+    print_table(("phase", "tokens", *titles.values(), *names, "peak memory"), rows)
 
 
 def _phase_row(phase: dict[str, Any]) -> list[str]:

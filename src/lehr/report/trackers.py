@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 
 from lehr.errors import Refusal
 from lehr.report.metrics import Metrics
+from lehr.report.views import View
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,8 @@ class Tracker(Protocol):
 class Trackers:
     """One that fails is named and dropped, since a copy is no reason to end a run."""
 
-    def __init__(self) -> None:
+    def __init__(self, views: Mapping[str, View]) -> None:
+        self._views = views
         self._working: dict[str, Tracker] = {}
 
     def add(self, name: str, start: Callable[[], Tracker]) -> None:
@@ -34,7 +37,19 @@ class Trackers:
     def log(self, metrics: Metrics) -> None:
         for name, tracker in list(self._working.items()):
             with self._dropping(name):
-                tracker.log(metrics)
+                tracker.log(self._kept_apart(metrics))
+
+    def _kept_apart(self, metrics: Metrics) -> Metrics:
+        """A figure keeps its name under its first measure. Later it is like `dpo/loss`, and a new curve."""
+        view = self._views[metrics["phase"]]
+        line = {"step": metrics["step"]}
+        for name, value in scalars(metrics).items():
+            figure = name.partition("/")[0]
+            measure = view.measure(figure, metrics)
+            measures = filter(None, (each.measure(figure, each.own) for each in self._views.values()))
+            is_first = not measure or measure == next(measures)
+            line[name if is_first else f"{_as_tag(measure)}/{name}"] = value
+        return line
 
     def close(self) -> None:
         for name in list(self._working):
@@ -54,10 +69,16 @@ class Trackers:
             log.warning(f"Cannot log to {name}: {error}. The run goes on without it.")
 
 
+def _as_tag(measure: str) -> str:
+    return "_".join(re.findall(r"[\w-]+", measure))
+
+
 def scalars(metrics: Metrics) -> dict[str, float]:
     values = metrics | {f"eval_loss/{name}": loss for name, loss in metrics.get("eval_losses", {}).items()}
     for name, result in metrics.get("eval_choices", {}).items():
         values |= {f"{key}/{name}": result[key] for key in ("accuracy", "accuracy_norm")}
+    for name, result in metrics.get("eval_answers", {}).items():
+        values |= {f"eval_{key}/{name}": value for key, value in result.items() if key != "task_count"}
     return {key: value for key, value in values.items() if key != "step" and type(value) in (int, float)}
 
 

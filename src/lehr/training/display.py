@@ -10,6 +10,7 @@ from lehr.objectives.custom import is_reserved
 from lehr.report import metrics, tables
 from lehr.report.progress import Progress
 from lehr.report.rows import print_rows
+from lehr.report.views import views_of
 from lehr.resolve.job import Job
 from lehr.text import printable, shell_word
 from lehr.training.callbacks import Callback, Outcome
@@ -26,7 +27,9 @@ class Display(Callback):
     def on_setup(self, trainer: "Trainer") -> None:
         job = trainer.job
         peak = (job.hardware.peak_flops or 0) * job.hardware.count if job.run.precision != "fp32" else 0
-        self._progress = Progress(job.plan, (lambda n: peak / job.spec.flops_per_token(n)) if peak else None)
+        self._views = views_of(job.run)
+        peak_speed = (lambda seq_len: peak / job.spec.flops_per_token(seq_len)) if peak else None
+        self._progress = Progress(job.plan, self._views, peak_speed)
         with suppress(OSError):  # a closed pipe or terminal must not end a run before it has saved
             if not job.finished and trainer.team.is_first:
                 tables.print_plan(summarise(job))
@@ -55,7 +58,8 @@ class Display(Callback):
             lines = [f"This run is already finished, after {outcome.step:,} steps. {model}"]
         elif outcome.state == "finished":
             print()
-            tables.print_results(metrics.read_steps(folder.metrics), folder.status().get("peak_memory", {}))
+            peak_memory = folder.status().get("peak_memory", {})
+            tables.print_results(metrics.read_steps(folder.metrics), self._views, peak_memory)
             lines = [f"Finished. The model is in {folder.final}"]
         else:
             cause = f" by {outcome.interrupted_by}" if outcome.interrupted_by else ""

@@ -21,6 +21,7 @@ from lehr.history.gaps import describe_gaps
 from lehr.report import answers, events, load, metrics
 from lehr.report.metrics import Metrics
 from lehr.report.trackers import TensorBoard, Trackers, WeightsAndBiases
+from lehr.report.views import views_of
 from lehr.resolve.job import Job
 from lehr.text import shell_word
 from lehr.training.repairs import repair_unfinished
@@ -38,7 +39,7 @@ class Journal:
         self._job = job
         self._folder = job.folder
         self._held = ExitStack()
-        self._trackers = Trackers()
+        self._trackers = Trackers(views_of(job.run))
         self._has_lost_metrics = False
         self._status = self._folder.status()
         self._peak_memory: dict[str, int] = self._status.get("peak_memory", {}) if job.step else {}

@@ -21,13 +21,13 @@ from lehr.config import Run
 from lehr.distributed.team import Team, join_team
 from lehr.engine.totals import QueuedStep
 from lehr.errors import Failure, Refusal
-from lehr.evaluation import Abandoned, Evaluator, is_evaluated
+from lehr.evaluation import Abandoned, Evaluator
 from lehr.files import explaining_write
 from lehr.history.divergence import DivergenceWatch
 from lehr.objectives.table import rows_together
 from lehr.planning import estimates
 from lehr.plugins import Plugins
-from lehr.report.metrics import Metrics
+from lehr.report.metrics import Metrics, is_evaluated
 from lehr.resolve.together import resolve_in_team
 from lehr.saved import SavedModel
 from lehr.signals import handling_signals
