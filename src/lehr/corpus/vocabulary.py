@@ -27,6 +27,7 @@ class Vocabulary:
     chat: Chat | None  # with its template chosen, if there are samples
     added_tokens: int = 0
     rules: int = RULES  # the oldest of its sources': a run keeps the template of its start
+    has_plain_prompts: bool = False  # its tasks have no template, and a later edit must not bring one
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -38,7 +39,9 @@ class Vocabulary:
 
     @property
     def template_fingerprint(self) -> str:
-        if not (self.encoder and self.chat and self.encoder.preparer.tokenizer.chat_template):
+        if self.has_plain_prompts:
+            return "plain"
+        if not (self.encoder and self.chat):
             return ""
         return self.encoder.preparer.chats[self.rules].fingerprint
 
@@ -59,10 +62,10 @@ def open_vocabulary(run: Run, listings: Listings, kept: Path | None) -> Vocabula
     if chat is None and any(listing.needs_template for listing in listings.evaluation.values()):
         storing, chat = for_scoring(tokenizer, run.chat or Chat(), rules)
     bos = [] if run.separators == "eos" else tokenizer.leading_ids
-    if chat is None and listings.training_tasks:
-        chat = run.chat  # for its `overlong`
-    encoder = Encoder(tokenizer, Preparer(listings.cache, storing, bos), chat or Chat())
-    return Vocabulary(encoder, tokenizer.size, chat, added_tokens=tokenizer.size - own.size, rules=rules)
+    encoder = Encoder(tokenizer, Preparer(listings.cache, storing, bos), chat or run.chat or Chat())
+    is_plain = bool(listings.training_tasks) and not tokenizer.chat_template
+    chosen = run.chat if is_plain else chat  # a template that was recorded would hold for tasks on a resume
+    return Vocabulary(encoder, tokenizer.size, chosen, tokenizer.size - own.size, rules, is_plain)
 
 
 def _trains_on_chats(run: Run, listings: Listings, tokenizer: Tokenizer) -> bool:

@@ -49,7 +49,9 @@ def carry_choices(run: Run, past: Past) -> Run:
         chat=_chat(run.chat, asked.chat or Chat(), resolved.chat),
         lora=_lora(run.lora, asked.lora, resolved.lora),
         eval=replace(
-            evaluation, sources=_sources(run.eval.sources, asked.eval.sources, resolved.eval.sources)
+            evaluation,
+            sources=_sources(run.eval.sources, asked.eval.sources, resolved.eval.sources),
+            answers=_sources(run.eval.answers, asked.eval.answers, resolved.eval.answers),
         ),
     )
 

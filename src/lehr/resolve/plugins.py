@@ -6,6 +6,7 @@ from functools import partial
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.objective import NEXT_TOKEN
+from lehr.config.reward import REWARDS
 from lehr.engine.setup import Setup
 from lehr.engine.user_code import named_code, needs_plugin_to_open, user_code
 from lehr.errors import Refusal
@@ -142,7 +143,7 @@ def _rehearse_optimizer(run: Run, setup: Setup, name: str, key: str) -> None:
 def digests(run: Run) -> dict[str, str]:
     """A reward is none of the `user_code` that rules out layouts and kernels: it only sees text."""
     names = [named.name for named in user_code(run) if named.is_plugin]
-    names += [name for reward in run.rewards.values() for name in reward.parts if name in run.plugins]
+    names += [name for reward in run.rewards.values() for name in reward.parts if name not in REWARDS]
     return {name: run.plugins.find(name).digest for name in names}
 
 

@@ -3,13 +3,14 @@
 import math
 import numbers
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from copy import deepcopy
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 Function = Callable[[str, str, dict[str, Any]], Any]
 Outcome = float | str  # its value, or what the reward did instead, like "raised KeyError: 'a'"
+Outcomes = Generator[Outcome, None, None]
 
 
 class Call(NamedTuple):
@@ -19,7 +20,7 @@ class Call(NamedTuple):
 
 
 class Caller(Protocol):
-    def outcomes(self, calls: Sequence[Call]) -> Iterator[Outcome]:
+    def outcomes(self, calls: Sequence[Call]) -> Outcomes:
         """In their order. Whoever has seen enough may close it."""
 
     def close(self) -> None: ...

@@ -4,12 +4,12 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from types import FrameType
 
 from lehr.rewards import calls
-from lehr.rewards.calls import Call, Function, Outcome, hung, outcome_of, place_in
+from lehr.rewards.calls import Call, Function, Outcome, Outcomes, hung, outcome_of, place_in
 
 AGAIN_SECONDS = 0.05  # for a reward that catches everything
 
@@ -30,7 +30,7 @@ class WithAlarm:
         self._seconds = seconds
         self._stuck_at: str | None = None
 
-    def outcomes(self, calls: Sequence[Call]) -> Iterator[Outcome]:
+    def outcomes(self, calls: Sequence[Call]) -> Outcomes:
         began = time.monotonic()
         handler = signal.getsignal(signal.SIGALRM)
         delay, interval = signal.setitimer(signal.ITIMER_REAL, 0)  # the program's own
@@ -71,7 +71,7 @@ class InThread:
         self._function = function
         self._seconds = seconds
 
-    def outcomes(self, calls: Sequence[Call]) -> Iterator[Outcome]:
+    def outcomes(self, calls: Sequence[Call]) -> Outcomes:
         for call in calls:
             done: SimpleQueue[Outcome] = SimpleQueue()
             threading.Thread(target=self._call, args=(call, done), name="lehr-reward", daemon=True).start()

@@ -2,20 +2,19 @@
 
 import json
 import os
-import pickle
 import re
 import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, cast
 
 import cloudpickle
 
 from lehr.rewards import calls as calling
-from lehr.rewards.calls import Call, Function, Outcome, hung, place_in
+from lehr.rewards.calls import Call, Function, Outcome, Outcomes, hung, place_in
 from lehr.rewards.worker import READY
 
 _START = (
@@ -33,18 +32,15 @@ class Isolated:
     def __init__(self, load: Callable[[], Function], seconds: float) -> None:
         """`load` gives the reward in the other process."""
         self._seconds = seconds
-        try:
-            self._greeting = cloudpickle.dumps((load, seconds))
-        except Exception as error:  # whatever the objects that it holds may raise
-            raise CannotIsolate(f"{type(error).__name__}: {error}") from None
+        self._greeting = _pickled((load, seconds))
         self._worker: _Worker | None = _Worker(self._greeting)
 
-    def outcomes(self, calls: Sequence[Call]) -> Iterator[Outcome]:
+    def outcomes(self, calls: Sequence[Call]) -> Outcomes:
         done = 0
         try:
             while done < len(calls):
                 worker = self._worker = self._worker or _Worker(self._greeting)
-                worker.send(pickle.dumps(list(calls[done:])))
+                worker.send(_pickled(list(calls[done:])))
                 while self._worker and done < len(calls):
                     outcome = self._receive(worker)
                     done += 1
@@ -89,6 +85,13 @@ class _Worker:
         with suppress(OSError):  # it has ended, as reading its reply will show
             requests.write(message)
             requests.flush()
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:  # whatever the objects that it holds may raise
+        raise CannotIsolate(f"{type(error).__name__}: {error}") from None
 
 
 def _end(process: "subprocess.Popen[bytes]", parent: int) -> None:

@@ -2,10 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
-from typing import cast
 
 from lehr.config.refusals import within
 from lehr.config.reward import REWARDS, Reward
@@ -15,13 +14,15 @@ from lehr.data.tasks import Task
 from lehr.errors import Refusal
 from lehr.plugins import Plugin, Plugins
 from lehr.rewards.built_in import Check, checks
-from lehr.rewards.calls import Call, Caller, Function, Outcome, hung
+from lehr.rewards.calls import Call, Caller, Function, Outcome, Outcomes, hung
 from lehr.rewards.in_process import InThread, WithAlarm, has_alarm
 from lehr.rewards.isolated import CannotIsolate, Isolated
+from lehr.rewards.worker import from_file
 from lehr.text import printable
 
 log = logging.getLogger(__name__)
 
+MOST_SECONDS = 1e6  # that the timers of every platform take
 SHOWN_CHARS = 500  # of a record, and of an answer
 
 
@@ -35,7 +36,7 @@ class Rewarder:
     def __init__(self, settings: Reward, plugins: Plugins, guard: Guard) -> None:
         self._settings = settings
         self._guard = guard
-        self._seconds = guard.reward_timeout.seconds
+        self._seconds = min(guard.reward_timeout.seconds, MOST_SECONDS)
         self._checks: dict[str, Check] = {}
         self._plugins: dict[str, Plugin] = {}
         self._callers: dict[tuple[str, bool], Caller] = {}
@@ -43,7 +44,8 @@ class Rewarder:
         own = checks(settings, self._seconds)
         for name in settings.parts:
             key = settings.key_of(name)
-            if name in own and name not in plugins:
+            if name in own:
+                plugins.check_not_hidden(name, key)
                 self._checks[name] = own[name]
             else:
                 self._plugins[name] = plugins.find(name, key, REWARDS)
@@ -67,7 +69,11 @@ class Rewarder:
     def score_parts(self, tasks: Sequence[Task], answers: Sequence[str]) -> dict[str, list[float]]:
         """By the reward's name, before its weight."""
         calls = [Call(task.prompt, answer, task.record) for task, answer in zip(tasks, answers, strict=True)]
-        return {name: self._values(name, tasks, calls) for name in self._settings.parts}
+        try:
+            return {name: self._values(name, tasks, calls) for name in self._settings.parts}
+        except CannotIsolate as reason:
+            way_out = "Correct that, or set guard.isolate_rewards=false."
+            raise RewardFailed(f"A reward cannot run in a process of its own ({reason}). {way_out}") from None
 
     def close(self) -> None:
         while self._callers:
@@ -77,7 +83,7 @@ class Rewarder:
         values = []
         problems = []
         stand_in = self._guard.failed_reward
-        with closing(cast(Generator[Outcome], self._outcomes(name, calls))) as outcomes:
+        with closing(self._outcomes(name, calls)) as outcomes:
             for outcome, task, call in zip(outcomes, tasks, calls, strict=True):
                 if isinstance(outcome, str):
                     problems.append(_report(name, outcome, task, call.answer))
@@ -98,7 +104,7 @@ class Rewarder:
         share = f"{len(problems):,} of {calls:,} answers"
         log.error(f"{problems[0]}\n{share} have failed, and count as {self._guard.failed_reward:g}.")
 
-    def _outcomes(self, name: str, calls: list[Call]) -> Iterator[Outcome]:
+    def _outcomes(self, name: str, calls: list[Call]) -> Outcomes:
         if name in self._checks:
             return (self._checked(self._checks[name], call) for call in calls)
         situation = (name, has_alarm())
@@ -122,10 +128,10 @@ class Rewarder:
             try:
                 return Isolated(_loader(name, plugin), seconds)
             except CannotIsolate as reason:
-                problem = f"The reward `{name}` cannot run in a process of its own ({reason})"
                 if is_isolated:
-                    raise RewardFailed(f"{problem}. Remove `guard.isolate_rewards`.") from None
-                log.warning(f"{problem}, so it cannot be timed out within C code.")
+                    raise
+                problem = f"The reward `{name}` cannot run in a process of its own ({reason})"
+                log.warning(f"{problem}, so a hang within C code may not be timed out.")
         return WithAlarm(plugin.code, seconds) if has_alarm() else InThread(plugin.code, seconds)
 
 
@@ -149,16 +155,9 @@ def _check_signature(name: str, plugin: Plugin, key: str) -> None:
 def _loader(name: str, plugin: Plugin) -> Callable[[], Function]:
     """For another process. A file is run again there, so nothing in it has to be pickled."""
     if plugin.file:
-        return partial(_from_file, plugin.file, name, plugin.digest)
+        return partial(from_file, plugin.file, name, plugin.digest)
     function = plugin.code
     return lambda: function
-
-
-def _from_file(file: str, name: str, digest: str) -> Function:
-    plugin = Plugins.from_files([file]).find(name)
-    if plugin.digest != digest:
-        raise Refusal(f"{file} has changed since this command began")
-    return plugin.code
 
 
 def _report(name: str, problem: str, task: Task, answer: str) -> str:

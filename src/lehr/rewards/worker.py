@@ -13,6 +13,8 @@ import sys
 import time
 from typing import IO
 
+from lehr.errors import Refusal
+from lehr.plugins import Plugins
 from lehr.rewards.calls import Call, Function, Outcome, outcome_of
 from lehr.signals import stop_signals
 
@@ -38,6 +40,13 @@ def serve() -> None:
     print(json.dumps(READY), file=replies)
     while requests.peek(1):
         _answer(function, pickle.load(requests), seconds, replies)
+
+
+def from_file(file: str, name: str, digest: str) -> Function:
+    plugin = Plugins.from_files([file]).find(name)
+    if plugin.digest != digest:
+        raise Refusal(f"{file} has changed since this command began")
+    return plugin.code
 
 
 def _answer(function: Function, calls: list[Call], seconds: float, replies: IO[str]) -> None:

@@ -19,7 +19,8 @@ def samples(job: Job, scorer: Scorer, step: int) -> Iterator[tuple[str, str]]:
     settings = job.run.report
     if not (tokenizer and settings.sample_tokens) or job.hardware.count > 1:
         return
-    is_chat = all(job.corpus.training[name].listing.needs_template for name in job.plan.phase(step).mix.names)
+    has_samples = all(job.run.sources[name].has_samples for name in job.plan.phase(step).mix.names)
+    is_chat = has_samples and not job.corpus.vocabulary.has_plain_prompts
     for prompt in settings.prompts or [USUAL_QUESTION if is_chat else USUAL_PROMPT]:
         # Neither a model that has diverged nor a prompt that is too long is a reason to end the run.
         with suppress(RuntimeError, Refusal), scorer.uncompiled():
