@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from lehr.config.mesh import Mesh, MicroBatches
 from lehr.config.mix import Mix
 from lehr.config.objective import Objective
 from lehr.config.run import Evaluation, Phase, Run
@@ -33,6 +34,7 @@ class PlannedPhase:
     rows_before: int  # of earlier phases with the same mix, so that cutting a phase in two changes no row
     by_sample: bool = False  # each planned row stands for one sample, however they are then packed
     objective: Objective | None = None  # if not the run's
+    rows_together: int = 1  # so many share a rank and a micro-batch
     rows_per_sample: int = 1  # the two of a pair, or the answers that are sampled for a prompt
 
     @cached_property
@@ -51,6 +53,15 @@ class PlannedPhase:
     def computed_rows(self) -> int:
         """The most that a step hands to the model."""
         return self.rows_per_step * self.rows_per_sample
+
+    def own_rows(self, mesh: Mesh) -> int:
+        """Of the computed ones, on each device."""
+        return mesh.own_rows(self.computed_rows // self.rows_together) * self.rows_together
+
+    def micro_batches(self, mesh: Mesh, most_rows: int) -> MicroBatches:
+        together = self.rows_together
+        cut = mesh.micro_batches(self.own_rows(mesh) // together, max(1, most_rows // together))
+        return cut._replace(rows=cut.rows * together)
 
     @property
     def samples_per_step(self) -> int | None:
@@ -116,6 +127,7 @@ class Plan:
                 taken_before=taken,
                 rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
                 by_sample=bool(phase.samples_per_step),
+                rows_together=2 if _has_kind(run, phase, "pairs") else 1,
                 rows_per_sample=_rows_per_sample(run, phase),
             )
             self.phases.append(planned)
@@ -157,10 +169,13 @@ class Plan:
 
 
 def _rows_per_sample(run: Run, phase: Phase) -> int:
-    kinds = {run.sources[name].kind for name in phase.source_names}
-    if "tasks" in kinds:
+    if _has_kind(run, phase, "tasks"):
         return run.objective_of(phase).group or 1
-    return 2 if "pairs" in kinds else 1
+    return 2 if _has_kind(run, phase, "pairs") else 1
+
+
+def _has_kind(run: Run, phase: Phase, kind: str) -> bool:
+    return any(run.sources[name].kind == kind for name in phase.source_names)
 
 
 def _placed(schedule: Schedule, steps_before: int, steps: int) -> Schedule:

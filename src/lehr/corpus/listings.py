@@ -88,7 +88,13 @@ def list_sources(run: Run, given: Mapping[str, Any], may_estimate: bool) -> List
         may_be_tasks=may_have_tasks(run),
     )
     rewarded = rewarded_sources(run)
-    training = {name: _list_for_training(run, name, name in rewarded, given, lookup) for name in run.sources}
+    judged = _judged_sources(run)
+    training = {
+        name: _list_for_training(
+            run, name, name in rewarded, given, replace(lookup, expects_labels=name in judged)
+        )
+        for name in run.sources
+    }
     warn_of_named_splits(run.sources.values())
     evaluation = {}
     questions = {}
@@ -115,6 +121,11 @@ def list_sources(run: Run, given: Mapping[str, Any], may_estimate: bool) -> List
     takes_template = may_have_samples or any(each.needs_template or each.unreachable for each in listed)
     takes_template |= any(isinstance(each, ListedTasks) for each in training.values())
     return Listings(training, evaluation, questions, answers, takes_template, lookup.cache, may_estimate)
+
+
+def _judged_sources(run: Run) -> set[str]:
+    phases = (phase for phase in run.phases if run.method_of(phase) == "kto")
+    return {name for phase in phases for name in phase.source_names or run.sources}
 
 
 def _list_validation(training: Listing, lookup: Lookup) -> Listing:

@@ -219,6 +219,8 @@ def _with_kind(key: str, source: Source, lookup: Lookup, peek: Callable[[Source]
     kinds = [source.kind_by_fields] if source.kind_by_fields else peek(source)
     if lookup.may_be_tasks and not kinds and _has_tasks(source, peek):
         return source.with_kind("tasks", key)
+    if lookup.expects_labels and APPROVED in kinds:
+        return source.with_kind("labelled", key)
     for preferences in PREFERENCE_FIELDS:
         if preferences in kinds:
             return source.with_kind(preferences, key)
@@ -228,7 +230,7 @@ def _with_kind(key: str, source: Source, lookup: Lookup, peek: Callable[[Source]
     if has_samples and APPROVED in kinds:
         log.warning(
             f"{key}: no label marks an answer as bad, so all are imitated. "
-            f"For KTO beside a source of bad ones, set {key}.kind=labelled."
+            "For KTO, add a source of bad ones and set `objective: kto`."
         )
     if not source.fields and {"text", "samples"} <= set(kinds):
         kind, other = ("samples", "text") if has_samples else ("text", "samples")

@@ -6,11 +6,12 @@ The prompt is all that the answers' conversations have in common, so it may be g
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lehr.data.cells import parsed
-from lehr.data.conversations import Field, passages, with_input
+from lehr.data.conversations import Field, passages, with_input, with_opening
 from lehr.data.fields import Unreadable
 from lehr.data.messages import Message, MessageReader, is_chat
 
@@ -36,11 +37,15 @@ class Exchange:
     texts: Texts | None = None
     unused: tuple[str, ...] = ()  # lehr's names of the fields that found no place
 
+    @cached_property
+    def _known(self) -> set[str]:
+        texts = [turn["content"] for turns in (self.prompt, *self.answers) for turn in turns]
+        as_written = (self.texts.prompt, *self.texts.answers) if self.texts else ()
+        return {text.strip() for text in (*texts, *as_written)}
+
     def holds(self, value: Any) -> bool:
         """Whether a text or a chat only repeats a part of it."""
-        known = {turn["content"].strip() for turns in (self.prompt, *self.answers) for turn in turns}
-        if self.texts:
-            known |= {text.strip() for text in (self.texts.prompt, *self.texts.answers)}
+        known = self._known
         if isinstance(value, str) and value.strip() in known:
             return True
         try:
@@ -50,19 +55,19 @@ class Exchange:
         return bool(turns) and all(turn["content"].strip() in known for turn in turns)
 
 
-def exchange_of(values: Mapping[str, Field], reader: MessageReader) -> Exchange:
+def exchange_of(values: dict[str, Field], reader: MessageReader) -> Exchange:
     """`values` has `chosen` and `rejected`, or `completion`, unless the first is the end of the `prompt`."""
     fields = [values[name] for name in ("chosen", "completion", "rejected") if name in values]
     answers = [reader.turns(*field, "assistant") for field in fields]
-    for field, answer in zip(fields, answers, strict=True):
-        if not answer:
-            raise Unreadable(f"has no message in `{field.name}`.")
     asked = values.get("prompt")
     prompt = reader.turns(*asked, "user") if asked and asked.value not in (None, "") else []
     if asked and values.keys().isdisjoint(("chosen", "completion")):
         fields.insert(0, asked)
         answers.insert(0, prompt[-1:])
         prompt = prompt[:-1]
+    for field, answer in zip(fields, answers, strict=True):
+        if not answer:
+            raise Unreadable(f"has no message in `{field.name}`.")
     names = " and ".join(f"`{field.name}`" for field in fields)
 
     texts = _texts_of(asked, prompt, fields, answers)
@@ -74,12 +79,11 @@ def exchange_of(values: Mapping[str, Field], reader: MessageReader) -> Exchange:
         prompt = _transcript(texts.prompt)
         answers = [[{"role": "assistant", "content": text.strip()}] for text in texts.answers]
 
-    exchange = _shared_out([_whole(prompt, answer, reader) for answer in answers], names)
-    if prompt and not any(turn["content"] == prompt[-1]["content"] for turn in exchange.prompt):
-        exchange = replace(exchange, unused=("prompt",))
+    prompt = _without_answer(prompt, answers)
+    exchange = _shared_out(prompt, answers, names)
     exchange = _with_input(replace(exchange, texts=texts), values, is_own_prompt=bool(prompt))
     _note_oddities(exchange, fields, reader)
-    return exchange
+    return _with_opening(exchange, values, reader)
 
 
 def _texts_of(
@@ -95,11 +99,11 @@ def _texts_of(
 def _parted(wholes: list[str]) -> Texts:
     """At the last answer of a transcript, or else before the word in which the two first differ."""
     shared = commonprefix(wholes)  # noqa: RUF071, of texts
-    is_transcript = bool(_OPENS_TRANSCRIPT.match(shared)) and ASSISTANT in shared
+    is_transcript = all(_OPENS_TRANSCRIPT.match(whole) and ASSISTANT in whole for whole in wholes)
     if is_transcript:
-        cut = shared.rindex(ASSISTANT) + len(ASSISTANT)
-        if HUMAN in shared[cut:]:
-            raise Unreadable("has transcripts that part in a human's turn, so they answer different prompts.")
+        cut = shared.find(ASSISTANT, max(0, shared.rfind(HUMAN))) + len(ASSISTANT)
+        if cut < len(ASSISTANT):
+            raise Unreadable("has transcripts that differ in a human's turn, so their prompts differ.")
     else:
         word = _LAST_WORD.search(shared, max(0, len(shared) - 40))
         cut = word.start() if word else len(shared)
@@ -118,50 +122,50 @@ def _transcript(prompt: str) -> list[Message]:
             return turns
 
 
-class _Whole(NamedTuple):
-    turns: list[Message]
-    answer_start: int
+def _without_answer(prompt: list[Message], answers: list[list[Message]]) -> list[Message]:
+    """A `messages` beside the answers may end with one of them."""
+    return next((prompt[: -len(answer)] for answer in answers if prompt[-len(answer) :] == answer), prompt)
 
 
-def _whole(prompt: list[Message], answer: list[Message], reader: MessageReader) -> _Whole:
-    """An answer that is a whole chat has the last word on its prompt, and ends with the answer proper."""
-    if answer[0]["role"] == "assistant":
-        prompt, answer = reader.without_overlap(prompt, answer)
-        return _Whole(prompt + answer, len(prompt))
-    opening = prompt if all(turn["role"] == "system" for turn in prompt) else []
-    turns = answer if answer[0]["role"] == "system" else opening + answer
-    return _Whole(turns, len(turns) - 1)
+def _whole(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """An answer that is a whole chat has the last word on its prompt."""
+    opening = answer[0]
+    if opening["role"] == "system" or answer[: len(prompt)] == prompt:
+        return answer
+    is_open = bool(prompt) and prompt[-1]["role"] != "user" and opening not in prompt
+    if opening["role"] == "assistant" or is_open:
+        return prompt + answer
+    return [turn for turn in prompt[:1] if turn["role"] == "system"] + answer
 
 
-def _shared_out(wholes: list[_Whole], names: str) -> Exchange:
-    first, *others = (whole.turns for whole in wholes)
-    if any(whole.turns[-1]["role"] != "assistant" for whole in wholes):
+def _shared_out(prompt: list[Message], answers: list[list[Message]], names: str) -> Exchange:
+    """A pair's answers begin where its chats part. Of a whole chat with a label, the last turn is judged."""
+    wholes = [_whole(prompt, answer) for answer in answers]
+    if any(whole[-1]["role"] != "assistant" for whole in wholes):
         raise Unreadable(f"has a chat in {names} that does not end with an answer.")
-    start = wholes[0].answer_start
-    if others:
-        (second,) = others
-        # A `messages` beside both answers may end with either.
-        if wholes[0].answer_start and second[: len(first)] == first and wholes[1].answer_start == len(first):
-            second = first[:start] + second[len(first) :]
-        elif first[: len(second)] == second and start == len(second):
-            first = second[: wholes[1].answer_start] + first[len(second) :]
-        last = min(len(first), len(second)) - 1
-        start = next((place for place in range(last) if first[place] != second[place]), last)
-        others = [second]
-    if any(turns[start]["role"] != "assistant" for turns in (first, *others)):
+    start = min(map(len, wholes)) - 1
+    if len(wholes) == 2:
+        start = next((place for place in range(start) if wholes[0][place] != wholes[1][place]), start)
+    elif prompt and wholes[0] == prompt + answers[0] and answers[0][0]["role"] == "assistant":
+        start = len(prompt)
+    if any(whole[start]["role"] != "assistant" for whole in wholes):
         raise Unreadable(f"has chats in {names} that differ before their answers, so their prompts differ.")
     if not start:
         raise Unreadable(f"has no prompt for {names}. If it is in another field, name that in `fields`.")
-    return Exchange(first[:start], [turns[start:] for turns in (first, *others)])
+    exchange = Exchange(wholes[0][:start], [whole[start:] for whole in wholes])
+    return (
+        exchange
+        if all(exchange.holds(turn["content"]) for turn in prompt)
+        else replace(exchange, unused=("prompt",))
+    )
 
 
 def _with_input(exchange: Exchange, values: Mapping[str, Field], is_own_prompt: bool) -> Exchange:
     """An `input` or a `context` goes behind the last question, as in a sample."""
     *earlier, question = exchange.prompt
     has_place = is_own_prompt and question["role"] == "user" and "prompt" in values
-    extras = {name: values[name] for name in ("input", "context") if name in values}
-    if has_place and exchange.holds(extras.get("input", Field("", "")).value):
-        extras.pop("input", None)
+    given = {name: values[name] for name in ("input", "context") if name in values}
+    extras = {name: field for name, field in given.items() if not exchange.holds(field.value)}
     unused = [name for name in extras if not has_place or (name == "context" and not passages(extras[name]))]
     content = with_input(question["content"], extras) if has_place else question["content"]
     return replace(
@@ -172,6 +176,15 @@ def _with_input(exchange: Exchange, values: Mapping[str, Field], is_own_prompt: 
     )
 
 
+def _with_opening(exchange: Exchange, values: dict[str, Field], reader: MessageReader) -> Exchange:
+    """After the `system` and the `history`. A chat's own system message goes first."""
+    prompt = with_opening(exchange.prompt, values, reader)
+    has_other_system = "system" in values and exchange.prompt[0]["role"] == "system"
+    if has_other_system and not exchange.holds(values["system"].value):
+        exchange = replace(exchange, unused=(*exchange.unused, "system"))
+    return exchange if prompt == exchange.prompt else replace(exchange, prompt=prompt, texts=None)
+
+
 def _note_oddities(exchange: Exchange, fields: list[Field], reader: MessageReader) -> None:
     if exchange.prompt[-1]["role"] == "assistant":
         reader.notes.append(
@@ -180,7 +193,7 @@ def _note_oddities(exchange: Exchange, fields: list[Field], reader: MessageReade
     for field, answer in zip(fields, exchange.answers, strict=True):
         if not any(turn["content"].strip() or turn.get("tool_calls") for turn in answer):
             reader.notes.append(f"the answer in `{field.name}` is empty, so it is only its end token.")
-        if any(turn["role"] != "assistant" for turn in answer):
+        if any(turn["role"] != "assistant" or HUMAN in turn["content"] for turn in answer):
             reader.notes.append(
                 f"the answer in `{field.name}` has turns of others too, and all of it counts."
             )

@@ -16,7 +16,6 @@ from lehr.data.conversations import (
     Field,
     SampleForm,
     template_variables,
-    with_opening,
 )
 from lehr.data.exchanges import Exchange, exchange_of
 from lehr.data.fields import (
@@ -87,9 +86,12 @@ class PreferenceForm(SampleForm, ABC):
 
     def _holders_in(self, fields: Mapping[str, Any]) -> dict[str, str]:
         """An empty answer is an answer, but an empty prompt gives way to a filled one."""
-        present = tuple(name for name, value in fields.items() if value == "" or is_filled(value))
-        empty = tuple(name for name in present if fields[name] == "")
-        return self._holders_of(present, empty) or self._holders_of(tuple(fields), empty)
+        empty = tuple(name for name, value in fields.items() if not is_filled(value))
+        absent = {name for name in empty if fields[name] != "" and plain_name(name) not in PROMPTS}
+        present = tuple(name for name in fields if name not in absent)
+        found = self._holders_of(present, empty) or self._holders_of(tuple(fields), empty)
+        is_mark = "rejected" in found and isinstance(fields[found["rejected"]], bool)
+        return {} if is_mark else found
 
     def _holders(self, names: tuple[str, ...], empty: tuple[str, ...]) -> dict[str, str]:
         find = Finder(names, self.source)
@@ -119,26 +121,21 @@ class PreferenceForm(SampleForm, ABC):
 
         reader = MessageReader(self.source.ignore_fields)
         exchange = exchange_of(values, reader)
-        own = exchange.prompt
-        prompt = with_opening(own, values, reader)
         tools = reader.tools(*given["tools"]) if "tools" in given else None
-        exchange = replace(exchange, prompt=prompt, texts=None if tools or prompt != own else exchange.texts)
-        reasons = _reasons_to_leave_out(exchange, marks)
-
+        if tools:
+            exchange = replace(exchange, texts=None)
         kwargs = given.get("chat_template_kwargs")
         variables = template_variables(*kwargs) if kwargs else {}
-        context = [_as_context(message) for message in prompt]
+        prompt = list(map(_as_context, exchange.prompt))
+        wholes = (prompt + list(map(_unmarked, answer)) for answer in exchange.answers)
         conversations = [
-            self._conversation(
-                context + list(map(_unmarked, answer)), tools, fields, line, variables=variables
-            )
-            for answer in exchange.answers
+            self._conversation(whole, tools, fields, line, variables=variables) for whole in wholes
         ]
+
         unused = {name: value for name, value in others.items() if name not in marks}
         unused |= {each.name: each.value for name, each in given.items() if name in exchange.unused}
-        if "system" in given and prompt[0]["role"] == "system":
-            unused[given["system"].name] = given["system"].value if prompt == own else ""
         unused = {name: value for name, value in unused.items() if _says_more(name, value, exchange)}
+        reasons = _reasons_to_leave_out(exchange, marks)
         notes = (*self._unused.notes(unused | reader.unused), *dict.fromkeys(reader.notes), *reasons)
         # By the prompt and not by an id, so that all answers to one prompt are held out together.
         identity = json.dumps([[each["role"], each["content"]] for each in prompt]).encode()
@@ -233,7 +230,7 @@ def _reasons_to_leave_out(exchange: Exchange, marks: Mapping[str, Any]) -> list[
     reasons = [
         f"`{name}` says not to learn the record, {_LEFT_OUT}"
         for name, flags in marks.items()
-        if not _spares_the_answer(each_flag({name: flags}))
+        if not each_flag({name: flags})[-1]  # of a flag for each message, the last is the answer's
     ]
     turns = (turn for answer in exchange.answers for turn in answer)
     if any(turn.get(BARRED) and turn["role"] == "assistant" for turn in turns):
@@ -241,11 +238,6 @@ def _reasons_to_leave_out(exchange: Exchange, marks: Mapping[str, Any]) -> list[
     if len(exchange.answers) == 2 and exchange.answers[0] == exchange.answers[1]:
         reasons.append(f"the two answers of the pair are the same, {_LEFT_OUT}")
     return reasons
-
-
-def _spares_the_answer(flags: list[bool]) -> bool:
-    """A mark has one flag, or one for each message, of which the answer is the last."""
-    return flags[-1]
 
 
 def _unmarked(message: Message) -> Message:
@@ -264,4 +256,4 @@ def _says_more(name: str, value: Any, exchange: Exchange) -> bool:
     """Than the exchange does. Data sets repeat the prompt or the better chat in fields of their own."""
     if not is_filled(value) or _SCORE.fullmatch(plain_name(name)):
         return False
-    return not ((_may_be_copy(name) or plain_name(name) == "system") and exchange.holds(value))
+    return not (_may_be_copy(name) and exchange.holds(value))

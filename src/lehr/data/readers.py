@@ -16,7 +16,7 @@ from lehr.data.csv_records import csv_records
 from lehr.data.discover import DataFile
 from lehr.data.first_rules import FirstSampleForm
 from lehr.data.memory import GivenRecords
-from lehr.data.preference_records import FORMS, Judged, LabelledForm
+from lehr.data.preference_records import FORMS, Judged, LabelledForm, PairForm
 from lehr.data.records import BadRecord, Form, Record, Records, TextForm, bucket_of, new_hash, undecodable
 from lehr.data.table_records import arrow_records, parquet_records
 from lehr.data.tasks import TaskForm
@@ -68,12 +68,16 @@ def kinds_in(file: RecordFile, source: Source) -> list[str]:
     if isinstance(file, DataFile) and file.format == "text":
         return ["text"]
     forms: dict[str, Form] = {"text": TextForm(source), "samples": sample_form(source)}
+    if source.fields:  # which a text has none of, and which may have turned preferences into samples
+        del forms["text"]
     try:
         kinds = [kind for kind, form in forms.items() if fits(form)]
     except PreferenceRefusal:
         if kind := next((kind for kind, form in FORMS.items() if fits(form(source))), None):
             return [kind]
         raise
+    if not kinds and source.rules > 1 and source.kind is None and fits(PairForm(source)):
+        return ["pairs"]  # whose first `rejected` are all empty
     labels = _labels_in(file, source) if "samples" in kinds and source.rules > 1 else set()
     if False in labels:
         return ["labelled"]

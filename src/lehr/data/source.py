@@ -26,6 +26,7 @@ class Lookup:
     holdout_buckets: int = 0
     patient: bool = True  # else a hub that does not answer is noted, and not refused
     expects_samples: bool = False  # as a run does that starts from trained weights
+    expects_labels: bool = False  # as KTO does, even if all of them are good
     may_be_tasks: bool = False  # if its records are nothing else
     counted_in_samples: bool = False  # by the steps that take from it
     for_evaluation: bool = False

@@ -1,5 +1,7 @@
 """What a run will take in memory, disk and time, by arithmetic on its sizes."""
 
+from collections.abc import Mapping
+
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.frozen import BYTES_PER_WEIGHT
 from lehr.config.parameter_groups import parameter_groups
@@ -58,7 +60,7 @@ def peak_memory(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Me
     by_phase = []
     for phase in plan.phases:
         most_rows = micro_batch_rows(decided(run.micro_batch), phase.seq_len)
-        cut = mesh.micro_batches(mesh.own_rows(phase.computed_rows), most_rows)
+        cut = phase.micro_batches(mesh, most_rows)
         by_phase.append(footprint.memory(mesh, run.recompute, phase.seq_len, cut))
     return max(by_phase, key=lambda memory: memory.total)
 
@@ -70,8 +72,7 @@ def peak_memory_bytes(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware)
 def batch_bytes(run: Run, plan: Plan) -> int:
     """Of one process's main memory, whatever the device."""
     return max(
-        BATCH_TOKEN_BYTES * run.mesh.own_rows(phase.computed_rows) * phase.seq_len
-        + BATCH_ROW_BYTES * phase.computed_rows
+        BATCH_TOKEN_BYTES * phase.own_rows(run.mesh) * phase.seq_len + BATCH_ROW_BYTES * phase.computed_rows
         for phase in plan.phases
     )
 
@@ -83,11 +84,20 @@ def cost(spec: ModelSpec, seq_len: int) -> int:
     return spec.flops_per_token(seq_len) + slower
 
 
-def seconds(spec: ModelSpec, plan: Plan, hardware: Hardware, precision: str | None, done: int = 0) -> float:
-    flops = 0
+def seconds(
+    spec: ModelSpec,
+    plan: Plan,
+    hardware: Hardware,
+    precision: str | None,
+    done: int = 0,
+    work: Mapping[str, float] | None = None,
+) -> float:
+    """`work` has a factor for each phase that computes more or less than its rows at their full length."""
+    flops = 0.0
     for phase in plan.phases:
         steps_left = min(phase.steps, max(0, phase.last_step - done))
-        flops += steps_left * phase.computed_rows * phase.seq_len * cost(spec, phase.seq_len)
+        tokens = phase.computed_rows * phase.seq_len * (work or {}).get(phase.name, 1)
+        flops += steps_left * tokens * cost(spec, phase.seq_len)
     return flops / hardware.flops(precision) / hardware.count
 
 

@@ -138,12 +138,12 @@ class _Judge:
 
     def option(self, mesh: Mesh, recompute: Recompute | None) -> Option:
         seq_len = self._phase.seq_len
-        own_rows = mesh.own_rows(self._phase.computed_rows)
+        own_rows = self._phase.own_rows(mesh)
         if self._run.micro_batch:
             size = micro_batch_rows(self._run.micro_batch, seq_len)
         else:
             size = self._fastest_micro_batch(mesh, recompute, own_rows)
-        cut = mesh.micro_batches(own_rows, size)
+        cut = self._phase.micro_batches(mesh, size)
         memory = self._footprint.memory(mesh, recompute, seq_len, cut).total
         sent = self._footprint.sent(mesh, recompute, seq_len, cut)
         computed_rows = own_rows if mesh.pipeline == 1 else cut.number * cut.rows
@@ -154,7 +154,9 @@ class _Judge:
         seq_len = self._phase.seq_len
 
         def memory(rows: int) -> int:
-            return self._footprint.memory(mesh, recompute, seq_len, mesh.micro_batches(own_rows, rows)).total
+            return self._footprint.memory(
+                mesh, recompute, seq_len, self._phase.micro_batches(mesh, rows)
+            ).total
 
         fast = TokenCount(FAST_MICRO_BATCH_TOKENS[self._hardware.kind] * mesh.count("context", "tensor"))
         if mesh.pipeline == 1:

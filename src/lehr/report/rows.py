@@ -16,12 +16,19 @@ def print_rows(step: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     console = terminal.console()
     console.print(printable(f"step {step['step']}, phase {step['phase']}, lr {step['lr']:.3g}"), style="bold")
     for number, row in enumerate(step["rows"], 1):
-        counted = [label != IGNORED for label in row["labels"]]
-        heading = f"row {number}: {row['source']}, {sum(counted)} of {len(counted)} targets, from "
+        inputs = row["input_ids"]
+        labels = row["labels"]
+        name = row["source"]
+        if "answer" in row:  # without the padding, and with the last token, which is only a target
+            labels = labels[: row["length"]]
+            inputs = inputs[: row["length"]] + labels[-1:]
+            name += f", {row['answer']}"
+        counted = [label != IGNORED for label in labels]
+        heading = f"row {number}: {name}, {sum(counted)} of {len(counted)} targets, from "
         console.print("\n" + printable(heading + _places(row["origins"])), style="cyan", soft_wrap=True)
         text = Text()
         # A token counts when it is the target of the position before it.
-        tokens = zip(row["input_ids"], [not row.get("has_samples"), *counted], strict=False)
+        tokens = zip(inputs, [not row.get("has_samples"), *counted], strict=False)
         for is_counted, stretch in groupby(tokens, key=lambda token: token[1]):
             ids = [token for token, _ in stretch]
             part = printable(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)

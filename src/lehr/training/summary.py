@@ -7,10 +7,12 @@ from lehr.config.model import Model
 from lehr.config.parameter_groups import FROZEN, parameter_groups
 from lehr.config.schema import to_plain
 from lehr.config.trainable import all_parameters, trainable
+from lehr.data.stream import StepRow
 from lehr.errors import Refusal
 from lehr.formats.hf_config import mismatch
 from lehr.planning import estimates, layouts
 from lehr.planning.describe import describe_layout, describe_memory
+from lehr.planning.preference_work import relative_work
 from lehr.resolve.job import Job
 
 
@@ -22,6 +24,7 @@ def summarise(job: Job) -> dict[str, Any]:
     update_seconds = estimates.muon_seconds(run, spec, hardware) + estimates.offload_seconds(
         run, spec, hardware
     )
+    work = relative_work(run, plan, job.corpus)
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
@@ -65,7 +68,7 @@ def summarise(job: Job) -> dict[str, Any]:
             "disk_bytes": estimates.disk_bytes(run, spec, plan, hardware),
             "seconds": round(
                 layouts.slowdown(run, spec, plan, hardware)
-                * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done)
+                * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done, work)
                 + (plan.steps - job.steps_done) * update_seconds
             ),
         },
@@ -103,8 +106,18 @@ def describe_step(job: Job, step: int) -> dict[str, Any]:
             "origins": [str(origin) for origin in row.origins()],
             "input_ids": input_ids.tolist(),
             "labels": labels.tolist(),
+            **_describe_answer(job, row),
         }
         for row, input_ids, labels in zip(batches.rows(step), batch.input_ids, batch.labels, strict=True)
     ]
     counts = {"input_tokens": batches.tokens(step), "target_tokens": batch.supervised}
     return {"step": step, "phase": plan.phase(step).name, "lr": plan.rate(step), **counts, "rows": rows}
+
+
+def _describe_answer(job: Job, row: StepRow) -> dict[str, Any]:
+    """Of a row of preferences. `length` is without its padding."""
+    if "desirable" not in row.given:
+        return {}
+    is_pair = job.run.sources[row.source].kind == "pairs"
+    good, bad = ("chosen", "rejected") if is_pair else ("desirable", "undesirable")
+    return {"answer": good if row.given["desirable"] else bad, "length": row.tokens}
