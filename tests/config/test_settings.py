@@ -166,6 +166,16 @@ TABLES = (
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
+    "test_losses_figures_and_gradients_are_those_of_trl": [
+        "objective.beta",
+        "objective.variant",
+        "objective.label_smoothing",
+        "objective.sft_weight",
+        "objective.gamma",
+        "objective.desirable_weight",
+        "objective.undesirable_weight",
+    ],
+    "test_orpo_imitates_the_chosen_answers_with_or_without_their_prompts": ["objective.learn_prompts"],
     "test_the_loss_is_the_divergence_on_isolated_documents_and_evaluation_the_cross_entropy": [
         "objective.teacher",
         "objective.divergence",

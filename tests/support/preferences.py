@@ -50,3 +50,13 @@ def write_run(space, method="dpo", steps=4, **settings):
         "report": {"tensorboard": False, "sample_tokens": 2},
     }
     space.write(**usual | settings)
+
+
+def after_imitation(method="dpo", steps=4):
+    """Settings for a phase of chats, and then one of preferences."""
+    tuning = {"name": "sft", "sources": ["chats"], "steps": 2, "seq_len": 48, "samples_per_step": 3}
+    main = {"name": "main", "sources": ["data"], "steps": steps, "seq_len": 48, "samples_per_step": 5}
+    return {
+        "sources": {"chats": "chats.jsonl", "data": "labelled.jsonl" if method == "kto" else "pairs.jsonl"},
+        "phases": [tuning, main | {"objective": method, "lr": {"peak": 2e-3, "warmup": 0, "decay": "none"}}],
+    }

@@ -92,13 +92,13 @@ def train(layout, *arguments, expect=0, **options):
     return launch.finish(expect)
 
 
-def assert_agree(space, left, right, tolerance=1e-4):
-    """Every figure of every step, and the final weights."""
+def assert_agree(space, left, right, tolerance=1e-4, absolute=1e-12):
+    """Every figure of every step, and the final weights. `absolute` is for figures that are near 0."""
 
     def figures(value):
         if isinstance(value, dict):
             return {key: figures(item) for key, item in value.items()}
-        return pytest.approx(value, rel=tolerance) if isinstance(value, float) else value
+        return pytest.approx(value, rel=tolerance, abs=absolute) if isinstance(value, float) else value
 
     for found, expected in zip(space.metrics(left), space.metrics(right), strict=True):
         assert found == figures(expected), (found, expected)

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from lehr.config import Plan, Run
+from lehr.config.objective import METHODS
 from lehr.config.plan import PlannedPhase
 from lehr.corpus.listings import Listings
 from lehr.corpus.vocabulary import Vocabulary, check_table_size
@@ -17,6 +18,7 @@ from lehr.data.stream import Portion
 from lehr.data.tokenizer import Tokenizer
 from lehr.errors import Refusal
 from lehr.files import lack_of_disk
+from lehr.values import decided
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +76,14 @@ class Corpus:
         if not run.eval.enabled:
             return []
         sets = []
+        of_feedback = (run.method_of(phase) for phase in run.phases if run.learns_from_feedback(phase))
+        judged_by_feeds = {kind for method in of_feedback for kind in METHODS[decided(method)].data}
         for name in run.eval.sources or self.training:
             data = self.evaluation.get(name) or self.training[name]
             if isinstance(data, TaskData):
                 continue  # they have no loss
+            if data.listing.source.kind in judged_by_feeds:
+                continue
             portion = data.training if name in self.evaluation else data.held_out
             usual = {name: portion.tokens} if run.eval.sources else plan.phases[0].weights
             weight = (run.eval.mix or usual).get(name, 0)

@@ -31,11 +31,16 @@ def answer_rows(prompts: Sequence[Ids], answers: Sequence[Ids], width: int, padd
     return Batch(inputs, labels, None, real=real)
 
 
-def mismatched(batch: Batch, seq_len: int, padding: int) -> Batch:
-    """Each row's prompt with the answer of the sample before, as far as that fits."""
+def prompts_and_answers(batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The inverse of `answer_rows`."""
     is_target = batch.labels != IGNORED
     prompts = [ids[: first + 1] for ids, first in zip(batch.input_ids, is_target.argmax(1), strict=True)]
-    own = [labels[targets] for labels, targets in zip(batch.labels, is_target, strict=True)]
+    return prompts, [labels[targets] for labels, targets in zip(batch.labels, is_target, strict=True)]
+
+
+def mismatched(batch: Batch, seq_len: int, padding: int) -> Batch:
+    """Each row's prompt with the answer of the sample before, as far as that fits."""
+    prompts, own = prompts_and_answers(batch)
     samples = batch.given["sample"]
     back = 2 if (samples[1:] == samples[:-1]).any() else 1  # the rows of a pair have one prompt
     answers = [

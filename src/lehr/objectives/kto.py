@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lehr.objectives.objective import Loss
-from lehr.objectives.preference import Answers, Arrays, Preference
+from lehr.objectives.preference import TIE, Answers, Arrays, Preference
 
 
 class Kto(Preference):
@@ -45,7 +45,7 @@ class Kto(Preference):
         chosen = (rewards * is_desirable * given["per_desirable"]).sum()
         rejected = (rewards * ~is_desirable * given["per_undesirable"]).sum()
         metrics = {
-            "accuracy": (gains > 0).sum(),
+            "accuracy": (gains > TIE).sum(),
             "margin": chosen - rejected,
             "chosen_reward": chosen,
             "rejected_reward": rejected,

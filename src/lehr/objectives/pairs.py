@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lehr.data.batch import Batch
 from lehr.objectives.objective import Loss
-from lehr.objectives.preference import Answers, Arrays, Preference
+from lehr.objectives.preference import TIE, Answers, Arrays, Preference
 from lehr.values import IGNORED
 
 CHOSEN = slice(0, None, 2)
@@ -41,7 +41,7 @@ class Paired(Preference):
         rewards = self.rewards(answers).detach()
         margins = lead(rewards)
         metrics = {
-            "accuracy": (margins > 0).sum(),
+            "accuracy": (margins > TIE).sum(),
             "margin": margins.sum(),
             "chosen_reward": rewards[CHOSEN].sum(),
             "rejected_reward": rewards[REJECTED].sum(),

@@ -16,6 +16,8 @@ from lehr.data.batch import Batch
 from lehr.objectives.objective import Forward, Loss, Objective
 from lehr.values import IGNORED
 
+TIE = 1e-5  # a margin up to this is rounding, as in the first step, and counts as no win
+
 Arrays = Mapping[str, np.ndarray]
 
 

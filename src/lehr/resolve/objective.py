@@ -117,6 +117,12 @@ def _with_batch(run: Run, asked: Run, index: int) -> Phase:
     kind = next(iter(_kinds(run, phase).values()))
     if run.objective_of(phase).on_policy:
         kind = "tasks"
+    if run.method_of(phase) == "kto" and run.samples_in(phase) == 1:
+        problem = "KTO measures its distance from the reference on the answers of a step's other samples."
+        key = (
+            f"phases.{index}.samples_per_step" if asked.phases[index].samples_per_step else "samples_per_step"
+        )
+        raise Refusal(f"{problem} Take at least two.", key)
     if kind not in BY_KIND or run.samples_in(phase):
         return phase
     if asked.phases[index].tokens_per_step:

@@ -262,7 +262,9 @@ def _record(run: Run, asked: Run, request: Request, hardware: Hardware, past: Pa
     if past is None:
         return record
     old = past.record
-    record = replace(record, base_context_length=old.base_context_length, heritage=old.heritage)
+    record = replace(
+        record, base_context_length=old.base_context_length, heritage=old.heritage, references=old.references
+    )
     if all(getattr(asked, key) == getattr(old.run, key) for key in ("phases", "lr", "sources")):
         return replace(record, asked=old.asked, request=old.request)  # the folder's run.yaml says nothing new
     return record

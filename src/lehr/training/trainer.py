@@ -278,7 +278,9 @@ class Trainer:
         try:
             of_objective = self._feed_of(self.step, should_stop).evaluate(should_stop)
             of_answers = self._examiner.evaluate(self.step, should_stop)
-            return self._evaluator.evaluate(self.engine.scorer, should_stop) | of_answers | of_objective
+            usual = self._evaluator.evaluate(self.engine.scorer, should_stop)
+            losses = usual.get("eval_losses", {}) | of_objective.get("eval_losses", {})
+            return usual | of_answers | of_objective | ({"eval_losses": losses} if losses else {})
         except Abandoned:
             return {"eval_pending": True}  # the next launch makes up for it
         except SharedRefusal as fault:
