@@ -166,6 +166,13 @@ TABLES = (
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
+    "test_the_losses_and_updates_of_grpo_are_trls": [
+        f"objective.{key}" for key in ("scale_advantages", "drop_cut_off", "updates", "kl")
+    ],
+    "test_ratios_are_1_until_the_weights_move_and_the_sampler_has_the_policys_probabilities": [
+        "objective.clip_low",
+        "objective.clip_high",
+    ],
     "test_losses_figures_and_gradients_are_those_of_trl": [
         "objective.beta",
         "objective.variant",

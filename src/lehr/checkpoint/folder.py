@@ -150,10 +150,6 @@ class RunFolder:
             needs.extend(Tokenizer.FILES)
         return SealedFolder(path, self._checksums_of(path), tuple(needs), twin, is_model=True)
 
-    def sealed_starting_model(self, phase: str, file: str) -> SealedFolder:
-        path = self.path / "starting_models" / phase
-        return SealedFolder(path, self._checksums_of(path), (file,))
-
     @property
     def finished_step(self) -> int:
         """0 if the run has not finished."""

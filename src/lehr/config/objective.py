@@ -8,7 +8,18 @@ from lehr.config.optimizer import FrozenType
 from lehr.config.reward import Reward
 from lehr.plugins import Plugins
 from lehr.spec.model import ModelSpec
-from lehr.values import CodeName, Count, Factor, NonNegative, Option, Positive, Reference, Share, number
+from lehr.values import (
+    BelowOne,
+    CodeName,
+    Count,
+    Factor,
+    NonNegative,
+    Option,
+    Positive,
+    Reference,
+    Share,
+    number,
+)
 
 NEXT_TOKEN = "next_token"
 
@@ -42,7 +53,19 @@ METHODS: dict[str, Method] = {
         | {"temperature": 1.0, "cross_entropy": 0.0},
     ),
     "grpo": Method(
-        ("tasks",), {"reward": Reward("exact"), "group": 8, "max_tokens": 256, "temperature": 1.0}
+        ("tasks",),
+        {
+            "reward": Reward("exact"),
+            "group": 8,
+            "max_tokens": 256,
+            "temperature": 1.0,
+            "scale_advantages": False,
+            "drop_cut_off": False,
+            "updates": 1,
+            "clip_low": 0.2,
+            "clip_high": 0.28,
+            "kl": 0.0,
+        },
     ),
 }
 
@@ -92,6 +115,15 @@ class Objective:
 
     group: Count | None = None  # answers that are sampled for each prompt; by default 8, and 1 for a student
     max_tokens: Count | None = None  # the most tokens in a sampled answer; by default 256
+    scale_advantages: bool | None = None  # whether GRPO divides by the deviation of a group's rewards
+    drop_cut_off: bool | None = None  # whether GRPO leaves the answers that did not end out of its loss
+    updates: Count | None = None  # GRPO's updates of the weights on each step's answers; by default 1
+    # With several `updates`, the share by which a token's probability may fall in a step; by default 0.2.
+    clip_low: BelowOne | None = None
+    # With several `updates`, the share by which a token's probability may rise in a step; by default 0.28.
+    clip_high: NonNegative | None = None
+    # GRPO's factor on the KL divergence from the model that the phase began with; by default 0.
+    kl: NonNegative | None = None
 
     def method(self, plugins: Plugins) -> str | None:
         """Its name, if it is one of lehr's own. A plugin keeps a name that lehr has taken up since."""

@@ -28,6 +28,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Group:
+    source: str
     origin: str  # the task's file and line
     prompt: str
     prompt_ids: list[int]

@@ -3,6 +3,7 @@
 from itertools import groupby
 from typing import Any
 
+from rich.console import Console
 from rich.text import Text
 
 from lehr.data.tokenizer import Tokenizer
@@ -15,6 +16,9 @@ def print_rows(step: dict[str, Any], tokenizer: Tokenizer | None) -> None:
     """What the loss counts is green in a terminal. The rest is dim there, and elsewhere between ⟦ and ⟧."""
     console = terminal.console()
     console.print(printable(f"step {step['step']}, phase {step['phase']}, lr {step['lr']:.3g}"), style="bold")
+    if "groups" in step:
+        _print_groups(console, step["groups"])
+        return
     for number, row in enumerate(step["rows"], 1):
         inputs = row["input_ids"]
         labels = row["labels"]
@@ -36,6 +40,23 @@ def print_rows(step: dict[str, Any], tokenizer: Tokenizer | None) -> None:
                 part if is_counted or console.is_terminal else f"⟦{part}⟧", "green" if is_counted else "dim"
             )
         console.print(text, soft_wrap=True)
+
+
+def _print_groups(console: Console, groups: list[dict[str, Any]]) -> None:
+    """Each prompt with the answers that were sampled for it."""
+    if not any(group["answers"] for group in groups):
+        console.print(
+            "No answers are kept for this step. They are sampled when it is trained.", soft_wrap=True
+        )
+    for number, group in enumerate(groups, 1):
+        heading = f"prompt {number}: {group['source']}, from {group['origin']}"
+        console.print("\n" + printable(heading), style="cyan", soft_wrap=True)
+        console.print(Text(printable(group["prompt"]), "dim"), soft_wrap=True)
+        for answer in group["answers"]:
+            figures = f"  reward {answer['reward']:.4g}, advantage {answer['advantage']:+.4g}"
+            text = Text(figures + (": " if answer["stopped"] else ", cut off: "), "cyan")
+            text.append(printable(answer["text"]).replace("\n", "\n    "), "green")
+            console.print(text, soft_wrap=True)
 
 
 def _places(origins: list[str]) -> str:

@@ -10,6 +10,7 @@ from lehr.config.schedule import Schedule
 from lehr.config.schema import filled
 from lehr.errors import Refusal
 from lehr.resolve.distillation import fill_distillation
+from lehr.resolve.grpo import check_grpo
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,10 @@ def _with_keys(run: Run, objective: Objective | None, key: str) -> Objective | N
         raise Refusal(
             "is missing. Name the model to learn from, like `teacher: runs/large`.", f"{key}.teacher"
         )
-    return filled(objective, **defaults)
+    objective = filled(objective, **defaults)
+    if method == "grpo":
+        check_grpo(objective, key)
+    return objective
 
 
 def _kinds(run: Run, phase: Phase) -> dict[str, str]:

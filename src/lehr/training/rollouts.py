@@ -7,7 +7,7 @@ group. So the ranks may share the prompts out in any way.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from lehr.config.plan import PlannedPhase
 from lehr.data.answer_rows import answer_rows, step_width
 from lehr.data.batch import Batch
 from lehr.distributed.team import Team
+from lehr.engine.scorer import with_padding_apart
 from lehr.errors import Refusal
 from lehr.generation import Answer, Sampling, generate_batch
 from lehr.model.seeding import seed_of
@@ -25,6 +26,11 @@ from lehr.values import micro_batch_rows
 T = TypeVar("T")
 
 Ids = Sequence[int]
+
+
+class Sampled(Protocol):
+    @property
+    def ids(self) -> Ids: ...
 
 
 def shared_out(team: Team, count: int, work: Callable[[range], Sequence[T]]) -> list[T]:
@@ -78,7 +84,7 @@ def own_rows(
     launch: Launch,
     phase: PlannedPhase,
     prompts: Sequence[Ids],
-    answers: Sequence[Answer],
+    answers: Sequence[Sampled],
     given: Mapping[str, np.ndarray] | None = None,
 ) -> Batch:
     """This rank's, with the ids as they were sampled. `prompts` and `given` have one for each answer."""
@@ -91,13 +97,10 @@ def own_rows(
     batch = answer_rows([prompts[row] for row in own], [answers[row].ids for row in own], width, padding)
     batch = replace(batch, given={name: values[own] for name, values in (given or {}).items()})
     rows = data_rank.padded_size(len(answers))
-    most = micro_batch_rows(engine.execution.micro_batch, width)
     if engine.execution.compile:  # each shape of a micro-batch is compiled anew
-        full = data_rank.padded_size(
-            phase.rows_per_step * (launch.job.setup.objectives[phase.name].group or 1)
-        )
-        rows = max(rows, min(full, -(-rows // most) * most))
-    return batch.padded(rows)
+        most = micro_batch_rows(engine.execution.micro_batch, width)
+        rows = min(data_rank.padded_size(phase.computed_rows), -(-rows // most) * most)
+    return with_padding_apart(batch.padded(rows), launch.job.spec)
 
 
 def tokens_in(prompts: Sequence[Ids], groups: Sequence[Sequence[Answer]]) -> int:

@@ -14,6 +14,7 @@ from lehr.planning import estimates, layouts
 from lehr.planning.describe import describe_layout, describe_memory
 from lehr.planning.preference_work import relative_work
 from lehr.resolve.job import Job
+from lehr.training.step_answers import describe_answers
 
 
 def summarise(job: Job) -> dict[str, Any]:
@@ -111,7 +112,9 @@ def describe_step(job: Job, step: int) -> dict[str, Any]:
         for row, input_ids, labels in zip(batches.rows(step), batch.input_ids, batch.labels, strict=True)
     ]
     counts = {"input_tokens": batches.tokens(step), "target_tokens": batch.supervised}
-    return {"step": step, "phase": plan.phase(step).name, "lr": plan.rate(step), **counts, "rows": rows}
+    phase = plan.phase(step).name
+    result = {"step": step, "phase": phase, "lr": plan.rate(step), **counts, "rows": rows}
+    return result | describe_answers(job, step) if job.setup.methods[phase] == "grpo" else result
 
 
 def _describe_answer(job: Job, row: StepRow) -> dict[str, Any]:

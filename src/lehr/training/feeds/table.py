@@ -4,6 +4,7 @@ from lehr.config.plan import PlannedPhase
 from lehr.objectives.table import PREFERENCES
 from lehr.training.feeds.distillation import DistillationFeed
 from lehr.training.feeds.feed import Feed, Launch
+from lehr.training.feeds.grpo import GrpoFeed
 from lehr.training.feeds.preferences import PreferenceFeed
 
 FEEDS: dict[str | None, type[Feed]] = {
@@ -11,6 +12,7 @@ FEEDS: dict[str | None, type[Feed]] = {
     "next_token": Feed,
     **dict.fromkeys(PREFERENCES, PreferenceFeed),
     "distill": DistillationFeed,
+    "grpo": GrpoFeed,
 }
 
 
