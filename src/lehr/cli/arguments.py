@@ -193,8 +193,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", type=count, metavar="N", help="score this many, in evenly spaced rows (default: all)")
     add("--device", help="cpu, mps, cuda or cuda:N")
 
-    add = model_command("generate", "Continue a prompt, or chat.")
+    add = model_command("generate", "Continue a prompt, answer a file of prompts, or chat.")
     add("--prompt", default="", metavar="TEXT", help="default: the start of a document")
+    add("--prompts", metavar="FILE", help="a text with a prompt in each line, or records with a `prompt`")
+    add("settings", nargs="*", metavar="key=value", help="how the file is read, such as fields.prompt=text")
+    add("--group", type=count, metavar="N", help="answers to each of the file's prompts (default: 1)")
+    add("--precision", choices=("fp32", "bf16"), help="for a file of prompts (default: fp32)")
     add("--chat", action="store_true", help="answer the prompt or, without one, each line that is typed")
     add("--system", metavar="TEXT", help="the system message of a chat")
     add("--max-tokens", type=count, default=200, metavar="N")

@@ -265,26 +265,32 @@ def eval(arguments: Namespace) -> Result:
 def generate(arguments: Namespace) -> Result:
     if arguments.system and not arguments.chat:
         raise Refusal("--system is the system message of a chat. Add --chat.")
+    if arguments.prompts and arguments.prompt:
+        raise Refusal("Give either --prompt or --prompts, not both.")
+    if not arguments.prompts and (arguments.group or arguments.precision or arguments.overrides):
+        raise Refusal("--group, --precision and key=value are for a file. Name one with --prompts.")
     from lehr import generation
     from lehr.chat import Conversation
+    from lehr.cli.prompts import answer_prompts, warn_beyond_context
     from lehr.cli.talking import converse, decoded, show
     from lehr.hardware import detect
 
     saved = _saved(arguments)
-    device = detect(arguments.device).device
+    hardware = detect(arguments.device)
+    device = hardware.device
     prompt = decoded(arguments.prompt)
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
     sampling = generation.Sampling(
         arguments.max_tokens, arguments.temperature, arguments.top_k, arguments.top_p, seed
     )
+    if arguments.prompts:
+        return answer_prompts(saved, hardware, sampling, arguments)
     if arguments.chat:
         conversation = Conversation(saved, device, sampling, decoded(arguments.system or ""))
         text = show(conversation.answer(prompt)) if prompt else converse(conversation)
         return {"prompt": prompt, "text": text, "seed": seed, "messages": conversation.messages}
     tokenizer = saved.tokenizer()
-    if len(generation.prompt_ids(tokenizer, prompt)) + sampling.max_tokens > saved.context_length:
-        outcome = "it stops there" if saved.spec.position_table else "beyond, it gets worse"
-        log.warning(f"The model was trained on {saved.context_length:,} tokens at a time; {outcome}.")
+    warn_beyond_context(saved, len(generation.prompt_ids(tokenizer, prompt)) + sampling.max_tokens)
     pieces = generation.generate(saved.load(device), tokenizer, prompt, sampling)
     print(printable(prompt), end="", flush=True)
     return {"prompt": prompt, "text": show(pieces), "seed": seed}
