@@ -130,6 +130,8 @@ def _open_for(saved: SavedModel, source: Source, chat: Chat, isolate: bool) -> S
     cache = Cache()
     table_size = saved.spec.vocab_size
     listing = list_source("--data", source, Lookup(cache, for_evaluation=True, read_whole=True))
+    if listing.source.kind == "tasks":
+        raise Refusal("Tasks have no loss. Name them with --answers.")
     if listing.source.has_tokens:
         own = saved.tokenizer_if_any()  # only to tell where documents end
         encoder = Encoder(own, Preparer(cache, own, []), chat) if own else None

@@ -147,6 +147,7 @@ def test_seq_len_fits_the_longest_prompt_and_what_is_longer_is_counted_out(space
     [
         ({"prompt": "a"}, (), "tasks.jsonl:31: for the reward `exact`, the record has no `answer`"),
         ({"prompt": "a", "answer": "few"}, ("objective.reward=number",), ":31: for the reward `number`"),
+        ({"prompt": "a", "answer": "12,5"}, ("objective.reward=number",), ":31: .* not one number"),
         ({"prompt": "a", "pattern": "("}, ("objective.reward=pattern",), ":31: .* no regular expression"),
         ({"prompt": "", "answer": "1"}, (), ":31: the record has no prompt"),
         ({"prompt": "a", "answer": "1"}, ("objective.reward=exakt",), "Did you mean `exact`"),

@@ -33,7 +33,8 @@ def mine(prompt, answer, record):
         sum(range(10**15))
     if answer == "exit":
         os._exit(3)
-    return {"nan": float("nan"), "inf": float("inf"), "none": None, "text": "1"}.get(answer, len(record["seen"]))
+    odd = {"nan": float("nan"), "inf": float("inf"), "none": None, "text": "1"}
+    return odd.get(answer, len(record["seen"]))
 """
 FAULTS = {
     "raise": r"raised KeyError at .*mine.py:7: 'missing'",

@@ -283,6 +283,18 @@ class Run:
         sections = {"objective": self.objective, **objectives, "eval": self.eval}
         return {f"{key}.reward": each.reward for key, each in sections.items() if each and each.reward}
 
+    def evaluated_by(self, objective: Objective) -> Objective:
+        """With the `reward` and `max_tokens` of an evaluation in its phase; none where nothing sets them.
+
+        Other phases take those of the run's first that has a reward, so that the curve is one measure.
+        """
+        candidates = (objective, *map(self.objective_of, self.phases))
+        rewarded = next((each for each in candidates if each.reward), Objective())
+        own = self.eval
+        return Objective(
+            reward=own.reward or rewarded.reward, max_tokens=own.max_tokens or rewarded.max_tokens
+        )
+
     def learns_from_feedback(self, phase: Phase) -> bool:
         """From preferences or rewards, by one of lehr's own objectives: only those have their own keys."""
         objective = self.objective_of(phase)

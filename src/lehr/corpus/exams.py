@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lehr.config import Plan, Run
+from lehr.config import Run
 from lehr.config.objective import Objective
 from lehr.config.plan import PlannedPhase
 from lehr.config.reward import USUAL_MAX_TOKENS, Reward
@@ -20,22 +20,20 @@ class Exams:
     max_tasks: int | None  # of each set
 
 
-def exams_of(run: Run, corpus: Corpus, plan: Plan, phase: PlannedPhase) -> Exams:
-    """Other phases take the reward of the run's first that has one, so that the curve is one measure."""
-    settings = run.eval
-    objectives = [phase.objective or run.objective or Objective() for phase in (phase, *plan.phases)]
-    rewarded = next((objective for objective in objectives if objective.reward), Objective())
-    tasks = {
-        name: data.training_samples for name, data in corpus.answers.items() if isinstance(data, TaskData)
-    }
+def exams_of(run: Run, corpus: Corpus, phase: PlannedPhase) -> Exams:
+    """A phase without a reward leaves its tasks alone, as they may have nothing to be scored by."""
+    objective = phase.objective or run.objective or Objective()
+    named = corpus.answers.items()
+    tasks = {name: data.training_samples for name, data in named if isinstance(data, TaskData)}
     is_holdout = False
     trains_on_tasks = any(source.kind == "tasks" for source in run.sources.values())
-    if not settings.answers and (objectives[0].reward or not trains_on_tasks):
+    if not run.eval.answers and (objective.reward or not trains_on_tasks):
         tasks = corpus.held_out_tasks(run, phase)
         is_holdout = not tasks.keys() <= corpus.evaluation.keys()
+    scoring = run.evaluated_by(objective)
     return Exams(
         tasks=tasks,
-        reward=settings.reward or rewarded.reward or Reward(),
-        max_tokens=settings.max_tokens or rewarded.max_tokens or USUAL_MAX_TOKENS,
-        max_tasks=settings.max_tasks or (MOST_HELD_OUT if is_holdout else None),
+        reward=scoring.reward or Reward(),
+        max_tokens=scoring.max_tokens or USUAL_MAX_TOKENS,
+        max_tasks=run.eval.max_tasks or (MOST_HELD_OUT if is_holdout else None),
     )

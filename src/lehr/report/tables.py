@@ -175,6 +175,13 @@ def print_sources(plan: dict[str, Any]) -> None:
     ]
     if packed:
         print_table(("source", "samples", "held out", "answer tokens", "rows", "full", "too long"), packed)
+    described = plan["sources"] | {f"{name} (eval)": source for name, source in plan["eval_sources"].items()}
+    if tasks := [
+        _tasks_row(name, source["tasks"]) for name, source in described.items() if "tasks" in source
+    ]:
+        print_table(
+            ("source", "tasks", "held out", "longest prompt", "too long", "posed as"), tasks, left=(0, 5)
+        )
     if not all(source["exact"] for source in plan["sources"].values()):
         print("~ marks an estimate from the files' sizes, and ? what could not be checked.\n")
 
@@ -299,6 +306,11 @@ def _samples_row(name: str, samples: dict[str, Any], table: dict[str, Any]) -> l
         f"{table['fill']:.1%}",
         f"{table['overlong']:,}",
     ]
+
+
+def _tasks_row(name: str, tasks: dict[str, Any]) -> list[str]:
+    counts = (f"{tasks.get(key, 0):,}" for key in ("count", "held_out", "longest_prompt", "overlong"))
+    return [name, *counts, "chats" if tasks["chat_template"] else "plain text"]
 
 
 def _source_row(name: str, source: dict[str, Any]) -> list[str]:

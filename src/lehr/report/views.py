@@ -77,10 +77,9 @@ _VIEWS = {
 def views_of(run: Run) -> dict[str, View]:
     """By phase, of a resolved run."""
     objectives = [run.objective_of(phase) for phase in run.phases]
-    rewards = [objective.reward for objective in objectives if objective.reward]
     views = {}
     for name, objective in zip(run.phase_names, objectives, strict=True):
-        scoring = run.eval.reward or objective.reward or next(iter(rewards), None)
+        scoring = run.evaluated_by(objective).reward
         view = _view(objective)
         views[name] = replace(view, eval_reward=" + ".join(scoring.parts)) if scoring else view
     return views

@@ -30,7 +30,7 @@ def check_tasks(run: Run, spec: ModelSpec, plan: Plan, corpus: Corpus) -> None:
                 _warn_of_little_room(data.training_samples, phase.seq_len, objective.max_tokens or 0)
                 if objective.reward:
                     scored[data.training_samples, repr(objective.reward)] = objective.reward
-        exams = exams_of(run, corpus, plan, phase)
+        exams = exams_of(run, corpus, phase)
         posed |= dict.fromkeys(exams.tasks.values())
         scored |= {(tasks, repr(exams.reward)): exams.reward for tasks in exams.tasks.values()}
     for (tasks, _), reward in scored.items():

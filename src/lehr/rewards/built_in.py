@@ -14,7 +14,7 @@ from lehr.config.reward import Reward
 from lehr.data.fields import Unreadable, find_field, is_filled, kind_of, listed
 from lehr.data.tasks import expected_answer
 from lehr.errors import Refusal
-from lehr.rewards.final_number import final_number
+from lehr.rewards.final_number import final_number, has_unclear_digits
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -42,6 +42,10 @@ class Number(Check):
         numbers = [final_number(text) for text in texts]
         if None in numbers:
             raise Unreadable(f"has no number in its answer, {texts[numbers.index(None)]!r:.80}.")
+        if unclear := next(filter(has_unclear_digits, texts), None):
+            raise Unreadable(
+                f"has {unclear!r:.80} as its answer, which is not one number. Write it like 1234.5."
+            )
         return numbers
 
     def accepts(self, answer: str, needed: list[Fraction | None]) -> bool:

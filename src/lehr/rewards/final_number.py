@@ -30,6 +30,11 @@ def final_number(text: str) -> Fraction | None:
     return _value(matches[-1]) if matches else None
 
 
+def has_unclear_digits(text: str) -> bool:
+    """As `12,5` and `1 000` have, of which only the last part would be read."""
+    return bool(re.fullmatch(r"[-+\d\s.,']*+", text)) and len(_NUMBER.findall(text)) > 1
+
+
 def _is_result(after_mark: str) -> bool:
     """As opposed to a heading of Markdown, which has words before any number or a text below it."""
     first_line, _, rest = after_mark.strip().partition("\n")

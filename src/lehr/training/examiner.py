@@ -21,9 +21,7 @@ class Examiner:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         job = launch.job
-        self._exams = {
-            phase.name: exams_of(job.run, job.corpus, job.plan, phase) for phase in job.plan.phases
-        }
+        self._exams = {phase.name: exams_of(job.run, job.corpus, phase) for phase in job.plan.phases}
         self._rewarders: dict[str, Rewarder] = {}
 
     def has_work(self, step: int) -> bool:
