@@ -126,7 +126,7 @@ def test_a_student_is_taught_on_its_own_answers(space, teacher):
     write_jsonl("chats.jsonl", chats)
     objective = DISTILL | {"on_policy": True, "group": 2, "max_tokens": 5, "temperature": 1.5}
     settings = {"objective": objective, "sources": {"chats": "chats.jsonl"}, "chat": "bare"}
-    settings |= {"phases": [{"steps": 2, "samples_per_step": 3, "seq_len": 32}], "tokens_per_step": None}
+    settings |= {"phases": [{"steps": 2, "samples_per_step": 3, "seq_len": 64}], "tokens_per_step": None}
     space.write(**BRIEF | settings)
     space.train("output=whole")
 

@@ -1,8 +1,10 @@
 """A plan of memory and layout for a model alone, before there is any text."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from lehr.checkpoint.folder import RunFolder
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.model import Model
 from lehr.config.schema import to_plain
@@ -19,6 +21,7 @@ from lehr.resolve.execution import fill_execution, memory_shortcomings
 from lehr.resolve.frozen import with_frozen_types
 from lehr.resolve.plugins import check_names, with_plugin_model
 from lehr.resolve.recipe import fill_recipe
+from lehr.resolve.teachers import Teachers
 from lehr.saved import SavedModel
 
 
@@ -28,6 +31,8 @@ def outlined(run: Run, devices: int | None, name: str | None) -> tuple[Run, Mode
     check_names(run)
     model = with_architecture(run).model or Model()
     count = devices or run.mesh.size
+    if run.objective_of(run.phases[0]).teacher:
+        run = Teachers(run, None, RunFolder(Path(run.output or "")), may_fetch=False).run
     phase = run.phases[0]
     base = SavedModel.open(model.pretrained, run.plugins) if model.pretrained else None
     spec = described(base.spec if base else model.spec(), run.plugins)

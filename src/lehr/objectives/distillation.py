@@ -46,7 +46,7 @@ class _ChunkLoss:
         divergences = divergences.where(supervised, 0.0)
         if not self.share:
             return divergences, gradient
-        loss_of = self.kernels.training.loss_of
+        loss_of = (self.kernels.scoring if self.kernels.z_loss else self.kernels.training).loss_of
         if loss_of is chunk_loss_in_place and not takes(logits):  # it may give up, having spoilt the logits
             loss_of = chunk_loss
         losses, by_labels = loss_of(logits, self.labels[places].clamp(min=0), supervised)
@@ -106,9 +106,7 @@ class Distillation(Objective):
         divergences = divergences.view_as(forward.labels).where(forward.mask, 0.0)
         if not self._share:
             return Loss(divergences.sum(), token_losses=divergences.detach())
-        imitation = forward.head.loss(forward.hidden, forward.labels)
-        return Loss(
-            divergences.sum().lerp(imitation.total, self._share),
-            dict(zip(PARTS, (divergences.sum(), imitation.total), strict=True)),
-            divergences.detach().lerp(imitation.token_losses, self._share),
-        )
+        imitation = forward.token_losses()
+        losses = divergences.lerp(imitation, self._share)
+        parts = dict(zip(PARTS, (divergences.sum(), imitation.sum()), strict=True))
+        return Loss(losses.sum(), parts, losses.detach())

@@ -9,6 +9,7 @@ from lehr.config.sharding import Sharding
 from lehr.hardware import Hardware
 from lehr.planning import estimates, layouts
 from lehr.planning.advice import Advice
+from lehr.planning.teachers import teacher_memory
 
 SUGGESTIONS = 5
 
@@ -31,6 +32,7 @@ def describe_memory(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -
         "frozen_bytes": estimates.frozen_bytes(run, spec),
         "optimizer_bytes": estimates.optimizer_bytes(run, spec),
         "offloaded_bytes": estimates.offloaded_bytes(run, spec, hardware),
+        "teacher_bytes": teacher_memory(run, hardware.kind).weights,
         "checkpoint_bytes": estimates.checkpoint_bytes(run, spec),
     }
 

@@ -22,6 +22,7 @@ from lehr.kernels.head_loss import chunk_rows
 from lehr.optim.moments import Storage
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, slice_bytes, stack_elements
 from lehr.planning.parameter_bytes import parameter_bytes
+from lehr.planning.teachers import teacher_memory
 from lehr.spec.block import BlockSpec
 from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import Workload
@@ -35,7 +36,7 @@ HEAP_SLACK = 1.15  # freed blocks that the allocator keeps
 
 
 class Memory(NamedTuple):
-    state: int  # weights and optimizer state
+    state: int  # weights, a teacher's too, and optimizer state
     gradients: int
     gathered: int  # weights from other shards, their gradients, and a pipeline's buffers
     activations: int  # or the optimizer's working memory, if that is more
@@ -113,6 +114,7 @@ class Footprint:
         largest_stack = max((size * count for (_, size), count in matrices.items()), default=0)
         self._stack = min(MAX_STACK_ELEMENTS, largest_stack)
         self._widened = self._widened_bytes()
+        self._teacher = teacher_memory(run, hardware.kind)
         self._by_layer = cache(self._weights_by_layer)
         self._by_device = cache(self._weights_by_device)
 
@@ -146,11 +148,14 @@ class Footprint:
         def on(device: _Device) -> Memory:
             waiting = _waiting(mesh, device.index_in_pipeline, cut.number)
             work = tokens * waiting * sum(kept[layer % len(cycle)] for layer in device.layers)
-            head = self._head(mesh, tokens, device) if device.index_in_pipeline == mesh.pipeline - 1 else 0
+            has_head = device.index_in_pipeline == mesh.pipeline - 1
+            teaching = cut.rows * seq_len * self._teacher.per_token + self._teacher.widened
+            head = max(self._head(mesh, tokens, device), teaching) if has_head else 0
             work += max(head, tokens * passing + self._widened / mesh.tensor)
             experts = self._experts(mesh, device)
             state = (device.blocks.state_bytes + device.ends.state_bytes) / shards
             state += experts.weights.state_bytes / experts.shards
+            state += self._teacher.weights if has_head else 0
             saved = (device.blocks.saved_bytes + device.ends.saved_bytes) / shards
             saved += experts.weights.saved_bytes / experts.shards
             trained = (device.blocks.trained + device.ends.trained) / shards
@@ -247,6 +252,8 @@ class Footprint:
             logit_bytes = 3 * self._itemsize + 5
         if self._run.precision == "fp16":
             logit_bytes += 4
+        if self._teacher.weights:  # half as many rows have both models' logits, and uncompiled three copies
+            logit_bytes = max(logit_bytes, 2 * self._itemsize if self._run.compile else self._itemsize + 8)
         table = vocabulary * self._spec.hidden_size
         cast = 2 * table if self._itemsize == 2 and not self._has_narrow_head else 0
         gradient = WEIGHT_BYTES * table if device.ends.trained >= table else 0

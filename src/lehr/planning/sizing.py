@@ -131,6 +131,9 @@ def _steps_in_epochs(phase: Phase, epochs: float, batch: int, run: Run, sources:
 
 def _usual_row(phase: Phase, run: Run, spec: ModelSpec, sources: Sources) -> int:
     """The longest that its sources ask for, as far as that divides its batch."""
+    teacher = run.objective_of(phase).teacher_spec
+    if teacher and teacher.longest_row:
+        spec = replace(spec, context_length=min(teacher.longest_row, spec.longest_row or teacher.longest_row))
     tasks = [data for name in phase.source_names if isinstance(data := sources[name], TaskData)]
     if tasks:
         longest = max(data.longest_prompt for data in tasks) + (run.objective_of(phase).max_tokens or 1)

@@ -64,10 +64,6 @@ class Teachers:
             phase = phases[lesson.place]
             if self.past and phase.last_step <= self.past.step:
                 continue
-            if run.z_loss and not lesson.settings.cross_entropy:
-                log.warning(
-                    f"{lesson.name}: `z_loss` is a part of the cross-entropy, which has no share here."
-                )
             if names_phase(run, lesson.teacher):
                 specs[lesson.teacher] = spec
                 continue

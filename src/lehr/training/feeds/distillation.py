@@ -55,6 +55,9 @@ class DistillationFeed(Feed):
 
     def _prompts(self, number: int) -> list[list[int]]:
         """Of the whole step."""
+        job = self.launch.job
+        if job.run.sources[self.phase.mix.names[0]].kind == "tasks":
+            return [task.ids for task in job.corpus.step_tasks(job.plan)[number]]
         return prompts_in(self._all_rows[number])
 
     @cached_property
@@ -63,8 +66,15 @@ class DistillationFeed(Feed):
 
 
 def prompts_in(batch: Batch) -> list[list[int]]:
-    """Of rows with one sample each: all that precedes its last answer."""
-    is_target = batch.labels != IGNORED
-    opens_answer = is_target & ~np.pad(is_target, ((0, 0), (1, 0)))[:, :-1]
-    rows = zip(batch.input_ids, map(np.flatnonzero, opens_answer), strict=True)
-    return [ids[: places[-1] + 1].tolist() for ids, places in rows if len(places)]
+    """Of each sample, all that precedes its last answer."""
+    opens = np.zeros(batch.labels.shape, bool) if batch.starts is None else batch.starts.copy()
+    opens[:, 0] = True
+    cuts = np.flatnonzero(opens)[1:]
+    prompts = []
+    for ids, labels in zip(
+        *(np.split(x.ravel(), cuts) for x in (batch.input_ids, batch.labels)), strict=True
+    ):
+        answers = np.flatnonzero(np.diff((labels != IGNORED).astype(int), prepend=0) > 0)
+        if len(answers):  # else it is padding
+            prompts.append(ids[: answers[-1] + 1].tolist())
+    return prompts
