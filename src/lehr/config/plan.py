@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lehr.config.mesh import Mesh, MicroBatches
@@ -10,6 +10,7 @@ from lehr.config.mix import Mix
 from lehr.config.objective import Objective
 from lehr.config.run import Evaluation, Phase, Run
 from lehr.config.schedule import Curve, Schedule
+from lehr.spec.model import ModelSpec
 from lehr.values import decided
 
 
@@ -36,6 +37,7 @@ class PlannedPhase:
     objective: Objective | None = None  # if not the run's
     rows_together: int = 1  # so many share a rank and a micro-batch
     rows_per_sample: int = 1  # the two of a pair, or the answers that are sampled for a prompt
+    teacher: ModelSpec | None = field(default=None, compare=False)  # while it is needed
 
     @cached_property
     def curve(self) -> Curve:
@@ -128,6 +130,7 @@ class Plan:
                 rows_before=same.rows_before + same.steps * same.rows_per_step if same else 0,
                 by_sample=bool(phase.samples_per_step),
                 rows_together=2 if _has_kind(run, phase, "pairs") else 1,
+                teacher=run.objective_of(phase).teacher_spec,
                 rows_per_sample=_rows_per_sample(run, phase),
             )
             self.phases.append(planned)
@@ -169,7 +172,7 @@ class Plan:
 
 
 def _rows_per_sample(run: Run, phase: Phase) -> int:
-    if _has_kind(run, phase, "tasks"):
+    if _has_kind(run, phase, "tasks") or run.objective_of(phase).on_policy:
         return run.objective_of(phase).group or 1
     return 2 if _has_kind(run, phase, "pairs") else 1
 
