@@ -32,6 +32,7 @@ RECIPES = {
     "hanse-100m": 99e6,
     "cluster-8b": 8e9,
     "experts": 540e6,
+    "four-phases": 99e6,
 }
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 EXTENDING = REPOSITORY / "docs/extending.md"
