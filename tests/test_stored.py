@@ -102,6 +102,16 @@ def test_a_stored_run_of_hermes_train_resumes_with_its_optimizer(space):
     assert_ends_as_it_did(space)
 
 
+@pytest.mark.slow
+def test_a_stored_run_of_dpo_finds_its_references_values_and_weights(space):
+    command = unpack("reference-1")
+    shutil.rmtree("out/phases/first")
+    assert "the reference's" not in space.lehr(*command, "--stop-after", 4).err
+    shutil.move("out/reference/step-1.safetensors", "values")
+    assert "Computing the reference's" in space.lehr(*command).err
+    assert_ends_as_it_did(space)
+
+
 def test_a_stored_run_resumes_with_its_plugins_optimizer(space):
     result = space.lehr(*unpack("plugin-optimizer"), "--plugin", "plugin.py")
     assert "Resuming after step 3" in result.out and "Note" not in result.err.replace("Note: Edits", "")

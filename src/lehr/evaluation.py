@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from lehr.config.chat import Chat
@@ -16,19 +17,22 @@ from lehr.data.batch import Batch
 from lehr.data.batches import evaluation_batches
 from lehr.data.cache import Cache
 from lehr.data.choices import read_questions
+from lehr.data.preferences import Preferences
 from lehr.data.prepare import Preparer
 from lehr.data.source import Encoder, Lookup, Opening, Reading, SourceData
 from lehr.engine.scorer import Scorer
 from lehr.errors import Refusal
 from lehr.hardware import detect
 from lehr.multiple_choice import Quiz
+from lehr.objectives.preference import TIE
 from lehr.planning.layouts import FAST_MICRO_BATCH_TOKENS
 from lehr.resolve.job import Job
 from lehr.saved import SavedModel
-from lehr.values import TokenCount
+from lehr.values import IGNORED, TokenCount
 
 MIN_SHARE = 0.05  # of the evaluation's tokens, so that a source with a small weight has a usable loss too
 MAX_DEFAULT_SEQ_LEN = 2048
+SAMPLES_AT_ONCE = 16  # of preferences, which share a width
 
 
 class Abandoned(Exception):
@@ -101,8 +105,12 @@ def evaluate_model(
     tokens: int | None,
     device: str | None,
     chat: Chat | None = None,
+    reference: SavedModel | None = None,
 ) -> dict[str, Any]:
-    """In fp32, on the source's documents joined as they were in training, or on its samples' answers."""
+    """In fp32, on the source's documents joined as they were in training, or on its samples' answers.
+
+    Of preferences the loss is that of the desirable answers, and the others are compared with them.
+    """
     isolate = saved.packing.get("isolate_documents", False)
     data = _open_for(saved, source, chat or Chat(), isolate)
     usual = min(saved.context_length, MAX_DEFAULT_SEQ_LEN)
@@ -110,9 +118,15 @@ def evaluate_model(
     data.check_rows(Reading(seq_len))
     if seq_len > (saved.spec.position_table or math.inf):
         raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
-    scorer = exact_scorer(saved, device)
-    rows = scorer.micro_batch_rows(seq_len)
-    result = score(scorer, evaluation_batches(data.training, seq_len, tokens, rows, isolate))
+    comparison = {}
+    if isinstance(data.training, Preferences):
+        result, comparison = _compare(saved, reference, data.training, seq_len, tokens, device)
+    elif reference:
+        raise Refusal("--reference is for pairs or labelled answers. Leave it out.")
+    else:
+        scorer = exact_scorer(saved, device)
+        rows = scorer.micro_batch_rows(seq_len)
+        result = score(scorer, evaluation_batches(data.training, seq_len, tokens, rows, isolate))
     if not math.isfinite(result.loss):
         raise Refusal(f"{saved.reference} gives a loss of {result.loss}. Its weights are damaged.")
     density = data.targets_per_byte(isolate)
@@ -123,7 +137,52 @@ def evaluate_model(
         "documents": data.describe()["documents"],
         "seq_len": seq_len,
         "bits_per_byte": None if density is None else result.loss / math.log(2) * density,
-    }
+    } | comparison
+
+
+def _compare(
+    saved: SavedModel,
+    reference: SavedModel | None,
+    samples: Preferences,
+    seq_len: int,
+    tokens: int | None,
+    device: str | None,
+) -> tuple[Score, dict[str, Any]]:
+    """By each answer's mean log-probability and, with a reference, by its log-ratio to that."""
+    if reference and saved.tokenizer().backend.get_vocab() != reference.tokenizer().backend.get_vocab():
+        raise Refusal(f"{reference.reference} has other tokens. Name the model that this one began as.")
+    numbers = samples.evenly_spaced(seq_len, tokens)
+    numbers = np.array(sorted(numbers, key=lambda number: max(samples.sample(number, seq_len).row_lengths)))
+    groups = np.split(numbers, range(SAMPLES_AT_ONCE, len(numbers), SAMPLES_AT_ONCE))
+
+    def rows_of(model: SavedModel) -> np.ndarray:
+        scorer = exact_scorer(model, device)
+        parts = [
+            [-scorer.row_losses(rows).cpu().numpy(), (rows.labels != IGNORED).sum(1), rows.given["desirable"]]
+            for rows in (samples.batch(group, seq_len) for group in groups)
+        ]
+        found = np.concatenate(parts, 1)
+        if not np.isfinite(found).all():
+            raise Refusal(f"{model.reference} gives a loss that is not finite. Its weights are damaged.")
+        return found
+
+    sums, lengths, desirable = rows_of(saved)
+    good = desirable > 0
+    are_pairs = samples.rows_per_sample == 2
+
+    def judged(prefix: str, values: np.ndarray, can_judge_alone: bool) -> dict[str, float | None]:
+        gains = values[good] - values[~good] if are_pairs else np.where(good, values, -values)
+        has_both = good.any() and not good.all()
+        return {
+            f"{prefix}accuracy": float((gains > TIE).mean()) if are_pairs or can_judge_alone else None,
+            f"{prefix}margin": float(values[good].mean() - values[~good].mean()) if has_both else None,
+        }
+
+    figures = {"samples": len(numbers), **judged("preference_", sums / lengths, can_judge_alone=False)}
+    if reference:
+        figures |= judged("reward_", sums - rows_of(reference)[0], can_judge_alone=True)
+    targets = int(lengths[good].sum())
+    return Score(-float(sums[good].sum()) / max(1, targets), targets), figures
 
 
 def _open_for(saved: SavedModel, source: Source, chat: Chat, isolate: bool) -> SourceData:

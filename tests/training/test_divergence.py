@@ -148,3 +148,13 @@ def test_skipping_is_advised_with_the_earlier_skips_and_only_once(space, monkeyp
     message = space.train(*shlex.split(advice), expect=1).err.partition("lehr: ")[2]
     assert "has not helped" in message and "skip_steps" not in message and "another `output`" in message
     assert json.loads(Path("out/status.json").read_text())["state"] == "failed"
+
+
+def test_a_preference_is_held_against_the_loss_with_which_it_began():
+    dpo = {"objective": {"name": "dpo", "beta": 0.1}}
+    assert watched([0.69] + [0.01] * 20 + [12.0] + [0.6, 2.5] * 10, **dpo) is None
+    assert watched([0.69] + [0.3] * 20 + [4.0] * 10, **dpo).step == 22
+    assert watched([0.69] + [4.0] * 10 + [0.6] * 10, **dpo).recovered_at
+    # IPO starts at 1 / (2 beta)², and a phase with a new reference starts there again.
+    phases = [{"steps": 21, "seq_len": 8, "mix": {"s0": 1}}] * 2
+    assert watched([2500.0] + [1.0] * 20, [2500.0] * 21, phases=phases, **dpo) is None

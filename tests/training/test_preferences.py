@@ -75,6 +75,18 @@ def test_the_reference_has_the_adapter_of_the_phase_before_and_equals_a_live_one
         assert line["eval_loss"] == pytest.approx(-margins.sigmoid().log().mean().item(), abs=1e-5)
     assert [list(line["eval_losses"]) for line in space.metrics()[1:4:2]] == [["chats"], ["chats", "data"]]
 
+    portion = trainer.job.corpus.training["data"].training
+    parts = (batch, portion.batch(portion.numbers(48), 48))
+    final = torch.cat([log_probabilities("out/final", part) for part in parts])
+    ratios = final - torch.cat([log_probabilities("out/phases/sft", part) for part in parts])
+    means = final / torch.cat([torch.from_numpy(part.labels >= 0).sum(1) for part in parts])
+    found = space.json("eval", "out", "--data", "pairs.jsonl", "--reference", "out/phases/sft")
+    assert found["samples"] == 120
+    for name, values in (("preference", means), ("reward", ratios)):
+        margins = values[::2] - values[1::2]
+        assert found[f"{name}_accuracy"] == pytest.approx((margins > 0).float().mean().item())
+        assert found[f"{name}_margin"] == pytest.approx(margins.mean().item(), abs=1e-5)
+
 
 @pytest.mark.parametrize("method", ["dpo", pytest.param("kto", marks=slow)])
 def test_a_run_that_is_stopped_in_the_references_pass_and_after_it_scores_each_row_once(

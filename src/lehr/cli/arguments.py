@@ -169,8 +169,9 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=[],
         metavar="PATH",
-        help="text, or samples for their answers",
+        help="text, samples for their answers, or preferences",
     )
+    add("--reference", metavar="MODEL", help="for preferences: the model that rewards are measured from")
     add("--choices", metavar="FILE", help="questions: HellaSwag, ARC, MMLU, or context, choices and answer")
     add("--answers", metavar="FILE", help="tasks with a `prompt`, which the model answers greedily")
     add("--reward", metavar="NAME", help="exact (default), number, pattern, json or a plugin's")

@@ -219,6 +219,8 @@ def eval(arguments: Namespace) -> Result:
             "or those of lm-evaluation-harness with --tasks."
         )
     check_task_options(arguments)
+    if arguments.reference and not arguments.data:
+        raise Refusal("--reference is for pairs or labelled answers. Name some with --data.")
     named = {"data": arguments.data, "answers": arguments.answers, "choices": arguments.choices}
     sources = {name: {"path": path} for name, path in named.items() if path}
     if arguments.overrides and not sources:
@@ -249,8 +251,9 @@ def eval(arguments: Namespace) -> Result:
     if arguments.tasks:
         result |= evaluate_tasks(saved, run, arguments)
     if arguments.data:
+        reference = type(saved).open(arguments.reference, arguments.plugins) if arguments.reference else None
         result |= evaluate_model(
-            saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device, run.chat
+            saved, run.sources["data"], arguments.seq_len, arguments.tokens, run.device, run.chat, reference
         )
         bits = "" if result["bits_per_byte"] is None else "bits per byte {bits_per_byte:.4f}  "
         line = (
@@ -259,6 +262,9 @@ def eval(arguments: Namespace) -> Result:
             + "({tokens:,} tokens in rows of {seq_len:,})"
         )
         print(line.format(**result))
+        names = ("preference_accuracy", "preference_margin", "reward_accuracy", "reward_margin")
+        if shown := [f"{name} {result[name]:.4f}" for name in names if result.get(name) is not None]:
+            print("  ".join([*shown, f"({result['samples']:,} samples)"]))
     return result
 
 

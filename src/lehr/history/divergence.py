@@ -1,7 +1,8 @@
 """Tells from a run's losses that it has diverged. They are in metrics.jsonl, so a resume says the same.
 
 The loss is held against its level: the lowest that it has kept up on the present data. It has diverged once
-it stays far above that, and the farther, the fewer steps it takes to be sure.
+it stays far above that, and the farther, the fewer steps it takes to be sure. A preference's loss has a
+scale of its own, so it is held against the one with which its phase began.
 """
 
 import math
@@ -55,6 +56,7 @@ class DivergenceWatch:
         self._phase: PlannedPhase | None = None
         self._level = math.inf
         self._is_steady = True
+        self._untaught: float | None = None  # of a preference: the loss with which its phase began
         self._losses: deque[tuple[int, float]] = deque(maxlen=WINDOW)
 
     @classmethod
@@ -116,6 +118,9 @@ class DivergenceWatch:
         """By the steps in a row that must be above each."""
         level = self._level
         ceiling = max(abs(level), self._guessing)
+        if self._untaught:
+            ceiling = max(ceiling, self._untaught)
+            return {1: IMPOSSIBLE * ceiling, WINDOW: EXPLODED * self._untaught}
         if not self._is_steady:
             return {1: IMPOSSIBLE * ceiling, WINDOW // 2: EXPLODED * ceiling}
         return {
@@ -126,6 +131,8 @@ class DivergenceWatch:
         }
 
     def _recovered(self) -> float:
+        if self._untaught:
+            return self._untaught
         return min(self._level + MARGIN, self._guessing - MARGIN if self._is_steady else math.inf)
 
     def _enter(self, phase: PlannedPhase, loss: float) -> None:
@@ -134,9 +141,16 @@ class DivergenceWatch:
         if phase is before:
             return
         self._phase = phase
-        if before and all(
+        is_alike = before and all(
             getattr(before, key) == getattr(phase, key) for key in ("weights", "seq_len", "objective")
-        ):
+        )
+        run = self._record.run
+        if run.learns_from_feedback(run.phases[run.phase_names.index(phase.name)]):
+            so_far = self._untaught if is_alike and self._untaught else MARGIN
+            self._untaught = so_far if self.ongoing else max(so_far, loss)
+        else:
+            self._untaught = None
+        if is_alike:
             return
         self._level = self._limits().get(WINDOW, self._guessing) - MARGIN if self.ongoing else loss
         self._is_steady = not (self._is_ordered(phase) or phase.objective or self._record.run.objective)

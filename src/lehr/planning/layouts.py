@@ -79,7 +79,9 @@ def check(run: Run, spec: ModelSpec, devices: int) -> None:
 def fill(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> Run:
     best = options(run, spec, plan, hardware)[0]
     lengths = {phase.seq_len for phase in plan.phases}
-    micro_batch = best.rows if len(lengths) == 1 else TokenCount(best.rows * max(lengths))
+    # Rows of answers are mostly shorter than `seq_len`, so more of them fit.
+    in_tokens = len(lengths) > 1 or any(run.learns_from_feedback(phase) for phase in run.phases)
+    micro_batch = TokenCount(best.rows * max(lengths)) if in_tokens else best.rows
     parallel = best.mesh.written_into(run.parallel) if hardware.count > 1 else run.parallel
     return replace(
         run, parallel=parallel, recompute=best.recompute, micro_batch=run.micro_batch or micro_batch
