@@ -8,22 +8,28 @@ import pytest
 import torch
 
 from lehr import Refusal
+from lehr.config.document import Document
+from lehr.config.model import Model
 from lehr.config.optimizer import Lora
 from lehr.config.run import Kernels
+from lehr.config.schema import build
 from lehr.generation import Sampling, generate_batch, pooled
 from lehr.generation.keyed import answer_key, draw
 from lehr.kernels import decoding
 from lehr.kernels.native import library
+from lehr.model import Transformer
 from lehr.model.custom import CustomModel
+from lehr.model.describe import described
 from lehr.model.frozen import hold_frozen
 from lehr.model.lora import add_adapters
+from lehr.plugins import Plugins
 from lehr.saved import SavedModel
 from lehr.spec import decoding as limits
 from lehr.spec.custom import CustomMixerSpec
 from lehr.spec.module import ModuleSpec
 from tests.support.general_models import SETTINGS, save_general
-from tests.support.models import HYBRID, QWEN3_5, random_model
-from tests.support.plugin import Gpt
+from tests.support.models import HYBRID, QWEN3_5, TINY, random_model
+from tests.support.plugin import Gpt, RunningMean
 
 needs_native = pytest.mark.skipif(
     not (library.IS_SUPPORTED and shutil.which("g++")), reason="needs Linux and g++"
@@ -106,6 +112,7 @@ def test_adapters_on_nf4_give_the_answers_of_full_passes(kind, is_copied, monkey
     assert_as_full_passes(model, answers_of(model, PROMPTS[:2]), PROMPTS[:2])
 
 
+@pytest.mark.slow  # they must be built
 @needs_native
 @pytest.mark.parametrize("kind", NATIVE_KINDS)
 def test_the_native_kernels_give_the_answers_of_full_passes(kind, monkeypatch):
@@ -121,7 +128,9 @@ def test_the_native_kernels_give_the_answers_of_full_passes(kind, monkeypatch):
     assert called == {"pack", "packed_product", "weigh_logits", attends}
 
 
-@pytest.mark.parametrize("kernels", ["portable", pytest.param("native", marks=needs_native)])
+@pytest.mark.parametrize(
+    "kernels", ["portable", pytest.param("native", marks=[needs_native, pytest.mark.slow])]
+)
 def test_in_bf16_the_answers_repeat_and_are_near_those_of_full_passes(kernels):
     model = adapted(random_model(**WIDE_HEADS), "nf4")
     model.kernels = Kernels(cpu=kernels)
@@ -179,13 +188,24 @@ def test_damaged_weights_and_a_prompt_beyond_the_positions_are_refused():
         answers_of(model, sampling=replace(SAMPLING, top_p=0.5))
 
 
+def test_a_mixer_of_a_plugin_beside_lehrs_own_gives_the_answers_of_full_passes():
+    plugins = Plugins.of({"mean": RunningMean})
+    settings = TINY | {"vocab_size": 300, "layers": 3, "pattern": ["attention", "mean", "mamba"]}
+    model = Transformer(described(build(Model, settings, (), Document()).spec(), plugins), plugins=plugins)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, 1.0 if weight.ndim == 1 else 0.0, 0.2)
+    assert_as_full_passes(model, answers_of(model))
+
+
 def test_a_plain_module_gives_the_answers_of_full_passes():
     model = CustomModel(ModuleSpec.around(CustomMixerSpec("gpt", weights=()), 257, 16), Gpt(257).eval())
     assert_as_full_passes(model, answers_of(model))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", SETTINGS if os.environ.get("FULL_MATRIX") else ["vaultgemma", "lfm2"])
+@pytest.mark.parametrize(
+    "model_type", SETTINGS if os.environ.get("FULL_MATRIX") else ["vaultgemma", "lfm2", "rwkv"]
+)
 def test_a_model_of_transformers_gives_the_answers_of_full_passes(model_type, space):
     save_general(model_type)
     model = SavedModel.open("hf").load("cpu")

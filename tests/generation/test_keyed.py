@@ -63,6 +63,7 @@ def test_rounding_seldom_changes_a_token_even_among_many_alike():
     assert (first != second).sum() <= 3
 
 
+@pytest.mark.slow  # they must be built
 @pytest.mark.skipif(not (library.IS_SUPPORTED and shutil.which("g++")), reason="needs Linux and g++")
 def test_the_native_sums_equal_the_portable_ones():
     logits = 5 * torch.randn(6, SIZE)

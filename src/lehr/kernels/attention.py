@@ -21,7 +21,7 @@ from lehr.spec.attention import LONGEST_DENSE_MASK, UNFUSED_QUERIES
 # Causal and in bf16 only. They take grouped heads as they are.
 _FUSED = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 # Left to itself torch may take cuDNN, whose gradients under a mask are NaN at some lengths.
-_PORTABLE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+PORTABLE_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 MASKED_QUERIES = 1024  # at a time, where a row is too long for a dense mask
 
 
@@ -72,7 +72,7 @@ def attention(
     if not (on_cpu or is_fused) and k.shape[1] != q.shape[1]:
         # The GPU kernels for masks and fp32 take no grouped heads; torch would fall back to full scores.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    backends = _FUSED[kernel] if is_fused else _PORTABLE
+    backends = _FUSED[kernel] if is_fused else PORTABLE_BACKENDS
     with sdpa_kernel(backends) if is_fused or not on_cpu else nullcontext():
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=is_causal, enable_gqa=on_cpu or is_fused

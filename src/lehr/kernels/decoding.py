@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
+from lehr.kernels.attention import PORTABLE_BACKENDS
 from lehr.kernels.native import library
 from lehr.kernels.native.functions import HEAD_MULTIPLE
 from lehr.kernels.native.library import takes
@@ -163,7 +165,8 @@ class KeyValuePool:
             scores = soft_cap((queries @ keys.mT).float() / spec.head_dim**0.5, spec.cap)
             mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(q.dtype) @ values
         else:
-            mixed = F.scaled_dot_product_attention(queries, keys, values, visible[None])
+            with sdpa_kernel(PORTABLE_BACKENDS):  # cuDNN would build a kernel for each length
+                mixed = F.scaled_dot_product_attention(queries, keys, values, visible[None])
         return mixed.transpose(0, 1).flatten(1, 2)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.deltanet import DeltaNetSpec
+from lehr.spec.general import GeneralSpec
 from lehr.spec.mamba import MambaSpec
 from lehr.spec.model import ModelSpec
 from lehr.spec.module import ModuleSpec
@@ -38,8 +39,10 @@ class DecodingRoom:
         if has_pool(spec):
             channels = sum(2 * mixer.kv_heads * mixer.head_dim for mixer in spec.attentions)
             token_bytes = itemsize * channels
-        else:  # as much as attention would keep, and the logits, which such a model may give for every token
-            token_bytes = itemsize * 2 * width * spec.layers + 4 * spec.vocab_size
+        else:  # as much as attention would keep
+            token_bytes = itemsize * 2 * width * spec.layers
+        if isinstance(spec, ModuleSpec) and not (isinstance(spec, GeneralSpec) and spec.fuses_head):
+            token_bytes += 4 * spec.vocab_size  # it may give logits for every token
         states = sum(_state_size(mixer, width) for mixer in mixers)
         return cls(token_bytes, 2 * 4 * states, max(SMALLEST_BUDGET, spec.parameter_count))
 

@@ -8,7 +8,9 @@
 struct Span {
     Size prompt, prompt_length, own, own_length;  // the last of its own is the new token's
     Size length() const { return prompt_length + own_length; }
-    Size slot(Size position) const { return position + (position < prompt_length ? prompt : own - prompt_length); }
+    Size slot(Size position) const {
+        return position + (position < prompt_length ? prompt : own - prompt_length);
+    }
 };
 
 // `keys` and `values` are [kv_heads, slots, size], and `size` is a multiple of 32. A window of 0 is none.
@@ -65,8 +67,8 @@ static inline Vector add_products(Vector sum, const T* a, const T* b) {
 // Of H queries with `count` keys, in rows of `room`. It fills scores up to whole vectors.
 // Meanwhile it fetches the values, which lie `to_values` behind their keys.
 template <int H>
-static inline void score(const T* queries, const T* keys, Size to_values, Size count, Size size, float* scores,
-                         Size room) {
+static inline void score(const T* queries, const T* keys, Size to_values, Size count, Size size,
+                         float* scores, Size room) {
     const float scale = 1 / __builtin_sqrtf(size);
     for (Size first = 0; first < count; first += LANES) {
         Vector sums[H][LANES];
@@ -76,18 +78,21 @@ static inline void score(const T* queries, const T* keys, Size to_values, Size c
             for (Size d = 0; d < size; d += LANES * PACK) {
                 __builtin_prefetch(key + to_values + d);
                 __builtin_prefetch(key + LANES * size + d);
-                UNROLL for (int h = 0; h < H; h++) own[h] = add_products(own[h], queries + h * size + d, key + d);
+                UNROLL for (int h = 0; h < H; h++) own[h] =
+                    add_products(own[h], queries + h * size + d, key + d);
             }
             UNROLL for (int h = 0; h < H; h++) sums[h][i] = own[h];
         }
-        _Pragma("GCC unroll 1") for (int h = 0; h < H; h++) *(Vector*)(scores + h * room + first) =
+        _Pragma("GCC unroll 1") for (int h = 0; h < H; h++) * (Vector*)(scores + h * room + first) =
             totals_of(sums[h]) * scale;
     }
 }
 
 // It pads the scores to whole vectors. OpenMP's reductions would take longer than a short row's other work.
 APART static void softmax(float* scores, Size count, float cap) {
-    if (cap) SIMD for (Size i = 0; i < count; i++) scores[i] = cap - 2 * cap / (1 + exponential(2 * scores[i] / cap));
+    if (cap)
+        SIMD for (Size i = 0; i < count; i++) scores[i] =
+            cap - 2 * cap / (1 + exponential(2 * scores[i] / cap));
     Vector* vectors = (Vector*)scores;
     const Size whole = parts_of(count, LANES);
     Vector largest = *(Vector*)(scores + count) = Vector{} - INF, total = {};
@@ -108,15 +113,16 @@ APART static void softmax(float* scores, Size count, float cap) {
 // H heads of one row. `weights` has `room` for each.
 template <int H>
 APART static void attend_with(const Pool& pool, const Span& span, Size kv_head, float cap, const T* queries,
-                        float* weights, Size room, T* y) {
+                              float* weights, Size room, T* y) {
     const Size size = pool.size, length = span.length();
     const Size first = pool.window && pool.window < length ? length - pool.window : 0;
     const Size own = first > span.prompt_length ? first : span.prompt_length;
-    const T *keys = pool.keys + kv_head * pool.slots * size, *values = pool.values + kv_head * pool.slots * size;
+    const T *keys = pool.keys + kv_head * pool.slots * size,
+            *values = pool.values + kv_head * pool.slots * size;
     const Size edges[] = {first, own, length};  // of the two runs
     _Pragma("GCC unroll 1") for (int run = 0; run < 2; run++)
-        score<H>(queries, keys + span.slot(edges[run]) * size, values - keys, edges[run + 1] - edges[run], size,
-                 weights + edges[run], room);
+        score<H>(queries, keys + span.slot(edges[run]) * size, values - keys, edges[run + 1] - edges[run],
+                 size, weights + edges[run], room);
     for (int h = 0; h < H; h++) softmax(weights + h * room + first, length - first, cap);
     for (Size d = 0; d < size; d += PANEL) {
         Vector sums[H][2] = {};
@@ -179,14 +185,16 @@ static inline float rms_scale(const float* x, Size width, float eps) {
     return 1 / __builtin_sqrtf(squares / width + eps);
 }
 
-// As `FusedBlock` in decoding.py lists it: RMSNorm, attention, RMSNorm and SwiGLU. The heads' gains may be null.
+// As `FusedBlock` in decoding.py lists it: RMSNorm, attention, RMSNorm and SwiGLU. The heads' gains may be
+// null.
 struct UsualBlock {
     const Pool* pool;
     const Packed *q, *k, *v, *out, *gate, *up, *down;
     const float *mixer_gain, *ffn_gain, *q_gain, *k_gain;
 };
 
-// It adds to x [rows, width]. `cos` and `sin` are [rows, turned], as in `rotate`. `scratch` is 7 parts of `part`.
+// It adds to x [rows, width]. `cos` and `sin` are [rows, turned], as in `rotate`. `scratch` is 7 parts of
+// `part`.
 KERNEL decode_block(const UsualBlock* block, float eps, float cap, Size rows, const Span* spans, Size turned,
                     const float* cos, const float* sin, Size part, T* scratch, float* x) {
     const UsualBlock& b = *block;
@@ -241,12 +249,14 @@ KERNEL decode_block(const UsualBlock* block, float eps, float cap, Size rows, co
         multiply_by(for_swiglu, 2);
 #pragma omp for simd schedule(static)
         for (Size i = 0; i < rows * b.up->outputs; i++)
-            input[i] = narrow(wide(results[i]) * wide(results[part + i]) / (1 + exponential(-wide(results[i]))));
+            input[i] =
+                narrow(wide(results[i]) * wide(results[part + i]) / (1 + exponential(-wide(results[i]))));
         multiply_by(&b.down, 1);
     }
 }
 
-// With s = (logit - the row's highest) / temperature: the sum of e^s in each block, and the row's sum of s e^s.
+// With s = (logit - the row's highest) / temperature: the sum of e^s in each block, and the row's sum of s
+// e^s.
 KERNEL weigh_logits(Size rows, Size size, Size block, float temperature, const float* logits, int64_t* best,
                     float* sums, float* moments) {
     const Size blocks = parts_of(size, block);
@@ -257,7 +267,8 @@ KERNEL weigh_logits(Size rows, Size size, Size block, float temperature, const f
         for (Size first = 0; first < size; first += block) {
             float largest = -INF;
 #pragma omp simd reduction(max : largest)
-            for (Size i = first; i < least(first + block, size); i++) largest = x[i] > largest ? x[i] : largest;
+            for (Size i = first; i < least(first + block, size); i++)
+                largest = x[i] > largest ? x[i] : largest;
             if (largest > highest) highest = largest, at = first;
         }
         while (at < size - 1 && x[at] != highest) at++;

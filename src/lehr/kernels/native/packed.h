@@ -45,13 +45,14 @@ static void pack_from(Size outputs, Size inputs, const Number* weight, Word* pan
 
 // Of a weight [outputs, inputs] in fp32, or else in T.
 KERNEL pack(Size outputs, Size inputs, const float* wide_weight, const T* weight, Word* panels) {
-    wide_weight ? pack_from(outputs, inputs, wide_weight, panels) : pack_from(outputs, inputs, weight, panels);
+    wide_weight ? pack_from(outputs, inputs, wide_weight, panels)
+                : pack_from(outputs, inputs, weight, panels);
 }
 
 // Meanwhile it fetches `pace` bytes of what comes `ahead` for each word, so memory works while it multiplies.
 template <int R>
-static inline void add_tile(Vector (&sums)[R][2], const T* x, Size inputs, const Word* panel, const char* ahead,
-                            Size pace) {
+static inline void add_tile(Vector (&sums)[R][2], const T* x, Size inputs, const Word* panel,
+                            const char* ahead, Size pace) {
     for (Size w = 0; w < inputs / PACK; w++) {
         const Vector* right = (const Vector*)(panel + w * PANEL);
         __builtin_prefetch(ahead + w * pace, 0, 2);
@@ -80,7 +81,8 @@ struct Target {
 };
 
 // For all threads of a team, which do not wait at its end.
-APART static void project(const Packed& m, Size rows, const T* x, const T* thin, Size rows_per_task, Target y) {
+APART static void project(const Packed& m, Size rows, const T* x, const T* thin, Size rows_per_task,
+                          Target y) {
     const Size panels = parts_of(m.outputs, PANEL), words = m.inputs / PACK;
 #pragma omp for schedule(static) nowait
     for (Size task = 0; task < parts_of(rows, rows_per_task) * panels; task++) {
