@@ -17,10 +17,11 @@ TRAINED = 1000
 RUN = """\
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sources: {tasks: tasks.jsonl}
-objective: {name: grpo, reward: number, group: 8, max_tokens: 16}
+objective: {name: grpo, reward: number, group: 8, max_tokens: 10}
 samples_per_step: 8
 phases: [{steps: 30}]
-eval: {answers: {held_out: held_out.jsonl}, every: 10}
+lr: 3e-5
+eval: {answers: {held_out: held_out.jsonl}, every: 15}
 output: run
 """
 

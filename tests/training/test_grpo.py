@@ -1,6 +1,7 @@
 """GRPO in whole runs: its gradient against a plain one, what it keeps and tells, and that it learns."""
 
 import gzip
+import itertools
 import json
 import os
 import random
@@ -19,7 +20,7 @@ from lehr.training import rollouts
 from lehr.training.feeds import grpo
 from lehr.training.no_signal import SignalWatch
 from tests.support.files import contents
-from tests.support.models import HYBRID, TINY
+from tests.support.models import HYBRID, QWEN3_5, TINY
 from tests.support.rollouts import (
     GRPO,
     PLUGIN,
@@ -164,6 +165,41 @@ def test_a_run_resumes_bit_for_bit_and_shows_its_answers(space):
     assert contents(Path("out/answers")) == contents(Path("whole/answers"))
 
 
+def base_of(space, kind):
+    """A saved model that reads bytes."""
+    if kind not in KINDS:
+        pytest.importorskip("transformers")
+        from tests.support.general_models import save_general
+
+        save_general(kind)
+        return "hf"
+    space.write(model=KINDS[kind], output="base", phases=[{"steps": 1, "seq_len": 32}], eval="off")
+    space.train()
+    return "base/final"
+
+
+KINDS = {"attention": TINY, "hybrid": HYBRID, "deltanet": QWEN3_5}
+KINDS["mixture"] = TINY | {"experts": 4, "active_experts": 2, "expert_size": 16}
+ON_BASES = [("mixture", "nf4"), ("gpt_neox", "fp32")]
+if os.environ.get("FULL_MATRIX"):
+    ON_BASES = list(itertools.product([*KINDS, "gpt_neox", "mamba2", "ernie4_5_moe"], [None, "fp32", "nf4"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "frozen"), ON_BASES)
+def test_any_model_starts_at_its_own_reference_and_resumes_bit_for_bit(space, kind, frozen):
+    lora = frozen and {"rank": 2, "base": frozen}
+    write_run(space, {"kl": 0.1}, model=base_of(space, kind), tokenizer=None, lora=lora)
+    trainer("output=whole").train()
+    trainer().train(stop_after=1)
+    trainer().train()
+    space.assert_same_run("whole", "out")
+    assert all(space.column("grad_norm"))
+    first, *later = space.column("kl")
+    assert first == pytest.approx(0, abs=1e-9)
+    assert min(later) > 1e-7
+
+
 def test_steps_without_signal_are_told_of_and_change_nothing(space, caplog):
     write_run(
         space, {"max_tokens": 1}, guard={"patience": 2}, optimizer={"name": "adamw", "weight_decay": 0.5}
@@ -232,7 +268,8 @@ def test_a_failing_reward_saves_the_run_and_a_mended_one_carries_it_on(space):
 
 def test_settings_without_effect_are_refused(space):
     write_run(space)
-    assert "objective.group: " in space.refusal(*PLUGIN, "objective.group=1")
+    assert "needs at least 2" in space.refusal(*PLUGIN, "objective.group=1")
+    assert "Raise `updates`" in space.refusal(*PLUGIN, "objective.clip_high=0.5")
 
 
 @pytest.mark.slow

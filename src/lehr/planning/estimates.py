@@ -10,6 +10,7 @@ from lehr.hardware import GPUS_PER_NODE, Hardware
 from lehr.kernels.newton_schulz import STEPS
 from lehr.planning.footprint import Footprint, Memory
 from lehr.planning.parameter_bytes import parameter_bytes
+from lehr.planning.sampling import kept_answers_bytes
 from lehr.values import Duration, decided, micro_batch_rows
 
 HOST_LINK = 12e9  # bytes a second between a GPU and pinned main memory, over PCIe
@@ -122,4 +123,4 @@ def disk_bytes(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> int
         saves = plan.steps // every
     checkpoints = min(len(plan.phases) + saves, run.checkpoint.keep + 1) * checkpoint_bytes(run, spec)
     models = (len(plan.phases) + 1) * int(BYTES_PER_WEIGHT[decided(run.export.dtype)]) * spec.parameter_count
-    return checkpoints + models + METRICS_BYTES * plan.steps
+    return checkpoints + models + METRICS_BYTES * plan.steps + kept_answers_bytes(run, plan)

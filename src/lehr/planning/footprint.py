@@ -22,6 +22,7 @@ from lehr.kernels.head_loss import chunk_rows
 from lehr.optim.moments import Storage
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, slice_bytes, stack_elements
 from lehr.planning.parameter_bytes import parameter_bytes
+from lehr.planning.sampling import WholeModel, sampling_bytes, starting_model_bytes
 from lehr.planning.teachers import teacher_memory
 from lehr.spec.block import BlockSpec
 from lehr.spec.experts import ExpertsSpec
@@ -39,7 +40,7 @@ class Memory(NamedTuple):
     state: int  # weights, a teacher's too, and optimizer state
     gradients: int
     gathered: int  # weights from other shards, their gradients, and a pipeline's buffers
-    activations: int  # or the optimizer's working memory, if that is more
+    activations: int  # or the optimizer's working memory or sampling's, if that is more
     overhead: int
 
     @property
@@ -115,6 +116,12 @@ class Footprint:
         self._stack = min(MAX_STACK_ELEMENTS, largest_stack)
         self._widened = self._widened_bytes()
         self._teacher = teacher_memory(run, hardware.kind)
+        self._whole = WholeModel(
+            held_bytes=sum(size.weight for size in self._bytes.values()),
+            wide=sum(part.size for name, part in self._parameters.items() if name not in self._frozen),
+            trained_bytes=sum(self._bytes[name].weight for name in self._groups),
+        )
+        self._sampling = cache(lambda mesh: sampling_bytes(run, spec, mesh, self._whole))
         self._by_layer = cache(self._weights_by_layer)
         self._by_device = cache(self._weights_by_device)
 
@@ -162,7 +169,8 @@ class Footprint:
             gradients = WEIGHT_BYTES * (trained + experts.weights.trained / experts.shards) * lanes
             gathered = self._gathered(mesh, recompute, device) + buffers
             update = slice_bytes(self._hardware.kind, self._storage, self._largest_trained)
-            activations = max(lanes * work, update + self._muon(mesh, device))
+            sampling = self._sampling(mesh) - gradients - gathered  # those are gone between steps
+            activations = max(lanes * work, update + self._muon(mesh, device), sampling)
             overhead = self._overhead(mesh, state + gradients + gathered + activations, saved)
             return Memory(int(state), int(gradients), int(gathered), int(activations), int(overhead))
 
@@ -313,7 +321,9 @@ class Footprint:
         """Only a CPU's memory is that of the whole process."""
         if self._hardware.kind != "cpu":
             return 0
-        overhead = PROCESS_BYTES + (HEAP_SLACK - 1) * tensors
+        overhead = (
+            PROCESS_BYTES + (HEAP_SLACK - 1) * tensors + starting_model_bytes(self._run, mesh, self._whole)
+        )
         if self._run.compile or mesh.size > 1:
             overhead += COMPILER_BYTES
         return overhead + saved if _saves_midway(self._run) else overhead

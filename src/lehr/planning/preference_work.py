@@ -5,9 +5,9 @@ from lehr.config.plan import PlannedPhase
 from lehr.corpus.corpus import Corpus
 from lehr.data.batches import Batches
 from lehr.data.kinds.preferences import StoredPreferences
+from lehr.planning.sampling import FORWARD_SHARE
 
 MEASURED_STEPS = 8
-FORWARD_SHARE = 1 / 3  # of a pass that also makes gradients
 
 # Passes without gradients for each row: the reference's, once for a sample, and those of every step.
 REFERENCE_PASSES = {"dpo": 1, "kto": 2}

@@ -10,7 +10,7 @@ from lehr.config.trainable import all_parameters, trainable
 from lehr.data.stream import StepRow
 from lehr.errors import Refusal
 from lehr.formats.hf_config import mismatch
-from lehr.planning import estimates, layouts
+from lehr.planning import estimates, layouts, sampling
 from lehr.planning.describe import describe_layout, describe_memory
 from lehr.planning.preference_work import relative_work
 from lehr.resolve.job import Job
@@ -25,7 +25,7 @@ def summarise(job: Job) -> dict[str, Any]:
     update_seconds = estimates.muon_seconds(run, spec, hardware) + estimates.offload_seconds(
         run, spec, hardware
     )
-    work = relative_work(run, plan, job.corpus)
+    work = relative_work(run, plan, job.corpus) | sampling.training_work(run)
     return {
         "output": run.output,
         "parameters": spec.parameter_count,
@@ -71,6 +71,7 @@ def summarise(job: Job) -> dict[str, Any]:
                 layouts.slowdown(run, spec, plan, hardware)
                 * estimates.seconds(spec, plan, hardware, run.precision, job.steps_done, work)
                 + (plan.steps - job.steps_done) * update_seconds
+                + sampling.sampling_seconds(run, spec, plan, hardware, job.steps_done)
             ),
         },
         "warnings": job.warnings,
