@@ -1,5 +1,6 @@
 """The fused divergence against its plain twin, and against TRL's."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -12,12 +13,14 @@ from lehr.kernels import head_loss
 from lehr.kernels.divergence import Divergence, chunk_divergence, plain_divergence
 from lehr.kernels.head_loss import cross_entropy, scaled_and_capped
 from lehr.kernels.native import library
+from lehr.model.build import build_network
 from lehr.objectives.distillation import Distillation
 from lehr.objectives.head import Head, HeadKernels
 from lehr.objectives.objective import Forward
 from lehr.objectives.teacher import Teacher
 from lehr.values import IGNORED
-from tests.support.models import random_model
+from tests.support.meta_gpu import meta_gpu, planned
+from tests.support.models import TINY, random_model
 from tests.support.tensors import assert_twins, largest_tensor
 
 HAS_NATIVE = library.IS_SUPPORTED and bool(shutil.which("g++"))
@@ -162,3 +165,16 @@ def test_losses_and_gradients_are_trls(kind):
         return lesson.fused(hidden, Head(table, bias, kernels, SCALE, CAP), kind).total
 
     assert_twins(ours, theirs, lesson.tensors)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_gpu_reads_no_value(precision):
+    sizes = f"model={json.dumps(TINY | {'vocab_size': 320, 'layers': 1, 'logit_cap': 9})}"
+    with meta_gpu() as gpu:
+        job = planned(
+            sizes, "phases.0={steps: 9, seq_len: 32}", "tokens_per_step=64", f"precision={precision}"
+        )
+        model = build_network(replace(job.engine.model.spec, vocab_size=300), 32).requires_grad_(False)
+        teacher = Teacher(model, job.engine.execution.dtype)
+        job.engine.step(job.batch, 1e-3, objective=Distillation(teacher, Divergence(reverse=True), 0.5))
+        assert gpu.copies_to_host == 1  # the step's figures

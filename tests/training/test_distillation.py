@@ -9,11 +9,14 @@ import pytest
 import torch
 
 from lehr.kernels.divergence import Divergence, plain_divergence
+from lehr.kernels.native import library
+from lehr.model import Transformer
 from lehr.saved import SavedModel
 from lehr.training.feeds.table import open_feed
 from lehr.values import IGNORED
 from tests.support.inputs import BYTES, word_tokenizer, write_jsonl
 from tests.support.models import HYBRID
+from tests.support.ranks import assert_agree
 
 BRIEF = {
     "tokens_per_step": 64,
@@ -160,3 +163,55 @@ def test_a_teacher_in_nf4_is_its_rounded_weights_with_its_adapter_apart(space):
         expected = plain_divergence(student.logits(student(ids)), theirs(ids).logits, Divergence()).mean()
     assert trainer.train_step()["loss"] == pytest.approx(expected.item(), rel=1e-5)
     trainer.close()
+
+
+def test_a_plan_counts_the_teacher(space, teacher):
+    space.write(**BRIEF)
+    alone = space.json("plan", "run.yaml", "phases.0.steps=1M")["estimates"]
+    space.write(**BRIEF, objective=DISTILL)
+    taught = space.json("plan", "run.yaml", "phases.0.steps=1M")["estimates"]
+    weights = SavedModel.open("teacher").load("cpu").weights()
+    assert taught["teacher_bytes"] == sum(weight.nbytes for weight in weights.values())
+    assert taught["memory_bytes"] >= alone["memory_bytes"] + taught["teacher_bytes"]
+    assert taught["seconds"] > 1.2 * alone["seconds"]
+
+
+@pytest.mark.slow
+def test_models_of_transformers_teach_and_learn_within_the_teachers_positions(space):
+    from tests.support.general_models import save_general
+
+    theirs = save_general("opt", "teacher")
+    save_general("cohere", "student")
+    space.write(
+        **BRIEF | {"phases": [{"steps": 1}], "tokens_per_step": 256}, model="student", objective=DISTILL
+    )
+    assert "64 positions that the teacher can read" in space.refusal("phases.0.seq_len=128")
+    trainer = space.trainer()
+    assert trainer.plan.phases[0].seq_len == 64
+    ids = torch.from_numpy(trainer.job.batches()[1].input_ids)
+    student = trainer.engine.model
+    with torch.no_grad():
+        expected = plain_divergence(student.logits(student(ids)), theirs(ids).logits, Divergence()).mean()
+    assert trainer.train_step()["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (library.IS_SUPPORTED and shutil.which("g++")), reason="needs Linux and g++")
+def test_the_teacher_shares_prefixes_too(space, monkeypatch):
+    wide = {"hidden_size": 64, "layers": 1, "heads": 2, "kv_heads": 1, "ffn_size": 64}
+    make_model(space, "teacher", wide | {"layers": 2})
+    write_jsonl("chats.jsonl", [{"prompt": f"Say {n}", "completion": "ab" * n} for n in range(1, 9)])
+    settings = {"sources": {"chats": "chats.jsonl"}, "chat": "bare", "phases": [{"steps": 2, "seq_len": 64}]}
+    space.write(**BRIEF | settings, model=wide, objective=DISTILL, optimizer={"name": "adamw", "eps": 1e-6})
+    space.train("output=plain", "kernels.cpu=portable")
+    layers = set()
+    forward_tree = Transformer.forward_tree
+
+    def noted(model, tree):
+        layers.add(model.spec.layers)
+        return forward_tree(model, tree)
+
+    monkeypatch.setattr(Transformer, "forward_tree", noted)
+    space.train("kernels.cpu=native")
+    assert layers == {1, 2}
+    assert_agree(space, "out", "plain")

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.frozen import BYTES_PER_WEIGHT
 from lehr.config.parameter_groups import parameter_groups
+from lehr.config.plan import PlannedPhase
 from lehr.config.trainable import all_parameters, trainable
 from lehr.hardware import GPUS_PER_NODE, Hardware
 from lehr.kernels.newton_schulz import STEPS
 from lehr.planning.footprint import Footprint, Memory
 from lehr.planning.parameter_bytes import parameter_bytes
-from lehr.planning.sampling import kept_answers_bytes
+from lehr.planning.sampling import FORWARD_SHARE, kept_answers_bytes
 from lehr.values import Duration, decided, micro_batch_rows
 
 HOST_LINK = 12e9  # bytes a second between a GPU and pinned main memory, over PCIe
@@ -85,6 +86,10 @@ def cost(spec: ModelSpec, seq_len: int) -> int:
     return spec.flops_per_token(seq_len) + slower
 
 
+def teacher_cost(phase: PlannedPhase) -> float:
+    return FORWARD_SHARE * cost(phase.teacher, phase.seq_len) if phase.teacher else 0
+
+
 def seconds(
     spec: ModelSpec,
     plan: Plan,
@@ -98,7 +103,7 @@ def seconds(
     for phase in plan.phases:
         steps_left = min(phase.steps, max(0, phase.last_step - done))
         tokens = phase.computed_rows * phase.seq_len * (work or {}).get(phase.name, 1)
-        flops += steps_left * tokens * cost(spec, phase.seq_len)
+        flops += steps_left * tokens * (cost(spec, phase.seq_len) + teacher_cost(phase))
     return flops / hardware.flops(precision) / hardware.count
 
 

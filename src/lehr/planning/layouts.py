@@ -15,7 +15,7 @@ from lehr.config.sharding import expert_axes, misfit
 from lehr.engine.user_code import closed_axes
 from lehr.errors import Refusal
 from lehr.hardware import Hardware
-from lehr.planning.estimates import cost
+from lehr.planning.estimates import cost, teacher_cost
 from lehr.planning.footprint import Footprint
 from lehr.values import TokenCount, micro_batch_rows
 
@@ -122,8 +122,10 @@ class _Judge:
         self._footprint = Footprint(run, spec, hardware)
         self._phase = phase = max(plan.phases, key=lambda phase: phase.seq_len)
         self._room = MEMORY_SHARE * hardware.memory
-        flops = cost(spec, phase.seq_len)
+        flops: float = cost(spec, phase.seq_len)
         self._head_share = 6 * spec.vocab_size * spec.hidden_size / flops
+        flops += teacher_cost(phase)
+        self._teacher_share = teacher_cost(phase) / flops
         self.ideal_seconds = (
             phase.computed_rows * phase.seq_len * flops / hardware.flops(run.precision) / hardware.count
         )
@@ -174,10 +176,13 @@ class _Judge:
         self, mesh: Mesh, recompute: Recompute | None, rows: int, micro_batches: int, sent: dict[str, int]
     ) -> float:
         seconds = self.ideal_seconds * rows * mesh.count("replicate", "shard") / self._phase.computed_rows
+        teaching = seconds * self._teacher_share * mesh.count("pipeline", "context", "tensor")  # never split
+        seconds *= 1 - self._teacher_share
         seconds *= RECOMPUTING[recompute] * SPLIT_COST ** math.log2(mesh.count("context", "tensor"))
         layers = [len(own) for own in self._footprint.layers_by_device(mesh)]
         shares = [(1 - self._head_share) * count / sum(layers) for count in layers]
         seconds *= mesh.pipeline * max(*shares, shares[-1] + self._head_share)
+        seconds += teaching
         bubble = 1 + (mesh.pipeline - 1) / (micro_batches * mesh.stages_per_device)
 
         def sending(cause: str, *axes: str) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lehr.data.batch import Batch
 from lehr.data.batches import Batches
+from lehr.errors import Failure, Refusal
 from lehr.kernels.divergence import Divergence
 from lehr.objectives.distillation import Distillation
 from lehr.objectives.objective import Objective
@@ -31,8 +32,13 @@ class DistillationFeed(Feed):
             return
         launch = self.launch
         launch.team.all_gather("an earlier phase's model is written")
-        if launch.engine.placement.stages[-1].model.is_last:
-            self._distillation.teacher = load_teacher(launch.job, launch.engine, self.phase, launch.plugins)
+        try:
+            if launch.engine.placement.stages[-1].model.is_last:
+                self._distillation.teacher = load_teacher(
+                    launch.job, launch.engine, self.phase, launch.plugins
+                )
+        except Refusal as refusal:  # no step is at fault, and the run was saved when the last phase ended
+            raise Failure(str(refusal)) from None
         launch.team.all_gather("the teacher is loaded")
 
     def fetch(self, number: int) -> Fed:
@@ -50,7 +56,10 @@ class DistillationFeed(Feed):
             temperature=decided(settings.temperature),
         )
         repeated = [prompt for prompt, group in zip(prompts, groups, strict=True) for _ in group]
-        batch = rollouts.own_rows(self.launch, self.phase, repeated, list(chain(*groups)))
+        given = {
+            "prompt": np.arange(len(prompts)).repeat(decided(settings.group))
+        }  # so they are cut by length
+        batch = rollouts.own_rows(self.launch, self.phase, repeated, list(chain(*groups)), given)
         return Fed(batch, rollouts.tokens_in(prompts, groups), rollouts.figures_of(groups))
 
     def _prompts(self, number: int) -> list[list[int]]:
