@@ -303,7 +303,7 @@ def _samples_row(name: str, samples: dict[str, Any], table: dict[str, Any]) -> l
         name,
         *counts,
         f"{table['rows']:,} x {table['seq_len']}",
-        f"{table['fill']:.1%}",
+        "" if table["fill"] is None else f"{table['fill']:.1%}",
         f"{table['overlong']:,}",
     ]
 
