@@ -324,6 +324,25 @@ def test_the_hanse_recipe_trains_scaled_down(space):
     assert_same_tensors(space.weights(), space.weights(model="phases/long"))
 
 
+def test_pairs_on_the_hub_are_numbered_across_its_stores(space, hub):
+    def table(first):
+        sink = io.BytesIO()
+        pairs = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(first, first + 2)]
+        pq.write_table(pa.Table.from_pylist(pairs), sink)
+        return sink.getvalue()
+
+    hub.commit({f"data/de/train/{n:02}.parquet": table(2 * n) for n in range(6)})
+    phases = [{"steps": 1, "seq_len": 16, "samples_per_step": 12}]
+    space.write(sources={"web": SOURCE}, phases=phases, tokens_per_step=None, chat="bare", eval="off")
+    job = space.trainer().job
+    data = job.corpus.training["web"]
+    assert len(data.stores) > 1
+    numbers = job.batches().fetch(1).given["sample"][::2]
+    assert sorted(numbers) == list(range(1, 13))
+    prompts = {job.tokenizer.decode(data.training.sample(number, 16).prompt.tolist()) for number in numbers}
+    assert prompts == {f"{n}?" for n in range(12)}
+
+
 def test_samples_on_the_hub_are_recognised_and_stored_whole(space, hub):
     def table(seed):
         sink = io.BytesIO()

@@ -10,13 +10,15 @@ import pytest
 
 import lehr
 from lehr import Refusal
+from lehr.corpus.held_out_preferences import held_out_preferences
 from lehr.data import build
 from lehr.data.batch import DataRank
+from lehr.data.kinds import text
 from lehr.planning.preference_work import relative_work
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
 from lehr.values import IGNORED
-from tests.support.chats import TEMPLATES, chat, write_tokenizer
+from tests.support.chats import TEMPLATES, chat, write_base, write_tokenizer
 from tests.support.inputs import sentences, write_jsonl
 
 
@@ -63,6 +65,11 @@ def texts_of(batch, tokenizer):
 def steps_of(job):
     batches = job.batches()
     return [batches.fetch(step) for step in range(1, job.plan.steps + 1)]
+
+
+def held_out_of(job):
+    [held_out] = held_out_preferences(job.corpus, job.run, job.plan.phases[0], "kto").values()
+    return held_out.samples
 
 
 def rows_of(job):
@@ -113,9 +120,9 @@ def test_all_answers_to_a_prompt_are_held_out_together(job_of):
     records = [record | {"id": number} for number, record in enumerate(labelled(120))]
     job = job_of(records, eval={"holdout": "20%"})
     assert job.run.method_of(job.run.phases[0]) == "kto"
-    [held_out] = job.corpus.held_out(job.run, job.plan)
-    numbers = held_out.portion.numbers(64)
-    batch = held_out.portion.batch(numbers, 64)
+    held_out = held_out_of(job)
+    numbers = held_out.numbers(64)
+    batch = held_out.batch(numbers, 64)
     assert batch.given["desirable"].tolist() == [records[number - 1]["label"] for number in numbers]
     held = Counter(prompt for prompt, _ in texts_of(batch, job.tokenizer))
     trained = Counter(prompt for prompt, _ in rows_of(job))
@@ -133,8 +140,8 @@ def test_a_validation_split_and_a_programs_records_are_read_like_a_file(job_of):
     with_split = job_of(sources={"a": "set"}, eval={})
     assert rows_of(with_split) == expected
     for job in (with_split, job_of(eval={"sources": {"v": "set/validation.jsonl"}})):
-        [held_out] = job.corpus.held_out(job.run, job.plan)
-        batch = held_out.portion.batch(held_out.portion.numbers(64), 64)
+        held_out = held_out_of(job)
+        batch = held_out.batch(held_out.numbers(64), 64)
         assert [prompt for prompt, _ in texts_of(batch, job.tokenizer)] == ["50?", "50?", "51?", "51?"]
 
 
@@ -237,8 +244,10 @@ def test_an_interrupted_build_carries_on_to_the_same_rows(job_of, monkeypatch):
     assert lines[17] > 1
 
 
-def test_the_commands_show_pairs(space, job_of):
+def test_the_commands_show_pairs(space, job_of, monkeypatch):
     job_of(pairs(8), seq_len=1024)
+    monkeypatch.setattr(text, "EXACT_BELOW_BYTES", 1)
+    assert "only guesses" in space.lehr("plan", "run.yaml", "cache=empty", "phases.0.seq_len=16").err
     plan = space.json("plan", "run.yaml")
     assert plan["sources"]["a"]["samples"]["packing"][0]["rows"] == 16
     assert "16 x 1024" in space.lehr("prepare", "run.yaml").out
@@ -247,12 +256,27 @@ def test_the_commands_show_pairs(space, job_of):
     assert "a.jsonl:2\n⟦1?⟧nono<|eos|>\n" in shown
 
 
+@pytest.mark.slow
+def test_a_saved_model_is_scored_on_the_better_answers(space):
+    write_base()
+    write_jsonl("a.jsonl", pairs(4))
+    write_jsonl("b.jsonl", [{"prompt": each["prompt"], "completion": each["chosen"]} for each in pairs(4)])
+    on_pairs, on_samples = (space.json("eval", "base", "--data", name) for name in ("a.jsonl", "b.jsonl"))
+    assert on_pairs["loss"] == pytest.approx(on_samples["loss"], abs=1e-5)
+    write_jsonl("c.jsonl", labelled(4)[1:])
+    assert "no chosen or desirable answer" in space.lehr("eval", "base", "--data", "c.jsonl", expect=2).err
+
+
 def test_the_time_of_a_plan_follows_the_real_tokens(job_of):
     job = job_of(pairs(8), seq_len=128, objective="simpo")
     tokens = sum(batch.real.sum() for batch in steps_of(job))
-    assert relative_work(job.run, job.plan, job.corpus) == {"main": pytest.approx(tokens / (16 * 128))}
+    assert relative_work(job.run, job.plan, job.corpus.training) == {
+        "main": pytest.approx(tokens / (16 * 128))
+    }
     job = job_of(seq_len=128)
-    assert relative_work(job.run, job.plan, job.corpus) == {"main": pytest.approx(tokens / (12 * 128))}
+    assert relative_work(job.run, job.plan, job.corpus.training) == {
+        "main": pytest.approx(tokens / (12 * 128))
+    }
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def render_answers(chat: ChatEncoder, record: Judged) -> RenderedAnswers | BadRe
 
 def encode_answers(chat: ChatEncoder, records: list[RenderedAnswers]) -> list[tuple[list[int], np.ndarray]]:
     """Each record's ids, with a mark for each: 0 in the prompt, and else its answer's verdict."""
-    samples = []
+    samples: list[tuple[str, list[Span]]] = []
     for record in records:
         prompt, *wholes = record.blocks
         samples.append((prompt, []))

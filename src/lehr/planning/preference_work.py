@@ -2,10 +2,10 @@
 
 from lehr.config import Plan, Run
 from lehr.config.plan import PlannedPhase
-from lehr.corpus.corpus import Corpus
 from lehr.data.batches import Batches
 from lehr.data.kinds.preferences import StoredPreferences
 from lehr.planning.sampling import FORWARD_SHARE
+from lehr.planning.sizing import Sources
 
 MEASURED_STEPS = 8
 
@@ -14,9 +14,9 @@ REFERENCE_PASSES = {"dpo": 1, "kto": 2}
 STEP_PASSES = {"kto": 1}
 
 
-def relative_work(run: Run, plan: Plan, corpus: Corpus) -> dict[str, float]:
+def relative_work(run: Run, plan: Plan, sources: Sources) -> dict[str, float]:
     """By phase, against training on full rows of `seq_len`."""
-    stored = {name: data for name, data in corpus.training.items() if isinstance(data, StoredPreferences)}
+    stored = {name: data for name, data in sources.items() if isinstance(data, StoredPreferences)}
     if not stored:
         return {}
     streams = {name: data.stream(name, plan, run.seed) for name, data in stored.items()}

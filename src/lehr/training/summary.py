@@ -25,7 +25,7 @@ def summarise(job: Job) -> dict[str, Any]:
     update_seconds = estimates.muon_seconds(run, spec, hardware) + estimates.offload_seconds(
         run, spec, hardware
     )
-    work = relative_work(run, plan, job.corpus) | sampling.training_work(run)
+    work = relative_work(run, plan, job.corpus.training) | sampling.training_work(run)
     return {
         "output": run.output,
         "parameters": spec.parameter_count,

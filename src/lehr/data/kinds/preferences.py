@@ -14,9 +14,11 @@ from lehr.data.kinds.samples import ListedSamples, StoredSamples
 from lehr.data.preferences import Preferences, preference_index
 from lehr.data.sample_stream import SampleStream
 from lehr.data.samples import Samples
-from lehr.data.source import Reading
+from lehr.data.selection import Origin
+from lehr.data.source import Opening, Reading, SourceData
 from lehr.data.store import Store
 from lehr.data.stream import StepRow, Stream
+from lehr.errors import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,15 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class ListedPreferences(ListedSamples):
     without_targets: ClassVar[str] = "samples with nothing to learn"
+
+    def open(self, opening: Opening) -> SourceData:
+        data = super().open(opening)
+        if not data.is_exact:
+            problem = (
+                "its samples are not counted yet, so `seq_len`, the steps and the time are only guesses."
+            )
+            log.warning(f"{self.key}: {problem} `lehr prepare` counts them.")
+        return data
 
     @staticmethod
     def index_of(store: Store, number: int) -> np.ndarray:
@@ -59,6 +70,14 @@ class StoredPreferences(StoredSamples):
     def stream(self, name: str, plan: Plan, seed: int) -> Stream:
         return PreferenceStream(name, self.training, plan)
 
+    def scoring_seq_len(self, asked: int | None, usual: int, limit: int | None) -> int:
+        seq_len = super().scoring_seq_len(asked, usual, limit)
+        if not self.training.row_count(seq_len):
+            problem = f"has no chosen or desirable answer to score in rows of {seq_len:,} tokens."
+            raise Refusal(f"{problem} Name other data, or raise --seq-len.", self.listing.key)
+        log.warning(f"{self.listing.key}: the loss is that of its chosen or desirable answers alone.")
+        return seq_len
+
     def targets_per_byte(self, isolate_documents: bool) -> None:
         """Its store counts the bytes of both answers, and a plain loss only scores one."""
 
@@ -68,9 +87,9 @@ class StoredPreferences(StoredSamples):
         return use
 
     def _describe_packing(self, reading: Reading) -> dict[str, Any]:
+        """Steps differ in width, so `seq_len` says nothing of how full they are."""
         packing = super()._describe_packing(reading)
-        rows = self.training.rows_per_sample
-        return packing | {"rows": packing["rows"] * rows, "fill": packing["fill"] / rows}
+        return packing | {"rows": packing["rows"] * self.training.rows_per_sample, "fill": None}
 
 
 class PreferenceStream(SampleStream):
@@ -94,7 +113,7 @@ class PreferenceStream(SampleStream):
             for is_desirable, tokens in samples.row_lengths(place, seq_len).items()
         ]
 
-    def _origins(self, place: int) -> list:
+    def _origins(self, place: int) -> list[Origin]:
         return list(self._samples.origins([place]))
 
     def _places(self, starts: Sequence[int]) -> list[int]:
