@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lehr.data.cells import parsed
 from lehr.data.fields import Unreadable, find_field, is_filled
 
-SHAPES = "MMLU: question, answer, and choices, options or A to D"
+SHAPES = "MMLU: question, answer, and choices, options or A to D, or those six with no header"
 ORIGINAL_COLUMNS = ("question", "A", "B", "C", "D", "answer")  # of the CSV files that have no header
 LEAST_COLUMNS = 4
 

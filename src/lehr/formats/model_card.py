@@ -128,13 +128,14 @@ def _results(run: Run, log: Path | None, step: int) -> str:
     line = metrics.last_evaluation(log, step) if log else None
     if not line:
         return "None was measured."
-    losses = {_cell(name): loss for name, loss in line.get("eval_losses", {}).items()}
-    if len(losses) > 1:
-        losses = {"All, as mixed": line.get("eval_loss")} | losses
     view = views_of(run).get(line.get("phase", ""), PLAIN)
-    measure = view.measure("eval_loss", line)
-    kind = "Loss, in nats a token" if measure == PLAIN.label else f"Loss of {_cell(measure)}"
-    rows = [[name, kind, f"{x:.4f}"] for name, x in losses.items() if x is not None]
+    overall = {"": line.get("eval_loss")} if len(view.held_out_parts(line)) > 1 else {}
+    rows = []
+    for name, loss in (overall | line.get("eval_losses", {})).items():
+        measure = view.measure("eval_loss", line, name)
+        kind = "Loss, in nats a token" if measure == PLAIN.label else f"Loss of {_cell(measure)}"
+        if loss is not None:
+            rows.append([_cell(name) if name else "All, as mixed", kind, f"{loss:.4f}"])
     measures = {
         "eval_accuracy": "Preference accuracy",
         "eval_reward": f"Reward {_cell(view.eval_reward)}",

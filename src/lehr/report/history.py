@@ -113,8 +113,7 @@ class History:
             return
         steps, values = zip(*known, strict=True)
         point = Point(sum(steps) / len(steps), sum(values) / len(values), min(values), max(values))
-        self.curves[Measured(figure, self.view.measure(figure, self.figures))].setdefault(name, []).append(
-            point
-        )
+        measured = Measured(figure, self.view.measure(figure, self.figures, name))
+        self.curves[measured].setdefault(name, []).append(point)
         if not name:
             self.latest[figure] = values[-1]

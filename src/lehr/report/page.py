@@ -183,8 +183,8 @@ def _drawn(curves: dict[Measured, list[Curve]], marks: list[Mark], views: Collec
             title = f"{title} ({2 * COLOURS} of {len(own)})"
             own = own[: 2 * COLOURS]
         span = whole
-        if len(labels) > 1 and key.measure in labels:
-            span = _span([*own, *curves[Measured("loss", key.measure)]])
+        if len(labels) > 1 and (objective := place(key)[0]) < len(labels):
+            span = _span([*own, *curves[Measured("loss", labels[objective])]])
         inside = [mark for mark in marks if span[0] <= mark.x <= span[1]]
         drawn.append(charts.chart(title, own, inside, span, from_zero))
     return drawn
@@ -233,7 +233,14 @@ def _groups(groups: Sequence[Group], most: int) -> list[Group]:
     """Those with a signal first, each with a spread from its best answer to its worst."""
     shown = sorted(groups, key=lambda group: not group.has_signal)[:most]
     ranked = (sorted(group.answers, key=lambda answer: -answer.reward) for group in shown)
-    return [replace(group, answers=_spaced(own, ANSWERS)) for group, own in zip(shown, ranked, strict=True)]
+    spreads = ([replace(each, text=_ends(each.text)) for each in _spaced(own, ANSWERS)] for own in ranked)
+    return [replace(group, answers=own) for group, own in zip(shown, spreads, strict=True)]
+
+
+def _ends(answer: str) -> str:
+    """A reward mostly goes by how it ends."""
+    half = TEXT_CHARS // 2 - 1
+    return f"{answer[:half]}…{answer[-half:]}" if len(answer) > TEXT_CHARS else answer
 
 
 def _load_map(loads: load.Loads, runs: int) -> dict[int, list[Cell]]:

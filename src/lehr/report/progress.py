@@ -101,7 +101,7 @@ class Progress:
         drawn = [Text("\n".join(curve), "cyan")]
         if curve and any(view.label != PLAIN.label for view in self._views.values()):
             drawn.insert(
-                0, Text(printable(f"{self._name(self._view.leading[0])} of {self._view.label}"), "dim")
+                0, Text(printable(f"{self._view.label}: {self._name(self._view.leading[0])}"), "dim")
             )
         bar = ProgressBar(self._plan.steps, metrics["step"], width)
         lines = "\n".join(_wrapped(parts, self._console.width))
@@ -135,7 +135,7 @@ class Progress:
             f"{name}: {choices_line(result)}" for name, result in metrics.get("eval_choices", {}).items()
         ]
         by_source = {
-            "eval_loss": metrics.get("eval_losses", {}),
+            "eval_loss": self._view.held_out_parts(metrics),
             "eval_reward": {name: own["reward"] for name, own in metrics.get("eval_answers", {}).items()},
         }
         parts = []
@@ -144,7 +144,12 @@ class Progress:
                 continue
             each = [f"{name} {shown(figure, value)}" for name, value in by_source.get(figure, {}).items()]
             details = f" ({', '.join(each)})" if len(each) > 1 else ""
-            parts.append(f"{figure.removeprefix('eval_')} {shown(figure, metrics[figure])}{details}")
+            is_unlike = figure == "eval_loss" and self._view.measure(figure, metrics) != self._view.label
+            title = "cross-entropy" if is_unlike else figure.removeprefix("eval_")
+            parts.append(f"{title} {shown(figure, metrics[figure])}{details}")
+        for name, value in metrics.get("eval_losses", {}).items():
+            if name not in by_source["eval_loss"]:
+                lines.append(f"held-out cross-entropy of {name} {shown('loss', value)}")
         return [*lines, f"held-out {'  '.join(parts)}"] if parts else lines
 
     def _parts(self, metrics: Metrics, figures: Sequence[str]) -> list[str]:

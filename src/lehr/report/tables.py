@@ -267,7 +267,7 @@ def _print_ends(ends: list[Metrics], view: View, peak_memory: dict[str, int]) ->
     titles = view.summary_with(figure for line in ends for figure in line)
     first = next(iter(titles))
     titles[first] = f"last {titles[first]}"
-    names = list(dict.fromkeys(name for line in ends for name in line.get("eval_losses", ())))
+    names = list(dict.fromkeys(name for line in ends for name in view.held_out_parts(line)))
     names = names if len(names) > 1 and "eval_loss" in titles else []
     rows = (
         [

@@ -44,9 +44,9 @@ class Trackers:
         view = self._views[metrics["phase"]]
         line = {"step": metrics["step"]}
         for name, value in scalars(metrics).items():
-            figure = name.partition("/")[0]
-            measure = view.measure(figure, metrics)
-            measures = filter(None, (each.measure(figure, each.own) for each in self._views.values()))
+            figure, _, source = name.partition("/")
+            measure = view.measure(figure, metrics, source)
+            measures = filter(None, (each.measure(figure, each.own, source) for each in self._views.values()))
             is_first = not measure or measure == next(measures)
             line[name if is_first else f"{_as_tag(measure)}/{name}"] = value
         return line

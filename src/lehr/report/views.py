@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from lehr.config import Run
 from lehr.config.objective import NEXT_TOKEN, Objective
 from lehr.report import terminal
+from lehr.report.metrics import Metrics
 
 SHARES = ("accuracy", "eval_accuracy", "eval_exact_match", "uniform_groups", "cut_off", "clipped")
 NO_SIGNAL = "no signal"  # why a step made no update, though nothing is wrong with it
@@ -25,16 +26,24 @@ class View:
     own: tuple[str, ...] = ()  # the objective's other figures, which the report charts
     # The figures that sum a phase up, with their titles.
     summary: Mapping[str, str] = field(default_factory=lambda: {"loss": "loss", "eval_loss": "held out"})
+    preference_sources: frozenset[str] = frozenset()  # whose held-out loss is the objective's own
     eval_reward: str = "exact"  # what scores an evaluation's answers
     has_usual_cost: bool = True  # a token costs one pass forward and back, so the MFU is known
 
-    def measure(self, figure: str, beside: Container[str]) -> str:
+    def measure(self, figure: str, beside: Container[str], source: str = "") -> str:
         """Values of a figure are alike where this is the same. `beside` has the others of its line."""
         if figure in _HELD_OUT_LOSSES:  # the cross-entropy whatever is trained, but for held-out preferences
-            return self.label if "eval_accuracy" in beside else NEXT_TOKEN
+            is_own = source in self.preference_sources if source else "eval_accuracy" in beside
+            return self.label if is_own else NEXT_TOKEN
         if figure in ("eval_reward", "eval_answers"):
             return self.eval_reward
         return self.label if figure in ("loss", "losses", *self.leading, *self.own) else ""
+
+    def held_out_parts(self, line: Metrics) -> dict[str, float | None]:
+        """The losses by source that make up the line's held-out loss."""
+        overall = self.measure("eval_loss", line)
+        losses = line.get("eval_losses", {})
+        return {name: x for name, x in losses.items() if self.measure("eval_losses", line, name) == overall}
 
     def summary_with(self, figures: Iterable[str]) -> dict[str, str]:
         """An evaluation may pose tasks in any phase."""
@@ -51,7 +60,6 @@ _PREFERENCE = View(
     own=("eval_accuracy", "eval_margin", "chosen_reward", "rejected_reward", "sft_loss", "kl"),
     summary={
         **PLAIN.summary,
-        "accuracy": "accuracy",
         "eval_accuracy": "held-out accuracy",
         "margin": "margin",
     },
@@ -77,10 +85,14 @@ _VIEWS = {
 def views_of(run: Run) -> dict[str, View]:
     """By phase, of a resolved run."""
     objectives = [run.objective_of(phase) for phase in run.phases]
+    sources = run.sources | run.eval.sources
+    preferences = frozenset(name for name, source in sources.items() if source.has_preferences)
     views = {}
     for name, objective in zip(run.phase_names, objectives, strict=True):
         scoring = run.evaluated_by(objective).reward
         view = _view(objective)
+        if "eval_accuracy" in view.own:
+            view = replace(view, preference_sources=preferences)
         views[name] = replace(view, eval_reward=" + ".join(scoring.parts)) if scoring else view
     return views
 
