@@ -19,6 +19,7 @@ from lehr.report.answers import Group, Scored
 from lehr.training import rollouts
 from lehr.training.feeds import grpo
 from lehr.training.no_signal import SignalWatch
+from tests.support import ranks
 from tests.support.files import contents
 from tests.support.models import HYBRID, QWEN3_5, TINY
 from tests.support.rollouts import (
@@ -132,6 +133,18 @@ def test_ratios_are_1_until_the_weights_move_and_the_sampler_has_the_policys_pro
     assert moved["clipped"] > 0.2
 
 
+@pytest.mark.slow
+def test_shared_prompts_change_no_step(space):
+    write_run(space, {"updates": 2, "kl": 0.1}, model=TINY | {"head_dim": 32}, optimizer=SGD, lr=STEADY)
+    trainer("output=plain").train()
+    run = trainer("kernels.cpu=native")
+    if run.run.kernels.prefixes != "shared":
+        pytest.skip("the native kernels do not work here")
+    run.train()
+    assert sampled_ids() == sampled_ids("plain")
+    ranks.assert_agree(space, "out", "plain")
+
+
 def test_a_run_resumes_bit_for_bit_and_shows_its_answers(space):
     """In a later phase with a KL term, after a kill that left the answers of a step that was not saved."""
     objective = GRPO | {"updates": 2, "kl": 0.1}
@@ -141,23 +154,23 @@ def test_a_run_resumes_bit_for_bit_and_shows_its_answers(space):
     space.train(*PLUGIN, "--stop-after", 2)
     assert space.column("kl")[1] > 0
 
-    shown = space.json("batch", "out", "--step", 2, *PLUGIN)
+    shown = space.json("batch", "out", "--step", 2)
     answers = [answer for group in shown["groups"] for answer in group["answers"]]
     assert statistics.mean(answer["reward"] for answer in answers) == pytest.approx(space.column("reward")[1])
     assert [[label for label in row["labels"] if label >= 0] for row in shown["rows"]] == [
         answer["ids"] for answer in answers
     ]
-    text = space.lehr("batch", "out", "--step", 2, *PLUGIN).out
+    text = space.lehr("batch", "out", "--step", 2).out
     assert text.count("  reward ") == len(answers) == 12
     assert all(group["prompt"] in text and group["origin"] in text for group in shown["groups"])
-    ahead = space.json("batch", "out", "--step", 3, *PLUGIN)["groups"]
+    ahead = space.json("batch", "out", "--step", 3)["groups"]
     assert [(group["prompt"], group["answers"]) for group in ahead] == [
         (g.prompt, []) for g in kept("whole")[3]
     ]
-    assert "No answers are kept" in space.lehr("batch", "out", "--step", 3, *PLUGIN).out
+    assert "No answers are kept" in space.lehr("batch", "out", "--step", 3).out
 
     Path("out/answers/step-4.json.gz").write_bytes(gzip.compress(b"{}")[:-3])
-    assert "step-4.json.gz is damaged" in space.lehr("batch", "out", "--step", 4, *PLUGIN, expect=2).err
+    assert "step-4.json.gz is damaged" in space.lehr("batch", "out", "--step", 4, expect=2).err
     space.train(*PLUGIN, "--stop-after", 3)
     assert list(kept()) == [1, 2, 3]
     space.train(*PLUGIN)

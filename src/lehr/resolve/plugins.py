@@ -6,7 +6,6 @@ from functools import partial
 
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.objective import NEXT_TOKEN
-from lehr.config.reward import REWARDS
 from lehr.engine.setup import Setup
 from lehr.engine.user_code import named_code, needs_plugin_to_open, user_code
 from lehr.errors import Refusal
@@ -18,7 +17,6 @@ from lehr.objectives.table import build_objective, with_terms
 from lehr.optim.torch_optimizer import TorchOptimizer, rehearse
 from lehr.plugins import accepts, refusal_for
 from lehr.resolve.general import check_general
-from lehr.resolve.tasks import check_rewards
 from lehr.spec.custom import CustomLayerSpec
 from lehr.spec.general import GeneralSpec
 from lehr.spec.module import ModuleSpec
@@ -46,7 +44,6 @@ def check_names(run: Run) -> None:
             run.plugins.check_not_hidden(named.name, named.key)
         elif named.is_plugin:
             run.plugins.find(named.name, named.key, named.built_in)
-    check_rewards(run)
     optimizers = [named.name for named in user_code(run) if named.kind == "optimizer"]
     if run.optimizer.options and not optimizers:
         raise Refusal("has no effect on lehr's own optimizers. Remove it.", "optimizer.options")
@@ -143,7 +140,7 @@ def _rehearse_optimizer(run: Run, setup: Setup, name: str, key: str) -> None:
 def digests(run: Run) -> dict[str, str]:
     """A reward is none of the `user_code` that rules out layouts and kernels: it only sees text."""
     names = [named.name for named in user_code(run) if named.is_plugin]
-    names += [name for reward in run.rewards.values() for name in reward.parts if name not in REWARDS]
+    names += [name for reward in run.rewards.values() for name in reward.parts if name in run.plugins]
     return {name: run.plugins.find(name).digest for name in names}
 
 

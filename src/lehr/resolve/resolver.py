@@ -50,7 +50,7 @@ from lehr.resolve.objective import with_own_keys
 from lehr.resolve.recipe import warn_of_idle_settings
 from lehr.resolve.request import Request, fill_request
 from lehr.resolve.take_over import Handover
-from lehr.resolve.tasks import check_tasks
+from lehr.resolve.tasks import check_rewards, check_tasks
 from lehr.resolve.teachers import Teachers
 
 log = logging.getLogger(__name__)
@@ -85,6 +85,7 @@ def resolve(run: Run, inputs: Inputs) -> Job:
         asked = plugins.with_plugin_model(with_twins(with_own_sources(run, inputs.sources)))
         asked = take_over.with_checkpoint(with_architecture(asked))
         plugins.check_names(asked)
+        check_rewards(asked, is_only_shown=inputs.purpose == "read" and folder.is_run)
         past = Past.of(folder, asked)
         try:
             return _resume(asked, folder, past, inputs) if past else _decide(asked, folder, None, inputs)

@@ -5,7 +5,7 @@ import logging
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.objective import Objective
 from lehr.config.refusals import about
-from lehr.config.reward import Reward
+from lehr.config.reward import REWARDS, Reward
 from lehr.corpus.corpus import Corpus
 from lehr.corpus.exams import exams_of
 from lehr.data.kinds.tasks import TaskData, Tasks
@@ -14,10 +14,15 @@ from lehr.rewards.reward import open_reward
 log = logging.getLogger(__name__)
 
 
-def check_rewards(run: Run) -> None:
-    """Before any data is read."""
+def check_rewards(run: Run, is_only_shown: bool) -> None:
+    """Before any data is read. To show a step's answers, the code that has scored them is not needed."""
     for key, reward in run.rewards.items():
-        open_reward(reward, run.plugins, run.guard, key)
+        if not is_only_shown or _is_at_hand(reward, run):
+            open_reward(reward, run.plugins, run.guard, key)
+
+
+def _is_at_hand(reward: Reward, run: Run) -> bool:
+    return all(name in REWARDS or name in run.plugins for name in reward.parts)
 
 
 def check_tasks(run: Run, spec: ModelSpec, plan: Plan, corpus: Corpus) -> None:
@@ -34,8 +39,9 @@ def check_tasks(run: Run, spec: ModelSpec, plan: Plan, corpus: Corpus) -> None:
         posed |= dict.fromkeys(exams.tasks.values())
         scored |= {(tasks, repr(exams.reward)): exams.reward for tasks in exams.tasks.values()}
     for (tasks, _), reward in scored.items():
-        with about(tasks.key):
-            open_reward(reward, run.plugins, run.guard).check(tasks)
+        if _is_at_hand(reward, run):
+            with about(tasks.key):
+                open_reward(reward, run.plugins, run.guard).check(tasks)
     for tasks in posed:
         tasks.check_positions(spec.position_table)
     if run.eval.enabled and not posed and all(data.is_exact for data in corpus.all):

@@ -78,7 +78,8 @@ class Display(Callback):
 
 
 def _options_to_generate(job: Job) -> str:
-    options = "--chat" if job.run.has_samples else '--prompt "The"'
+    is_chat = job.run.has_samples and job.corpus.tokenizer and job.corpus.tokenizer.chat_template
+    options = "--chat" if is_chat else '--prompt "The"'
     if not job.corpus.tokenizer:
         options += " --tokenizer FILE"
     return f"--plugin FILE.py {options}" if needs_plugin_to_open(job.run) else options

@@ -45,7 +45,8 @@ class SignalWatch:
             which = "every answer is" if len(cut_off) == len(answers) else "most answers are"
             is_at_limit = any(len(answer.ids) == self._max_tokens for answer in cut_off)
             key = "objective.max_tokens" if is_at_limit else "seq_len"
-            return f"{which} cut off. Raise `{key}`, or first teach the model to end its answers."
+            way_out = f"Raise `{key}` in a new run or phase, or first teach the model to end its answers."
+            return f"{which} cut off. {way_out}"
         if all(answer.reward <= 0 for answer in answers) and len({answer.reward for answer in answers}) == 1:
             return (
                 "no answer earns a reward. The tasks may be too hard, or `objective.reward` may expect "
