@@ -166,6 +166,13 @@ TABLES = (
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
+    "test_exact_and_number": ["objective.reward.name"],
+    "test_several_rewards_are_summed_with_their_weights": ["objective.reward.weights"],
+    "test_a_pattern_is_the_runs_or_the_records": ["objective.reward.pattern"],
+    "test_a_hang_in_this_process_is_timed_out_and_the_programs_alarm_stays": ["guard.reward_timeout"],
+    "test_failures_are_reported_or_stood_in_for_and_no_call_sees_anothers_record": ["guard.failed_reward"],
+    "test_a_closure_shares_the_programs_state": ["guard.isolate_rewards"],
+    "test_a_run_and_lehr_eval_give_the_answers_of_lehr_generate": ["eval.max_tokens", "eval.max_tasks"],
     "test_the_losses_and_updates_of_grpo_are_trls": [
         f"objective.{key}" for key in ("scale_advantages", "drop_cut_off", "updates", "kl")
     ],
@@ -365,8 +372,9 @@ SAME_SECTIONS = {
     r"phases\.\d\.lr\.": "lr.",
     r"phases\.1\.": "phases.0.",
     r"phases\.0\.objective\.": "objective.",
+    r"eval\.reward\.": "objective.reward.",
     r"objective\.terms\.\w+\.": "objective.terms.NAME.",
-    r"(eval\.sources|eval\.choices|sources)\.\w+\.": "sources.NAME.",
+    r"(eval\.sources|eval\.choices|eval\.answers|sources)\.\w+\.": "sources.NAME.",
 }
 
 

@@ -117,6 +117,9 @@ def test_a_source_that_is_imitated_too_holds_out_the_same_records(space):
         lines = [[origin.line for origin in part.origins(range(len(part)))] for part in (samples, tasks)]
         assert lines[0] == lines[1] != []
         assert len(tasks_of(job, "data-tasks")) == 100 - len(tasks)
+    write_run(space, objective=None, phases=phases)
+    with pytest.raises(Refusal, match="completion: answer"):
+        job_of()
 
 
 def test_held_out_tasks_are_a_validation_split_or_the_evaluations_own(space):

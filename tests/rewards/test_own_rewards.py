@@ -126,9 +126,16 @@ def test_a_closure_that_cannot_be_copied_is_timed_out_in_a_thread(caplog):
 @needs_alarm
 def test_a_closure_shares_the_programs_state():
     calls = []
-    with rewarder({"mine": lambda *call: calls.append(call) or np.float32(0.5)}) as reward:
+    plugins = {"mine": lambda prompt, answer, record: calls.append((prompt, answer, record)) or True}
+    for is_isolated in (None, True):  # which has a copy
+        with rewarder(plugins, isolate_rewards=is_isolated) as reward:
+            assert reward.score([TASK], ["a"]) == [1]
+        assert calls == [("Well?", "a", TASK.record)]
+
+
+def test_a_number_may_be_numpys():
+    with rewarder({"mine": lambda *_: np.array(0.5, np.float32)}, isolate_rewards=False) as reward:
         assert reward.score([TASK], ["a"]) == [0.5]
-    assert calls == [("Well?", "a", TASK.record)]
 
 
 def test_a_reward_takes_three_arguments():

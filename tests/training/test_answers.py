@@ -11,7 +11,7 @@ import lehr
 from lehr.training import examiner
 from tests.support import ranks
 from tests.support.inputs import write_jsonl
-from tests.support.tasks import sums, write_run
+from tests.support.tasks import GRPO, sums, write_run
 
 PLUGIN = """\
 import os
@@ -107,3 +107,31 @@ def test_ranks_share_the_tasks_out_and_save_together_when_a_reward_fails_on_one(
     Path("broken").unlink()
     ranks.train("shard=2", *WITH_PLUGIN, "phases.0.steps=4")
     assert space.column("eval_answers") == space.column("eval_answers", "alone")
+
+
+@pytest.mark.slow
+def test_grpo_is_evaluated_on_held_out_tasks_and_its_exports_keep_the_form_of_its_answers(space):
+    def size(prompt, answer, record):
+        return len(answer) + int(record["answer"])
+
+    def train(*overrides):
+        return lehr.Trainer(lehr.load_run("run.yaml", *overrides), plugins={"size": size})
+
+    space.train("phases.0.steps=1", "output=base")
+    phases = [{"steps": 2, "samples_per_step": 2, "objective": GRPO | {"reward": "size"}}]
+    settings = {"model": "base", "tokenizer": None, "lora": {"rank": 2}, "objective": None, "phases": phases}
+    write_run(space, sums(60), eval={"holdout": "10%"}, **settings)
+    trainer = train()
+    trainer.train(stop_after=1)
+    with pytest.raises(lehr.Refusal, match="another template"):
+        train("chat=human")
+    train().train()
+
+    held_out = [task.record for task in trainer.job.corpus.training["data"].held_out]
+    write_jsonl("held-out.jsonl", held_out)
+    space.lehr("export", "out", "adapter", "--format", "peft")
+    for number, model in enumerate(("out", "out/final", "adapter")):
+        result = space.json("eval", model, "--answers", "held-out.jsonl", "--save", f"{number}.jsonl")
+        assert (result["max_tokens"], result["chat_template"]) == (GRPO["max_tokens"], False)
+    answers = [json.loads(line)["answer"] for line in Path("0.jsonl").read_text().splitlines()]
+    assert space.column("eval_reward")[-1] == pytest.approx(fmean(map(size, answers, answers, held_out)))

@@ -8,7 +8,7 @@ from typing import Any
 from lehr.config import Run
 from lehr.config.refusals import about
 from lehr.corpus.recognise import list_source
-from lehr.corpus.tasks import as_tasks, first_of_twins, is_all_rewarded, may_have_tasks, rewarded_sources
+from lehr.corpus.tasks import as_tasks, first_of_twins, is_all_rewarded, open_to_tasks, rewarded_sources
 from lehr.data.cache import Cache
 from lehr.data.choices import Question, read_questions
 from lehr.data.kinds.samples import ListedDocuments
@@ -80,21 +80,20 @@ class Listings:
 
 def list_sources(run: Run, given: Mapping[str, Any], may_estimate: bool) -> Listings:
     """`given` has the sources that a program passes."""
+    for_tasks = open_to_tasks(run)
     lookup = Lookup(
         Cache(run.cache),
         run.seed,
         patient=not may_estimate,
         expects_samples=bool(run.model and run.model.pretrained),
-        may_be_tasks=may_have_tasks(run),
+        may_be_tasks=bool(for_tasks),
     )
     rewarded = rewarded_sources(run)
     judged = _judged_sources(run)
-    training = {
-        name: _list_for_training(
-            run, name, name in rewarded, given, replace(lookup, expects_labels=name in judged)
-        )
-        for name in run.sources
-    }
+    training = {}
+    for name in run.sources:
+        own = replace(lookup, expects_labels=name in judged, may_be_tasks=name in for_tasks)
+        training[name] = _list_for_training(run, name, name in rewarded, given, own)
     warn_of_named_splits(run.sources.values())
     evaluation = {}
     questions = {}

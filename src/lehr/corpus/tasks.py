@@ -15,9 +15,10 @@ def rewarded_sources(run: Run) -> set[str]:
     return _taken(run, rewarded=True) - _taken(run, rewarded=False)
 
 
-def may_have_tasks(run: Run) -> bool:
-    """Whether records that are nothing but prompts are of use to some phase."""
-    return any("tasks" in METHODS[method].data for method in map(run.method_of, run.phases) if method)
+def open_to_tasks(run: Run) -> set[str]:
+    """The sources of the phases to which records that are nothing but prompts are of use."""
+    phases = (phase for phase in run.phases if (own := run.method_of(phase)) and "tasks" in METHODS[own].data)
+    return {name for phase in phases for name in phase.source_names or run.sources}
 
 
 def is_all_rewarded(run: Run) -> bool:

@@ -175,13 +175,7 @@ def print_sources(plan: dict[str, Any]) -> None:
     ]
     if packed:
         print_table(("source", "samples", "held out", "answer tokens", "rows", "full", "too long"), packed)
-    described = plan["sources"] | {f"{name} (eval)": source for name, source in plan["eval_sources"].items()}
-    if tasks := [
-        _tasks_row(name, source["tasks"]) for name, source in described.items() if "tasks" in source
-    ]:
-        print_table(
-            ("source", "tasks", "held out", "longest prompt", "too long", "posed as"), tasks, left=(0, 5)
-        )
+    _print_tasks(plan)
     if not all(source["exact"] for source in plan["sources"].values()):
         print("~ marks an estimate from the files' sizes, and ? what could not be checked.\n")
 
@@ -306,6 +300,15 @@ def _samples_row(name: str, samples: dict[str, Any], table: dict[str, Any]) -> l
         "" if table["fill"] is None else f"{table['fill']:.1%}",
         f"{table['overlong']:,}",
     ]
+
+
+def _print_tasks(plan: dict[str, Any]) -> None:
+    evaluated = [*plan["eval_sources"].items(), *plan["eval_answers"].items()]
+    named = [*plan["sources"].items(), *((f"{name} (eval)", source) for name, source in evaluated)]
+    rows = [_tasks_row(name, source["tasks"]) for name, source in named if "tasks" in source]
+    if rows:
+        header = ("source", "tasks", "held out", "longest prompt", "too long", "posed as")
+        print_table(header, rows, left=(0, 5))
 
 
 def _tasks_row(name: str, tasks: dict[str, Any]) -> list[str]:

@@ -59,6 +59,7 @@ def summarise(job: Job) -> dict[str, Any]:
         ],
         "sources": {name: _describe_source(job, name) for name in job.corpus.training},
         "eval_sources": {name: data.describe() for name, data in job.corpus.evaluation.items()},
+        "eval_answers": {name: data.describe() for name, data in job.corpus.answers.items()},
         **describe_layout(run, spec, hardware),
         "precision": run.precision,
         "compile": run.compile,
