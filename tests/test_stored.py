@@ -118,6 +118,15 @@ def test_a_stored_run_resumes_with_its_plugins_optimizer(space):
     assert_ends_as_it_did(space)
 
 
+def test_a_stored_run_of_grpo_shows_its_answers_and_samples_on_as_it_did(space):
+    command = unpack("answers-1")
+    groups = space.json("batch", *command[1:], "--step", 3)["groups"]
+    rewards = [answer["reward"] for group in groups for answer in group["answers"]]
+    assert sum(rewards) / len(rewards) == space.column("reward")[2]
+    assert "Resuming after step 3" in space.lehr(*command).out
+    assert_ends_as_it_did(space)
+
+
 @pytest.mark.parametrize("name", ["model-1", "model-2"])
 def test_a_stored_model_in_lehrs_own_format_gives_its_loss(space, name):
     unpack(name)

@@ -166,6 +166,11 @@ TABLES = (
 )
 # A test's name, in whatever folder → the keys whose effect it shows.
 SHOWN_BY = {
+    "test_the_gradient_is_the_token_mean_of_the_advantages_on_the_sampled_ids": [
+        "objective.temperature",
+        "objective.group",
+        "objective.max_tokens",
+    ],
     "test_exact_and_number": ["objective.reward.name"],
     "test_several_rewards_are_summed_with_their_weights": ["objective.reward.weights"],
     "test_a_pattern_is_the_runs_or_the_records": ["objective.reward.pattern"],

@@ -91,6 +91,10 @@ def test_the_gradient_is_the_token_mean_of_the_advantages_on_the_sampled_ids(
     answers = [answer for group in groups for answer in group.answers]
     assert any(token >= len(VOCABULARY) for answer in answers if answer.advantage for token in answer.ids)
     assert len({length for _, length in counted}) > 1
+    assert (len(answers), max(len(answer.ids) for answer in answers)) == (
+        6 * GRPO["group"],
+        GRPO["max_tokens"],
+    )
     assert len(seen[0].labels) == sum(advantage != 0 for advantage, _ in counted) < len(answers)
     assert line["loss"] == pytest.approx(-sum(a * length for a, length in counted) / tokens, abs=1e-6)
     assert line["reward"] == pytest.approx(statistics.mean(answer.reward for answer in answers))
