@@ -231,7 +231,7 @@ def eval(arguments: Namespace) -> Result:
         for override in arguments.overrides
     )
     settings = {"device": arguments.device, "chat": arguments.template, "eval": {"reward": arguments.reward}}
-    run = run_from_mapping({"sources": sources or {"unread": "."}, **settings}, *overrides)
+    run = run_from_mapping({"sources": sources or {"unread": {"path": "."}}, **settings}, *overrides)
     if not arguments.answers and (
         run.eval.reward or arguments.max_tokens or arguments.show or arguments.save
     ):

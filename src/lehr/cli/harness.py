@@ -66,7 +66,7 @@ def evaluate_tasks(saved: "SavedModel", run: "Run", arguments: Namespace) -> dic
 
 
 def _rows(name: str, figures: dict[str, Any]) -> list[list[str]]:
-    rows = []
+    rows: list[list[str]] = []
     first = [name, *(_shown(figures[key], ",") for key in _COUNTS)]
     for key, value in figures.items():
         metric, comma, answer_filter = key.partition(",")

@@ -113,7 +113,8 @@ class HarnessModel(TemplateLM):
                 ids = ids[1:]
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self._context_length, 1):
                 owners.append(number)
-                windows.append((("", text), *make_disjoint_window(window)))
+                context, scored = make_disjoint_window(window)
+                windows.append((("", text), context, scored))
         totals = [0.0] * len(requests)
         for owner, (logarithm, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[owner] += logarithm
@@ -123,7 +124,7 @@ class HarnessModel(TemplateLM):
         alike = defaultdict(list)
         for number, request in enumerate(requests):
             alike[self._generation(request)].append(number)
-        texts = {}
+        texts: dict[int, str] = {}
         with tqdm(total=len(requests), desc="Generating", disable=None, leave=False) as bar:
             for generation, numbers in alike.items():
                 room = self._context_length - generation.sampling.max_tokens

@@ -57,7 +57,7 @@ def refusal_for(error: Exception, names: Iterable[str]) -> Refusal:
             f"Cannot load the data set `{data_set}` of the task `{name}` ({cause}). Check the network and "
             "your access to the hub, or name a task of your own on local files with --task-folder."
         )
-    return Refusal(f"The task `{name}` cannot be run ({cause}). Check its file.")
+    return Refusal(f"The task `{name}` cannot be run ({cause}). Check its file, and the options.")
 
 
 def _manager(names: Sequence[str], folder: Path | None) -> TaskManager:

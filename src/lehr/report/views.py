@@ -106,7 +106,7 @@ def shown(figure: str, value: float | None) -> str:
 def _view(objective: Objective) -> View:
     """Only lehr's own objectives have keys of their own. A plugin may have the name of one."""
     view = _VIEWS.get(objective.name, PLAIN) if objective.method_keys else PLAIN
-    details = [] if objective.variant in (None, "sigmoid") else [objective.variant]
+    details: list[str] = [] if objective.variant in (None, "sigmoid") else [objective.variant]
     if objective.divergence:
         details.append(f"{objective.divergence} KL")
     if objective.cross_entropy:
