@@ -42,9 +42,9 @@ WORK = {
     },
     "nf4": {"objective": DISTILL, "model": "student", "init": None, "lora": {"rank": 2, "base": "nf4"}},
 }
-CASES = {"tensor=2 context=2": ["forward", "reverse"], "shard=2 pipeline=2": ["forward"]}
+CASES = {"tensor=2 context=2": ["forward", "reverse"], "pipeline=2": ["forward"]}
 if os.environ.get("FULL_MATRIX"):
-    layouts = ["replicate=2", "shard=3", "tensor=2", "context=2", "pipeline=2", *CASES]
+    layouts = ["replicate=2", "shard=3", "tensor=2", "context=2", "shard=2 pipeline=2", *CASES]
     CASES = dict.fromkeys(layouts, tuple(WORK)) | {"shard=2 expert=2": ["experts"]}
 
 

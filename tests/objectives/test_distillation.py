@@ -167,7 +167,7 @@ def test_losses_and_gradients_are_trls(kind):
     assert_twins(ours, theirs, lesson.tensors)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_a_gpu_reads_no_value(precision):
     sizes = f"model={json.dumps(TINY | {'vocab_size': 320, 'layers': 1, 'logit_cap': 9})}"
     with meta_gpu() as gpu:

@@ -75,12 +75,12 @@ def test_the_loss_is_the_divergence_on_isolated_documents_and_evaluation_the_cro
 
 
 def test_a_resume_takes_a_moved_teacher_and_no_other_and_a_finished_run_needs_none(space, teacher):
-    space.write(**BRIEF, objective=DISTILL)
+    space.write(**BRIEF, objective=DISTILL, tokenizer=None)
     space.train("output=whole")
     space.trainer().train(stop_after=1)
     teacher.rename("moved")
     assert "does not exist" in space.refusal()
-    space.train("objective=next_token", "objective.teacher=", "output=teacher", "phases.0.steps=1")
+    space.train("objective=next_token", "objective.teacher=", "output=teacher", "tokenizer=bytes")
     message = space.refusal()
     assert "objective.teacher" in message
     assert "other weights" in message
@@ -94,6 +94,7 @@ def test_a_resume_takes_a_moved_teacher_and_no_other_and_a_finished_run_needs_no
         space.train(f"output={finished}")
 
 
+@pytest.mark.slow
 def test_an_earlier_phase_teaches_a_later_one(space):
     later = {"name": "later", "steps": 2, "seq_len": 16}
     objective = {"name": "distill", "teacher": "main", "cross_entropy": 0.5}

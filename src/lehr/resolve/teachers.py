@@ -143,7 +143,10 @@ def _check_vocabulary(teacher: SavedModel, spec: ModelSpec, vocabulary: Vocabula
                 "you leave `tokenizer` out."
             )
             if vocabulary.added_tokens:
-                way_out = "The run adds tokens that the teacher cannot read: see `tokenizer.add` and `chat`."
+                way_out = (
+                    "The run adds tokens that the teacher cannot read. Leave out `tokenizer.add`, and "
+                    "choose a `chat` template that adds none, such as `human`."
+                )
             raise Refusal(
                 f"the student's tokenizer is not that of {teacher.reference}: {difference}. {way_out}"
             )
