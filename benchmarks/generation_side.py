@@ -42,7 +42,8 @@ def peer_side(options: argparse.Namespace, prompts: list[list[int]]) -> Generate
         options.model, dtype=dtype, attn_implementation=options.attention
     )
     model.generation_config.eos_token_id = None
-    model.generation_config.max_cache_len = max(map(len, prompts)) + options.tokens  # so one graph serves
+    if options.cache == "static":
+        model.generation_config.max_cache_len = max(map(len, prompts)) + options.tokens  # so one graph serves
     if options.compile:
         from transformers import CompileConfig
 

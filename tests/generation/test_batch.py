@@ -104,6 +104,7 @@ def test_every_kind_of_layer_gives_the_answers_of_full_passes(kind):
     assert_as_full_passes(model, answers_of(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "is_copied"), [("llama", False), ("mamba", True), ("mixture", True)])
 def test_adapters_on_nf4_give_the_answers_of_full_passes(kind, is_copied, monkeypatch):
     if not is_copied:
@@ -142,7 +143,7 @@ def test_in_bf16_the_answers_repeat_and_are_near_those_of_full_passes(kernels):
     assert before == {name: (type(layer), dict(layer._modules)) for name, layer in model.named_modules()}
 
 
-@pytest.mark.parametrize("kind", ["mamba", "longrope"])
+@pytest.mark.parametrize("kind", ["mamba", pytest.param("longrope", marks=pytest.mark.slow)])
 def test_an_answer_depends_on_its_key_and_not_on_the_room_or_its_neighbours(kind, monkeypatch):
     model = random_model(**KINDS[kind])
     together = ids_of(answers_of(model, group=3))

@@ -43,6 +43,7 @@ def sample_before_steps(rank, patch=setattr):
     patch(Engine, "accumulate", sampling_first)
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_weights_and_changes_none(space, monkeypatch):
     space.write(precision="bf16", phases=[{"steps": STEPS, "seq_len": 32}], eval="off")
     space.train("output=without")

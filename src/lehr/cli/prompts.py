@@ -49,7 +49,7 @@ def answer_prompts(saved: SavedModel, hardware: Hardware, sampling: Sampling, ar
     if arguments.precision == "bf16" and not hardware.has_bf16:
         raise Refusal(f"{hardware.name} has no instructions for bf16. Leave out --precision.")
 
-    results = []
+    results: list[dict[str, Any]] = []
     groups = _groups(saved, hardware, tokenizer, ids, sampling, arguments)
     for prompt, start, group in zip(prompts, ids, groups, strict=True):
         answers = [_described(tokenizer, start, answer, is_chat) for answer in group]

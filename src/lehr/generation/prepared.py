@@ -95,9 +95,8 @@ def fused(block: Block, pool: KeyValuePool) -> FusedBlock | None:
     if pool.record is None or not (isinstance(mixer, Attention) and isinstance(ffn, FeedForward)):
         return None
     layers = (mixer.q, mixer.k, mixer.v, mixer.out, ffn.gate, ffn.up, ffn.down)
-    matrices = [
-        x.matrix for x in layers if isinstance(x, PreparedLinear) and isinstance(x.matrix, PackedMatrix)
-    ]
+    prepared = (getattr(layer, "matrix", None) for layer in layers)
+    matrices = [matrix for matrix in prepared if isinstance(matrix, PackedMatrix)]
     norms = (block.mixer_norm, block.ffn_norm, mixer.q_norm, mixer.k_norm)
     epsilons = {norm.eps for norm in norms if isinstance(norm, RMSNorm)}
     is_usual = (

@@ -135,7 +135,8 @@ def holds_only_keys_and_values(cache: object) -> bool:
     plain = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
     if type(cache) is not cache_utils.DynamicCache:
         return False
-    return all(type(layer) in plain and layer.get_seq_length() for layer in cache.layers)
+    layers: list[Any] = cache.layers
+    return all(type(layer) in plain and layer.get_seq_length() for layer in layers)
 
 
 def declared_keys(model_type: str) -> set[str]:
