@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--try", dest="tries", action="store_true")
     parser.add_argument("--peer", type=lambda text: Setting(**json.loads(text)), help="as it is printed")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4, help="in each round")
+    parser.add_argument("--steps", type=int, default=3, help="in each round")
     options = parser.parse_args()
     if options.rounds < 1 or options.steps < 1:
         parser.error("It takes at least one round of one step.")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from lehr.data.answer_rows import prompts_and_answers
 from lehr.values import IGNORED
 from tests.support.preferences import write_run
 
@@ -68,11 +69,7 @@ def their_trainer(method, settings, model):
 
 
 def their_batch(method, trainer, batch):
-    is_target = batch.labels != IGNORED
-    prompts = [
-        ids[: first + 1].tolist() for ids, first in zip(batch.input_ids, is_target.argmax(1), strict=True)
-    ]
-    answers = [labels[labels != IGNORED].tolist() for labels in batch.labels]
+    prompts, answers = ([ids.tolist() for ids in side] for side in prompts_and_answers(batch))
     if method == "kto":
         columns = zip(
             prompts, answers, answers[-1:] + answers[:-1], batch.given["desirable"] > 0, strict=True

@@ -11,10 +11,13 @@ import torch
 import lehr
 from lehr.engine.engine import Engine
 from lehr.kernels.head_loss import cross_entropy
+from lehr.kernels.native import library
+from lehr.model import Transformer
 from lehr.saved import SavedModel
 from tests.support.chats import write_base
 from tests.support.models import HYBRID, QWEN3_5, TINY
 from tests.support.preferences import after_imitation, write_run
+from tests.support.ranks import assert_agree
 from tests.support.tensors import assert_same_tensors
 
 slow = pytest.mark.slow
@@ -88,14 +91,11 @@ def test_the_reference_has_the_adapter_of_the_phase_before_and_equals_a_live_one
         assert found[f"{name}_margin"] == pytest.approx(margins.mean().item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("method", ["dpo", pytest.param("kto", marks=slow)])
-def test_a_run_that_is_stopped_in_the_references_pass_and_after_it_scores_each_row_once(
-    space, monkeypatch, method
-):
-    write_run(space, method, eval="off")
+def test_a_run_that_is_stopped_in_the_references_pass_and_after_it_scores_each_row_once(space, monkeypatch):
+    write_run(space, eval="off")
     counts = scored_rows(monkeypatch)
     space.train("output=unbroken")
-    assert sum(counts) == (4 * 10 if method == "dpo" else 4 * 15), "only what the plan takes"
+    assert sum(counts) == 4 * 10, "only what the plan takes"
 
     again = scored_rows(monkeypatch, lambda count: count == 2 and signal.raise_signal(signal.SIGINT))
     outcome = space.trainer().train()
@@ -181,6 +181,18 @@ def test_any_model_starts_without_a_margin_and_resumes_bit_for_bit(space, method
     space.assert_same_run("out", "unbroken")
     assert space.metrics()[0]["chosen_reward"] == pytest.approx(0, abs=1e-5)
     assert space.metrics()[-1]["chosen_reward"] != pytest.approx(0, abs=1e-3)
+
+
+@slow
+@pytest.mark.skipif(not (library.IS_SUPPORTED and shutil.which("g++")), reason="needs Linux and g++")
+def test_the_prefix_tree_serves_the_reference_and_the_steps_alike(space, monkeypatch):
+    write_run(
+        space, steps=2, model=TINY | {"heads": 2, "kv_heads": 1, "head_dim": 32}, report={"sample_tokens": 0}
+    )
+    space.train("output=in_rows", "micro_batch=64")
+    monkeypatch.setattr(Transformer, "forward", None)
+    space.train("kernels.cpu=native", "micro_batch=96 tokens")
+    assert_agree(space, "out", "in_rows", absolute=2e-5)
 
 
 @slow

@@ -106,7 +106,8 @@ class Pipeline:
 
     def train(self, rows: Rows, micro_batch_rows: int, finish: Finish[Totals]) -> list[Totals]:
         count, seq_len = rows.ids.shape
-        cut = self._mesh.micro_batches(count // self._together, micro_batch_rows // self._together)
+        # A phase on single rows may ask for fewer than another phase keeps together.
+        cut = self._mesh.micro_batches(count // self._together, max(1, micro_batch_rows // self._together))
         cut = cut._replace(rows=cut.rows * self._together)
         if self._shape != (cut, seq_len):
             self._shape = (cut, seq_len)

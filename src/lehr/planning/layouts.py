@@ -8,10 +8,13 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
+import torch
+
 from lehr.config import ModelSpec, Plan, Run
 from lehr.config.mesh import AXES, Mesh, meshes
 from lehr.config.run import Recompute
 from lehr.config.sharding import expert_axes, misfit
+from lehr.config.sources import PREFERENCE_FIELDS
 from lehr.engine.user_code import closed_axes
 from lehr.errors import Refusal
 from lehr.hardware import Hardware
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # Tokens in a micro-batch beyond which nothing gets faster; on a CPU, more would only leave the cache.
 FAST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
+PREFERENCE_TOKENS_PER_THREAD = 256  # none of them is padding, and more would only take memory
 MEMORY_SHARE = 0.8
 TIGHT_MEMORY_SHARE = 0.9  # before anything is given up that changes the result
 MICRO_BATCHES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
@@ -154,6 +158,13 @@ class _Judge:
         seconds = self._seconds(mesh, recompute, computed_rows, cut.number, sent)
         return Option(mesh, recompute, size, memory, memory <= self._room, sent, seconds)
 
+    def _fast_tokens(self) -> int:
+        usual = FAST_MICRO_BATCH_TOKENS[self._hardware.kind]
+        kinds = {self._run.sources[name].kind for name in self._phase.mix.names if name in self._run.sources}
+        if self._hardware.kind != "cpu" or not kinds & PREFERENCE_FIELDS.keys():
+            return usual
+        return min(usual, PREFERENCE_TOKENS_PER_THREAD * max(2, torch.get_num_threads()))
+
     def _fastest_micro_batch(self, mesh: Mesh, recompute: Recompute | None, own_rows: int) -> int:
         seq_len = self._phase.seq_len
 
@@ -162,7 +173,7 @@ class _Judge:
                 mesh, recompute, seq_len, self._phase.micro_batches(mesh, rows)
             ).total
 
-        fast = TokenCount(FAST_MICRO_BATCH_TOKENS[self._hardware.kind] * mesh.count("context", "tensor"))
+        fast = TokenCount(self._fast_tokens() * mesh.count("context", "tensor"))
         if mesh.pipeline == 1:
             fewest = self._footprint.lanes(mesh, recompute)
         else:
