@@ -22,6 +22,8 @@ from lehr.formats import hf_hub
 from tests.support.files import REPOSITORY
 from tests.support.inputs import sentences, write_jsonl
 from tests.support.nanotron_samples import CONFIG
+from tests.support.preferences import pairs
+from tests.support.tasks import sums
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = {
@@ -174,6 +176,8 @@ def test_the_readmes_commands_run(space):
         Path(folder, "a.txt").write_text(" ".join(sentences(300)))
     Path("notes.csv").write_text("\n".join(["body", *sentences(300)]))
     write_jsonl("chats.jsonl", [{"prompt": text, "completion": "Yes."} for text in sentences(20)])
+    write_jsonl("pairs.jsonl", pairs(20))
+    write_jsonl("tasks.jsonl", sums(4))
     Path("run.yaml").write_text(blocks(readme, "yaml")[0])
     Path("nanotron.yaml").write_text(CONFIG)
     commands = [
@@ -182,7 +186,8 @@ def test_the_readmes_commands_run(space):
     questions = [words for words in commands if words[0] == "llama-cli"]
     commands = [words[1:] for words in commands if words[0] == "lehr"]
     for words in commands:
-        short = ["phases.0.steps=2", "phases.0.seq_len=64", "tokens_per_step=128", "eval.tokens=64"]
+        batch = "samples_per_step=2" if {"pairs.jsonl", "tasks.jsonl"} & set(words) else "tokens_per_step=128"
+        short = ["phases.0.steps=2", "phases.0.seq_len=64", batch, "eval.tokens=64"]
         short = short if words[0] == "train" and "nanotron.yaml" not in words else []
         process = space.start(*words, *short, prelude="sys.stdin = __import__('io').StringIO('Hello\\n')")
         _, errors = process.communicate(timeout=600)

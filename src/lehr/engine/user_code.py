@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from lehr.config import Run
 from lehr.config.objective import METHODS
 from lehr.model.custom import PLAIN_FEED_FORWARDS
+from lehr.objectives.table import OBJECTIVES
 from lehr.optim.table import OPTIMIZERS
 from lehr.spec.block import FEED_FORWARDS, MIXERS
 from lehr.spec.general import TRANSFORMERS, names_transformers
@@ -50,7 +51,8 @@ def named_code(run: Run) -> Iterator[Named]:
     of_phases = {f"phases.{index}.objective": phase.objective for index, phase in enumerate(run.phases)}
     for key, objective in {"objective": run.objective, **of_phases}.items():
         if objective:
-            own = [name for name in METHODS if name != objective.name or objective.method(run.plugins)]
+            methods = [name for name in METHODS if name != objective.name or objective.method(run.plugins)]
+            own = list(dict.fromkeys([*OBJECTIVES, *methods]))
             yield Named("objective", objective.name, f"{key}.name", own)
             yield from (Named("loss term", name, f"{key}.terms.{name}") for name in objective.terms or ())
 
