@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from lehr.kernels.divergence import Divergence, plain_divergence
-from lehr.kernels.head_loss import chunk_loss, chunk_loss_in_place, chunk_loss_with_cap, chunk_rows
+from lehr.kernels.head_loss import (
+    MIN_CHUNK_ROWS,
+    chunk_loss,
+    chunk_loss_in_place,
+    chunk_loss_with_cap,
+    chunk_rows,
+)
 from lehr.kernels.native.library import takes
 from lehr.kernels.scaled_head_loss import chunk_loss_with_factor
 from lehr.objectives.head import HeadKernels
@@ -88,7 +94,9 @@ class Distillation(Objective):
         sums = torch.zeros(len(PARTS), device=labels.device)
         loss_of = _ChunkLoss(teacher, hidden, labels.flatten(), head.kernels, self._kind, self._share, sums)
         training = head.kernels.training
-        rows = training.rows_per_chunk or chunk_rows(len(head.table), labels.device.type, head.table.shape[1])
+        # Only a table's gradient makes a CPU's small chunks costly.
+        width = head.table.shape[1] if head.table.requires_grad else 2 * MIN_CHUNK_ROWS
+        rows = training.rows_per_chunk or chunk_rows(len(head.table), labels.device.type, width)
         # A chunk has both models' logits. A compiler gets only the arithmetic on them, and not this class.
         training = replace(
             training, loss_of=loss_of, rows_per_chunk=-(-rows // 2), with_cap=chunk_loss_with_cap

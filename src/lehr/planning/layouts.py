@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # Tokens in a micro-batch beyond which nothing gets faster; on a CPU, more would only leave the cache.
 FAST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 16_384, "cuda": 65_536}
 PREFERENCE_TOKENS_PER_THREAD = 256  # none of them is padding, and more would only take memory
+TAUGHT_TOKENS_PER_THREAD = 512  # a little speed is given for room, as a teacher takes much
 MEMORY_SHARE = 0.8
 TIGHT_MEMORY_SHARE = 0.9  # before anything is given up that changes the result
 MICRO_BATCHES_PER_STAGE = 4  # with fewer, a pipeline is idle much of the time
@@ -160,6 +161,8 @@ class _Judge:
 
     def _fast_tokens(self) -> int:
         usual = FAST_MICRO_BATCH_TOKENS[self._hardware.kind]
+        if self._hardware.kind == "cpu" and self._phase.teacher:
+            return min(usual, TAUGHT_TOKENS_PER_THREAD * max(2, torch.get_num_threads()))
         kinds = {self._run.sources[name].kind for name in self._phase.mix.names if name in self._run.sources}
         if self._hardware.kind != "cpu" or not kinds & PREFERENCE_FIELDS.keys():
             return usual

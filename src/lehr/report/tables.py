@@ -136,7 +136,7 @@ def print_layouts(plan: dict[str, Any]) -> None:
 
 
 def held_line(plan: dict[str, Any]) -> str:
-    """Frozen weights and optimizer state, if a key says how they are held."""
+    """A teacher, and frozen weights and optimizer state if a key says how they are held."""
     guess = plan["estimates"]
     optimizer = plan["optimizer"]
     facts = []
@@ -146,6 +146,8 @@ def held_line(plan: dict[str, Any]) -> str:
     places = {"in 8 bits": optimizer.get("state") == "8bit", "in main memory": optimizer.get("offload")}
     if how := [words for words, is_so in places.items() if is_so]:
         facts.append(f"{size(guess['optimizer_bytes'])} of optimizer state {', '.join(how)}")
+    if teacher := guess.get("teacher_bytes"):
+        facts.append(f"{size(teacher)} of the teacher's weights")
     return "; ".join(facts)
 
 

@@ -7,6 +7,7 @@ from lehr.engine.engine import Engine
 from lehr.errors import Refusal
 from lehr.formats.holding import Holding
 from lehr.formats.teacher import TeacherWeights
+from lehr.hardware import release_freed_memory
 from lehr.history.edits import name_before_edits
 from lehr.model.prefixes import can_share_prefixes
 from lehr.objectives.teacher import Teacher
@@ -30,6 +31,7 @@ def load_teacher(job: Job, engine: Engine, phase: PlannedPhase, plugins: Plugins
             f"The teacher {place} is not the one that this launch began with. Bring that back, on every "
             "node, and run the same command again."
         )
+    release_freed_memory()
     model.kernels = Kernels(cpu=execution.kernels.cpu)  # the others were tried on the student's layers alone
     shares_prefixes = execution.kernels.prefixes == "shared" and can_share_prefixes(saved.spec, phase.seq_len)
     return Teacher(model, execution.dtype, shares_prefixes)

@@ -44,7 +44,7 @@ from lehr.training.repairs import repair_finished, rewriting
 from lehr.training.sampling import samples
 from lehr.training.start import start_engine
 from lehr.training.stopping import StopRequests, interrupting
-from lehr.values import Steps
+from lehr.values import Steps, decided
 
 # Those that hold their run folder between calls of `train_step`.
 _paused: WeakValueDictionary[Path, "Trainer"] = WeakValueDictionary()
@@ -193,6 +193,7 @@ class Trainer:
             if (step.evaluates or step.ends_phase) and not self._stop.reason:
                 self._journal.write_samples(step.number, samples(self.job, self.engine.scorer, step.number))
             if step.ends_phase:
+                decided(self._feed).end()
                 self._export_phase()
             if step.saves:
                 self._save(wait=not self.run.checkpoint.background)

@@ -41,6 +41,10 @@ class DistillationFeed(Feed):
             raise Failure(str(refusal)) from None
         launch.team.all_gather("the teacher is loaded")
 
+    def end(self) -> None:
+        """An export needs the room."""
+        self._distillation.teacher = None
+
     def fetch(self, number: int) -> Fed:
         settings = self.settings
         if not settings.on_policy:

@@ -71,6 +71,9 @@ class Feed:
         """Figures named `eval_...`, which win over the run's others. It may raise `Abandoned`."""
         return {}
 
+    def end(self) -> None:
+        """After the phase's last step and evaluation, before its model is exported."""
+
     @property
     def evaluates(self) -> bool:
         return False
