@@ -21,6 +21,7 @@ from harness import launch, read_metrics, scratch, spread
 from lora import MODEL, RANK
 
 import lehr
+from lehr.plugins import Plugins
 from lehr.report import answers
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
@@ -46,6 +47,7 @@ class Setting:
 
     bf16: int
     answers_per_pass: int
+    autocast: int = 0
     sampler: str = "dynamic"
 
 
@@ -101,9 +103,7 @@ class Sides:
             "output": self.output.name,
         }
         self.run.write_text(yaml.safe_dump(run | ({"lora": {"rank": work.rank}} if work.rank else {})))
-        self.job = resolve(
-            lehr.load_run(self.run, plugins=lehr.plugins.Plugins.from_files([str(REWARD)])), Inputs("read")
-        )
+        self.job = resolve(lehr.load_run(self.run, plugins=Plugins.from_files([str(REWARD)])), Inputs("read"))
 
     def lehr(self, steps: int) -> Measured:
         shutil.rmtree(self.output, ignore_errors=True)
@@ -130,7 +130,12 @@ class Sides:
         """One setting at a time. In bf16 only where the CPU has it: emulated, it is many times slower."""
         speeds: dict[Setting, float] = {}
         best = Setting(int(self.job.hardware.has_bf16), GROUP)
-        choices = {"answers_per_pass": (4, 8, 16), "sampler": ("static", "continuous"), "bf16": (0,)}
+        choices = {
+            "answers_per_pass": (4, 8, 16),
+            "sampler": ("static", "continuous"),
+            "autocast": (1,),
+            "bf16": (0,),
+        }
         for key, values in choices.items():
             for setting in (replace(best, **{key: value}) for value in values):
                 if setting not in speeds:
@@ -165,10 +170,10 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--prompts", type=int, default=4, help="in each step")
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--peer", type=lambda text: Setting(**json.loads(text)), help="as it is printed")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3, help="in each round")
+    parser.add_argument("--steps", type=int, default=2, help="in each round")
     options = parser.parse_args()
     if options.rounds < 1 or options.steps <= WARM_STEPS:
         parser.error(f"It takes at least one round of {WARM_STEPS + 1} steps.")

@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("prompts", type=Path, help="a JSON array of strings")
     parser.add_argument("output")
-    for name in ("rank", "prompts-per-step", "group", "max-tokens", "answers-per-pass", "bf16"):
+    for name in ("rank", "prompts-per-step", "group", "max-tokens", "answers-per-pass", "bf16", "autocast"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--sampler", choices=["dynamic", "static", "continuous"], required=True)
@@ -30,7 +30,7 @@ def main() -> None:
     config = GRPOConfig(
         options.output,
         use_cpu=True,
-        bf16=bool(options.bf16),
+        bf16=bool(options.bf16 and options.autocast),
         num_train_epochs=1,
         learning_rate=options.rate,
         num_generations=options.group,
@@ -41,6 +41,8 @@ def main() -> None:
         shuffle_dataset=False,
         cache_implementation="static" if options.sampler == "static" else None,
         use_transformers_continuous_batching=options.sampler == "continuous",
+        # Room for all answers at once. Left open, it would take a share of all free memory.
+        transformers_continuous_batching_config={"num_blocks": 2 * options.prompts_per_step * options.group},
         gradient_checkpointing=False,
         logging_steps=1,
         save_strategy="no",

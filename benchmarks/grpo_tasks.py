@@ -1,9 +1,8 @@
-"""Makes tasks by a rule, on which GRPO shows a gain within minutes: to name the larger of two numbers.
+"""Makes tasks by a rule, on which GRPO shows a gain within minutes: to add two numbers up to 40.
 
     python benchmarks/grpo_tasks.py FOLDER      writes tasks.jsonl, held_out.jsonl and run.yaml
 
-No two numbers meet in both files, in either order. Always naming the first or the second is right half of
-the time.
+No two numbers meet in both files, in either order. No sum stands in its prompt, so an echo earns nothing.
 """
 
 import argparse
@@ -13,24 +12,22 @@ import random
 from pathlib import Path
 
 HELD_OUT = 200
-TRAINED = 1000
 RUN = """\
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 sources: {tasks: tasks.jsonl}
-objective: {name: grpo, reward: number, group: 8, max_tokens: 10}
+objective: {name: grpo, reward: number, group: 8, max_tokens: 12}
 samples_per_step: 8
 phases: [{steps: 30}]
-lr: 3e-5
+lr: 2e-5
 eval: {answers: {held_out: held_out.jsonl}, every: 15}
 output: run
 """
 
 
 def tasks(generator: random.Random) -> list[dict[str, str]]:
-    """The larger number stands first in every other one."""
-    pairs = generator.sample(list(itertools.combinations(range(10, 100), 2)), HELD_OUT + TRAINED)
-    ordered = (pair if place % 2 else pair[::-1] for place, pair in enumerate(pairs))
-    return [{"prompt": f"Which is larger, {a} or {b}?", "answer": str(max(a, b))} for a, b in ordered]
+    pairs = [generator.sample(pair, 2) for pair in itertools.combinations(range(1, 41), 2)]
+    generator.shuffle(pairs)
+    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
 
 
 def main() -> None:
