@@ -1,8 +1,11 @@
 """What `lehr plan` says of a phase that samples its answers."""
 
+import pytest
+
 from tests.support.rollouts import PLUGIN, write_run
 
 
+@pytest.mark.slow
 def test_a_plan_counts_the_groups_the_whole_model_that_samples_and_the_answers_that_are_kept(space):
     write_run(space, {"max_tokens": 500}, model="8b", device=None, precision=None, micro_batch=1)
 

@@ -149,6 +149,7 @@ def test_shared_prompts_change_no_step(space):
     ranks.assert_agree(space, "out", "plain")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_and_shows_its_answers(space):
     """In a later phase with a KL term, after a kill that left the answers of a step that was not saved."""
     objective = GRPO | {"updates": 2, "kl": 0.1}
@@ -253,6 +254,7 @@ def test_the_notice_names_the_likely_cause_once_and_again_if_it_lasts(caplog, an
     assert all(cause in message for message in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_leap_of_the_rewards_is_neither_a_spike_nor_a_divergence(space):
     """Shorter answers are better, so the loss is above 0, and it grows with the rewards."""
     write_run(space, {"max_tokens": 3}, model=TINY | {"layers": 1}, guard={"skip_spikes": True}, lr=1e-6)
