@@ -1,5 +1,5 @@
 # From raw text to reinforcement learning in one run, for one GPU. Each phase's model is kept in phases/.
-# The phases of feedback take a twentieth of the first phase's learning rate unless they name their own.
+# The phases of feedback take a lower learning rate than the others, unless they name their own.
 model: 100m
 tokenizer: {train: 32_768}
 chat: chatml

@@ -118,7 +118,7 @@ def evaluate_model(
     data.check_rows(Reading(seq_len))
     if seq_len > (saved.spec.position_table or math.inf):
         raise Refusal(f"The model has {saved.spec.position_table:,} positions. Lower --seq-len.")
-    comparison = {}
+    comparison: dict[str, Any] = {}
     if isinstance(data.training, Preferences):
         result, comparison = _compare(saved, reference, data.training, seq_len, tokens, device)
     elif reference:

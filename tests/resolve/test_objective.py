@@ -42,9 +42,10 @@ def test_the_data_decides_and_feedback_begins_once_imitation_has_cooled_down(spa
     job = space.trainer().job
     assert list(job.setup.methods.values()) == ["next_token", "dpo", "kto", "grpo"]
     assert [phase.samples_per_step for phase in job.plan.phases] == [None, 16, 32, 16]
+    assert job.chosen == ["samples_per_step", "lr"]
     assert [job.plan.rate(step) for step in range(1, 5)] == [alone.rate(step) for step in range(1, 5)]
     first, *others = (phase.schedule.peak for phase in job.plan.phases)
-    assert others == pytest.approx([first / 20] * 3, rel=0.05)
+    assert others == pytest.approx([0.05 * first, 0.05 * first, 0.15 * first], rel=0.05)
 
 
 def test_a_rate_that_feedback_would_share_with_imitation_is_kept_and_named(space):
@@ -54,9 +55,9 @@ def test_a_rate_that_feedback_would_share_with_imitation_is_kept_and_named(space
 
 
 def test_a_phase_of_preferences_can_follow_a_finished_run(space):
-    write(space, "chats", eval="off")
+    write(space, "chats", eval="off", micro_batch=2)
     space.train()
-    write(space, "chats", "pairs", eval="off")
+    write(space, "chats", "pairs", eval="off", micro_batch=2)
     space.train("--stop-after", 6)
     assert "Edits" not in space.train().err
     space.train("output=unbroken")
@@ -67,6 +68,7 @@ def test_a_phase_of_preferences_can_follow_a_finished_run(space):
     ("names", "override", "message"),
     [
         (["text"], "objective=dpo", "`dpo` learns from pairs"),
+        (["tasks"], "sources.tasks.kind=", "set `objective: grpo`"),
         (["labelled"], "objective=orpo", "or the objective `kto`"),
         (["text", "pairs"], "phases.1.sources=", "Give this phase `sources: [pairs]`"),
         (["pairs"], "phases.0.tokens_per_step=256", "Use `samples_per_step`"),

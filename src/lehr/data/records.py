@@ -84,11 +84,14 @@ class TextForm:
     def missing(self, names: Iterable[str]) -> str:
         if is_lone_message(names):
             return f"{LONE_MESSAGE} Or name its text with `field`."
+        names = list(names)
         wanted = " or ".join(f"`{path}`" for path in self._paths)
+        may_be_task = {"prompt", "question", "problem"} & {name.lower() for name in names}
+        as_tasks = " To learn from rewards for its answers, set `objective: grpo`." if may_be_task else ""
         return (
             f"has no field {wanted} (its fields: {listed(names)}). Name the text's field with `field`, "
             "or several like `field: [text, body]`, or a sample's with `fields`, "
-            "like `fields: {prompt: question, completion: answer}`."
+            f"like `fields: {{prompt: question, completion: answer}}`.{as_tasks}"
         )
 
     def record(self, fields: Any, line: int) -> Record | BadRecord:

@@ -23,7 +23,7 @@ class Kto(Preference):
 
     def over_step(self, given: Arrays) -> dict[str, np.ndarray]:
         drift = given["drift"]
-        desirable = np.count_nonzero(given["desirable"])
+        desirable = int(np.count_nonzero(given["desirable"]))
 
         def per_answer(count: int) -> np.ndarray:
             """Without any such answer there is no mean."""

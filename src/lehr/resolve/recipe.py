@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 BASE_RATE = 1e-3
 BASE_WIDTH = 256  # the base rate falls with the root of the width
 PRETRAINED_RATE = 0.1  # of the rate for a new model
-FEEDBACK_RATE = 0.05  # of the rate for imitation, for preferences and rewards
+PREFERENCE_RATE = 0.05  # of the rate for imitation
+REWARD_RATE = 0.15
 MAX_EVAL_TOKENS = 2_000_000
 
 
@@ -31,7 +32,7 @@ def fill_recipe(run: Run, spec: ModelSpec) -> Run:
     def schedule(given: Schedule, phase: Phase, length: int, is_cold: bool) -> Schedule:
         warmup = _usual_warmup(run, length) if is_cold else 0
         if run.learns_from_feedback(phase):
-            return _schedule(given, _feedback_peak(run, peak), warmup, is_tuning=True)
+            return _schedule(given, _feedback_peak(run, phase, peak), warmup, is_tuning=True)
         return _schedule(given, peak, warmup, is_tuning)
 
     phases = list(run.phases)
@@ -66,10 +67,11 @@ def _usual_peak(run: Run, spec: ModelSpec, is_tuning: bool) -> float:
     return float(f"{peak:.2g}")
 
 
-def _feedback_peak(run: Run, usual: float) -> float:
+def _feedback_peak(run: Run, phase: Phase, usual: float) -> float:
     """Random weights have nothing to forget, and take the usual one."""
     is_new = not (run.model and run.model.pretrained) and all(map(run.learns_from_feedback, run.phases))
-    return usual if is_new else float(f"{usual * FEEDBACK_RATE:.2g}")
+    share = REWARD_RATE if run.objective_of(phase).reward else PREFERENCE_RATE
+    return usual if is_new else float(f"{usual * share:.2g}")
 
 
 def _usual_warmup(run: Run, steps: int) -> int:

@@ -188,7 +188,7 @@ def _decide(asked: Run, folder: RunFolder, past: Past | None, inputs: Inputs) ->
         base=start.base.model,
         relies_on_base=start.base.is_relied_on,
         handover=start.handover,
-        chosen=_left_open(asked, listings.has_text),
+        chosen=_left_open(asked, request.run, listings.has_text),
         warnings=warnings + corpus.warnings,
         advice=advice,
         corpus=corpus,
@@ -271,16 +271,21 @@ def _record(run: Run, asked: Run, request: Request, hardware: Hardware, past: Pa
     return record
 
 
-def _left_open(asked: Run, has_text: bool) -> list[str]:
+def _left_open(asked: Run, request: Run, has_text: bool) -> list[str]:
     model = asked.model or Model()
     tokenizer = asked.tokenizer or Tokenizer()
-    phases_have_batches = all(phase.tokens_per_step or asked.samples_in(phase) for phase in asked.phases)
+    open_batches = {
+        "samples_per_step" if became.samples_per_step else "tokens_per_step"
+        for phase, became in zip(asked.phases, request.phases, strict=True)
+        if not (phase.tokens_per_step or asked.samples_in(phase))
+    }
     given = {
         "model": model.has_size,
         "tokenizer": tokenizer.path or tokenizer.train or model.pretrained or not has_text,
         "budget": asked.phases[0].has_budget,
         "seq_len": all(phase.seq_len for phase in asked.phases),
-        "tokens_per_step": asked.tokens_per_step or phases_have_batches,
+        "tokens_per_step": asked.tokens_per_step or "tokens_per_step" not in open_batches,
+        "samples_per_step": "samples_per_step" not in open_batches,
         "lr": asked.lr or all(phase.lr for phase in asked.phases),
     }
     return [name for name, value in given.items() if not value]

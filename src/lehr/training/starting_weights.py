@@ -137,7 +137,7 @@ class StartingWeights:
             for name in sorted(self._launch.job.setup.parameters):
                 digest.update(name.encode())
                 for piece in pieces(fetch(name)):
-                    digest.update(piece.float().contiguous().numpy())
+                    digest.update(piece.float().contiguous().numpy().data)
 
         self._placement.with_whole_weights(add_all)
         return self._launch.team.broadcast(digest.hexdigest())

@@ -183,7 +183,8 @@ class Trainer:
     def _loop(self, last: int, should_stop: Callable[[], bool]) -> None:
         self.engine.restart_clock()
         for step in self._steps(last, should_stop):
-            line = self._journal.measure(step.number, step.queued, step.tokens) | step.figures
+            line = self._journal.measure(step.number, step.queued, step.tokens)
+            line |= step.figures
             if step.evaluates:
                 line |= self._evaluate(line)
             self._log(line)
