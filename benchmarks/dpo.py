@@ -33,7 +33,7 @@ class Setting:
     """The peer's. It never recomputes."""
 
     bf16: int
-    pairs_per_pass: int = 2
+    pairs_per_pass: int = 4
     precompute: int = 1
     pad_to: int = 1
 
