@@ -1,6 +1,5 @@
 """Every layout distils what one process does, with tables that are padded differently."""
 
-import os
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 import lehr
 from tests.support import ranks
 from tests.support.inputs import sentences, write_jsonl
+from tests.support.matrix import IS_FULL
 from tests.support.models import HYBRID, TINY
 from tests.support.ranks import assert_agree, needs_ranks
 
@@ -43,7 +43,7 @@ WORK = {
     "nf4": {"objective": DISTILL, "model": "student", "init": None, "lora": {"rank": 2, "base": "nf4"}},
 }
 CASES = {"tensor=2 context=2": ["forward", "reverse"], "pipeline=2": ["forward"]}
-if os.environ.get("FULL_MATRIX"):
+if IS_FULL:
     layouts = ["replicate=2", "shard=3", "tensor=2", "context=2", "shard=2 pipeline=2", *CASES]
     CASES = dict.fromkeys(layouts, tuple(WORK)) | {"shard=2 expert=2": ["experts"]}
 

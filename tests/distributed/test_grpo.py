@@ -1,17 +1,17 @@
 """GRPO on several ranks gives the answers and the steps of one process."""
 
-import os
 from pathlib import Path
 
 import pytest
 
 from tests.support import ranks
+from tests.support.matrix import IS_FULL
 from tests.support.rollouts import PLUGIN, REWARDS, sampled_ids, write_run
 
 pytestmark = [ranks.needs_ranks, pytest.mark.slow]
 
 LAYOUTS = ["replicate=2", "shard=2"]
-if os.environ.get("FULL_MATRIX"):
+if IS_FULL:
     LAYOUTS += ["tensor=2", "context=2", "pipeline=2", "replicate=2 shard=2", "shard=2 pipeline=2"]
 SGD = {"optimizer": {"name": "sgd"}, "lr": {"peak": 0.3, "warmup": 0, "decay": "none"}}  # Adam hides a scale
 

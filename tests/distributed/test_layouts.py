@@ -1,7 +1,6 @@
 """Every layout trains what one process trains, on sizes that divide as badly as they may."""
 
 import hashlib
-import os
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 import lehr
 from tests.support import ranks
 from tests.support.inputs import sentences, write_jsonl
+from tests.support.matrix import IS_FULL, in_full_matrix
 from tests.support.ranks import assert_agree, needs_ranks
 from tests.support.tensors import assert_same_tensors
 
@@ -75,11 +75,12 @@ COMBINATIONS = [
 ]
 QUICK = [
     ("muon", "replicate=2"),
-    ("muon", "shard=3"),
     ("hybrid", "pipeline=2 schedule=interleaved"),
     ("classic", "tensor=2"),
 ]
 LAYOUTS = SINGLE_AXES + COMBINATIONS
+# Their axes also meet in FOUR_AXES or in the tests of resuming.
+COSTLY = ["tensor=2 context=3", "replicate=2 tensor=2 pipeline=2", "shard=8"]
 
 
 def write(space, work, **settings):
@@ -183,10 +184,10 @@ def train_in_few_launches(works, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [in_full_matrix(each) if each in COSTLY else each for each in LAYOUTS])
 def test_every_work_on_every_layout(space, reference, subtests, layout):
     works = [work for work in WORK if (work, layout) not in QUICK]
-    if ranks.size_of(layout) > 4 and not os.environ.get("FULL_MATRIX"):  # they take turns, to fit into CI
+    if ranks.size_of(layout) > 4 and not IS_FULL:  # they take turns, to fit into CI
         works = works[LAYOUTS.index(layout) % 2 :: 2]
     for work in works:
         write(space, work, **brief(work, layout))
@@ -237,7 +238,9 @@ def test_a_run_carries_on_in_another_layout(space, reference, work, layouts):
     assert_agree(space, "out", reference(work))
 
 
-@pytest.mark.parametrize("layout", ["shard=2", slow("replicate=2"), slow("replicate=2 tensor=2 pipeline=2")])
+@pytest.mark.parametrize(
+    "layout", [slow("shard=2"), slow("replicate=2"), slow("replicate=2 tensor=2 pipeline=2")]
+)
 def test_on_the_same_layout_a_resumed_run_is_the_unbroken_one(space, layout):
     write(space, "hybrid")
     ranks.train(layout, "output=unbroken")

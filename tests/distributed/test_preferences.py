@@ -1,12 +1,12 @@
 """Preferences train on every layout what one process trains, and the reference is read on any."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support import ranks
+from tests.support.matrix import IS_FULL
 from tests.support.models import HYBRID, TINY
 from tests.support.preferences import METHODS, after_imitation, write_run
 from tests.support.ranks import assert_agree, needs_ranks
@@ -21,7 +21,7 @@ MODELS = {
 }
 LAYOUTS = ["replicate=2", "shard=3", "tensor=2", "context=4", "pipeline=2", "tensor=2 context=2 pipeline=2"]
 CASES = [("orpo", "frozen head", "context=2"), ("dpo", "dense", "pipeline=2")]
-if os.environ.get("FULL_MATRIX"):
+if IS_FULL:
     CASES = [("orpo", "frozen head", "tensor=2 context=2"), ("kto", "dense", "replicate=2 pipeline=2")]
     CASES += [(method, "dense", layout) for method in METHODS for layout in LAYOUTS]
     CASES += [("dpo", model, layout) for model in ("hybrid", "frozen head") for layout in LAYOUTS[1:5]]

@@ -92,9 +92,8 @@ def test_an_odd_tied_table_is_exported_whole_and_as_trained(space):
     assert_agree(space, "out-cooled", "one-cooled")
 
 
-@pytest.mark.parametrize(
-    "layout", ["shard=2 tensor=2", pytest.param("pipeline=2 context=2", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["shard=2 tensor=2", "pipeline=2 context=2"])
 def test_trained_weights_are_imported_in_parts_and_adapted(space, layout):
     space.write(model=HYBRID)
     space.train("output=base")

@@ -1,6 +1,5 @@
 """Many answers at once against full forward passes, one token at a time."""
 
-import os
 import shutil
 from dataclasses import replace
 
@@ -28,6 +27,7 @@ from lehr.spec import decoding as limits
 from lehr.spec.custom import CustomMixerSpec
 from lehr.spec.module import ModuleSpec
 from tests.support.general_models import SETTINGS, save_general
+from tests.support.matrix import IS_FULL
 from tests.support.models import HYBRID, QWEN3_5, TINY, random_model
 from tests.support.plugin import Gpt, RunningMean
 
@@ -204,9 +204,7 @@ def test_a_plain_module_gives_the_answers_of_full_passes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model_type", SETTINGS if os.environ.get("FULL_MATRIX") else ["vaultgemma", "lfm2", "rwkv"]
-)
+@pytest.mark.parametrize("model_type", SETTINGS if IS_FULL else ["vaultgemma", "lfm2", "rwkv"])
 def test_a_model_of_transformers_gives_the_answers_of_full_passes(model_type, space):
     save_general(model_type)
     model = SavedModel.open("hf").load("cpu")

@@ -1,13 +1,12 @@
 """Sampling in the middle of a run: on any layout as on one device, and without a trace in training."""
 
-import os
-
 import pytest
 
 from lehr.engine.engine import Engine
 from lehr.generation import Sampling, generate_batch
 from lehr.training.policy import sampling_model
 from tests.support import ranks
+from tests.support.matrix import IS_FULL
 from tests.support.models import HYBRID, TINY
 from tests.support.tensors import assert_same_tensors
 
@@ -56,7 +55,7 @@ def test_sampling_follows_the_weights_and_changes_none(space, monkeypatch):
 
 @pytest.mark.slow
 @ranks.needs_ranks
-@pytest.mark.parametrize(("layout", "model"), ALL_CASES if os.environ.get("FULL_MATRIX") else CASES)
+@pytest.mark.parametrize(("layout", "model"), ALL_CASES if IS_FULL else CASES)
 def test_every_rank_samples_as_one_device_does(space, monkeypatch, layout, model):
     settings = MODELS[model]
     space.write(phases=[{"steps": STEPS, "seq_len": 32}], eval="off", model=settings["model"])

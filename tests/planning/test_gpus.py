@@ -189,7 +189,7 @@ def test_tensors_may_take_only_the_memory_that_is_free(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        (["model=8b"], "optimizer state alone take"),
+        pytest.param(["model=8b"], "optimizer state alone take", marks=pytest.mark.slow),
         (["model=1b", "micro_batch=16", "recompute=none", "tokens_per_step=65536"], "Lower `micro_batch`"),
         pytest.param(["model=8b", "--devices", 2], "on each device", marks=pytest.mark.slow),
     ],

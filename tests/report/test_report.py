@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from tests.support import ranks
 from tests.support.files import snapshot
 from tests.support.inputs import sentences, write_jsonl
+from tests.support.matrix import in_full_matrix
 from tests.support.ranks import assert_agree, needs_ranks
 
 HOSTILE = '</td><script>document.title="ran"</script><img src=x onerror=document.title="ran">'
@@ -154,7 +155,7 @@ def test_the_settings_that_differ_are_those_that_a_user_changed(space):
     assert differing("a", "c") == [("optimizer.name", "muon", "adamw")]
 
 
-@pytest.mark.parametrize("steps", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [20_000, in_full_matrix(1_000_000)])
 def test_a_long_run_makes_a_small_page_that_keeps_its_one_spike(space, steps):
     space.train()
     with Path("out/metrics.jsonl").open("w") as file:

@@ -9,7 +9,7 @@ import lehr
 from tests.support.files import stop_waiting_for_the_disk
 
 SLOW_TO_IMPORT = ["pytest", "tensorboardX", "torch._dynamo", "torch._inductor.compile_fx"]
-LEFT_OUT = ("__main__", "triton")
+LEFT_OUT = ("__main__", "triton", "harness.")
 
 for name in [*SLOW_TO_IMPORT, "tests.support.ranks", "tests.support.workspace"]:
     importlib.import_module(name)

@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import json
-import os
 import random
 import statistics
 from pathlib import Path
@@ -21,6 +20,7 @@ from lehr.training.feeds import grpo
 from lehr.training.no_signal import SignalWatch
 from tests.support import ranks
 from tests.support.files import contents
+from tests.support.matrix import IS_FULL
 from tests.support.models import HYBRID, QWEN3_5, TINY
 from tests.support.rollouts import (
     GRPO,
@@ -199,7 +199,7 @@ def base_of(space, kind):
 KINDS = {"attention": TINY, "hybrid": HYBRID, "deltanet": QWEN3_5}
 KINDS["mixture"] = TINY | {"experts": 4, "active_experts": 2, "expert_size": 16}
 ON_BASES = [("mixture", "nf4"), ("gpt_neox", "fp32")]
-if os.environ.get("FULL_MATRIX"):
+if IS_FULL:
     ON_BASES = list(itertools.product([*KINDS, "gpt_neox", "mamba2", "ernie4_5_moe"], [None, "fp32", "nf4"]))
 
 
@@ -292,7 +292,7 @@ def test_settings_without_effect_are_refused(space):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12) if os.environ.get("FULL_MATRIX") else [0])
+@pytest.mark.parametrize("seed", range(12) if IS_FULL else [0])
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_random_weights_learn_to_reverse_digits_unless_the_rewards_are_shuffled(
     space, monkeypatch, is_shuffled, seed

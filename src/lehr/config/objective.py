@@ -100,9 +100,8 @@ class Objective:
     undesirable_weight: Positive | None = None  # KTO's factor on an undesirable answer's loss; by default 1
 
     teacher: Reference | None = None  # the model that is distilled, or the name of an earlier phase
-    teacher_base: FrozenType | None = (
-        None  # the type of the teacher's matrices; by default the run's precision
-    )
+    # The type of the teacher's matrices; by default the run's precision.
+    teacher_base: FrozenType | None = None
     on_policy: bool | None = None  # whether a student is taught on its own answers; by default only on tasks
     teacher_spec: ModelSpec | None = field(default=None, compare=False, repr=False)  # while it is needed
     # Which KL divergence a student minimises; by default `forward`, and `reverse` on its own answers.

@@ -300,7 +300,7 @@ class Run:
         objective = self.objective_of(phase)
         return bool(objective.method_keys) and "text" not in METHODS[objective.name].data
 
-    @property
+    @cached_property
     def scheduled_steps(self) -> int:
         """Those that the top-level `lr` spans. It is over when the closing phases of feedback begin."""
         closing = takewhile(
