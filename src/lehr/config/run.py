@@ -276,6 +276,12 @@ class Run:
         """The name of its objective, unless that is a plugin's."""
         return self.objective_of(phase).method(self.plugins)
 
+    @cached_property
+    def sampling_phases(self) -> dict[str, Phase]:
+        """Those that train on the model's own answers, by name."""
+        named = zip(self.phase_names, self.phases, strict=True)
+        return {name: phase for name, phase in named if self.objective_of(phase).group}
+
     @property
     def rewards(self) -> dict[str, Reward]:
         """All that it names, by their keys."""
@@ -288,12 +294,15 @@ class Run:
 
         Other phases take those of the run's first that has a reward, so that the curve is one measure.
         """
-        candidates = (objective, *map(self.objective_of, self.phases))
-        rewarded = next((each for each in candidates if each.reward), Objective())
+        rewarded = objective if objective.reward else self._first_rewarded
         own = self.eval
         return Objective(
             reward=own.reward or rewarded.reward, max_tokens=own.max_tokens or rewarded.max_tokens
         )
+
+    @cached_property
+    def _first_rewarded(self) -> Objective:
+        return next((each for each in map(self.objective_of, self.phases) if each.reward), Objective())
 
     def learns_from_feedback(self, phase: Phase) -> bool:
         """From preferences or rewards, by one of lehr's own objectives: only those have their own keys."""

@@ -44,7 +44,7 @@ class WholeModel(NamedTuple):
 
 def rollouts_of(run: Run) -> list[Rollout]:
     found = []
-    for name, phase in zip(run.phase_names, run.phases, strict=True):
+    for name, phase in run.sampling_phases.items():
         settings = run.objective_of(phase)
         if settings.group and settings.max_tokens and phase.seq_len:
             prompts = (
