@@ -239,6 +239,15 @@ def keep_freed_memory(largest_block: int = 2**25) -> None:
         mallopt(most_arenas, 1)  # a thread's own is handed back whenever it is empty
 
 
+def keep_few_cpu_kernels() -> None:
+    """oneDNN keeps a megabyte for each of 1,024 shapes, and an expert's rows differ at every step.
+
+    Both variables are read at the process's first product in oneDNN.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def release_freed_memory() -> None:
     """Before work with blocks so large that they would come on top of what the steps have freed."""
     if platform.libc_ver()[0] == "glibc":

@@ -30,7 +30,7 @@ from lehr.engine.placement import Fetch, State, decoding, prepared_device, train
 from lehr.engine.schedules import InTurn, Schedule
 from lehr.engine.setup import Setup
 from lehr.engine.stage import Stage
-from lehr.hardware import keep_freed_memory
+from lehr.hardware import keep_few_cpu_kernels, keep_freed_memory
 from lehr.kernels.divergence import chunk_divergence
 from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
@@ -90,11 +90,12 @@ class MeshPlacement:
         }
 
         if self.device.type == "cpu" and not mesh.is_whole and setup.spec.parameter_count > SMALL_MODEL:
-            keep_freed_memory(
-                2**20
-            )  # gathered weights would riddle the heap, until it is as large as the model
+            # Gathered weights would riddle the heap, until it is as large as the model.
+            keep_freed_memory(2**20)
         elif self.device.type == "cpu":
             keep_freed_memory()
+        if self.device.type == "cpu" and setup.spec.mixtures:
+            keep_few_cpu_kernels()
 
     def _build_stage(self, index: int, plugins: Plugins) -> Stage:
         model = trainable_network(self._setup, plugins, self._sharding.stages[index])

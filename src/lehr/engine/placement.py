@@ -15,7 +15,7 @@ from lehr.engine.schedules import InTurn, Lanes, Schedule, lane_count
 from lehr.engine.setup import Setup
 from lehr.engine.stage import Stage
 from lehr.errors import Refusal
-from lehr.hardware import keep_freed_memory, lack_of_kernels, release_freed_memory
+from lehr.hardware import keep_few_cpu_kernels, keep_freed_memory, lack_of_kernels, release_freed_memory
 from lehr.model.build import build_network, materialise
 from lehr.model.frozen import decoded
 from lehr.model.lora import add_adapters
@@ -88,6 +88,8 @@ class OneDevice:
         self._setup: Setup | None = None
         if self.device.type == "cpu":
             keep_freed_memory()
+            if model.spec.mixtures:
+                keep_few_cpu_kernels()
 
     @classmethod
     def for_training(cls, setup: Setup, plugins: Plugins, rows_together: int = 1) -> "OneDevice":
