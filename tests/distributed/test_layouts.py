@@ -80,7 +80,8 @@ QUICK = [
 ]
 LAYOUTS = SINGLE_AXES + COMBINATIONS
 # Their axes also meet in FOUR_AXES or in the tests of resuming.
-COSTLY = ["tensor=2 context=3", "replicate=2 tensor=2 pipeline=2", "shard=8"]
+COSTLY = ["tensor=2 context=3", "replicate=2 tensor=2 pipeline=2", "shard=8", "context=4"]
+COSTLY += ["shard=2 context=2 pipeline=2 schedule=afab"]
 
 
 def write(space, work, **settings):
@@ -187,8 +188,9 @@ def train_in_few_launches(works, layout):
 @pytest.mark.parametrize("layout", [in_full_matrix(each) if each in COSTLY else each for each in LAYOUTS])
 def test_every_work_on_every_layout(space, reference, subtests, layout):
     works = [work for work in WORK if (work, layout) not in QUICK]
-    if ranks.size_of(layout) > 4 and not IS_FULL:  # they take turns, to fit into CI
-        works = works[LAYOUTS.index(layout) % 2 :: 2]
+    if ranks.size_of(layout) >= 4 and not IS_FULL:  # they take turns, to fit into CI
+        turns = 3 if layout == FOUR_AXES else 2
+        works = works[LAYOUTS.index(layout) % turns :: turns]
     for work in works:
         write(space, work, **brief(work, layout))
         Path("run.yaml").rename(f"{work}.yaml")
@@ -239,7 +241,7 @@ def test_a_run_carries_on_in_another_layout(space, reference, work, layouts):
 
 
 @pytest.mark.parametrize(
-    "layout", [slow("shard=2"), slow("replicate=2"), slow("replicate=2 tensor=2 pipeline=2")]
+    "layout", [slow("shard=2"), slow("replicate=2"), in_full_matrix("replicate=2 tensor=2 pipeline=2")]
 )
 def test_on_the_same_layout_a_resumed_run_is_the_unbroken_one(space, layout):
     write(space, "hybrid")

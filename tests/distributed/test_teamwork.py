@@ -28,6 +28,7 @@ from lehr.training.journal import Follower
 from tests.support import ranks
 from tests.support.files import snapshot
 from tests.support.inputs import write_jsonl
+from tests.support.matrix import in_full_matrix
 from tests.support.models import HYBRID, TINY
 from tests.support.processes import NO_COMPILER, wait_for
 from tests.support.ranks import Launch, assert_agree, needs_ranks
@@ -366,7 +367,7 @@ def test_bf16_agrees_to_its_own_rounding(space, bf16_cpu, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "how"), [("shard=2 tensor=2", "selective"), ("pipeline=2 context=2", "full")]
+    ("layout", "how"), [("shard=2 tensor=2", "selective"), in_full_matrix("pipeline=2 context=2", "full")]
 )
 def test_compiled_blocks_agree(space, layout, how):
     space.write(model=HYBRID, lr=2e-3)

@@ -20,6 +20,7 @@ from lehr.objectives.head import HeadKernels
 from lehr.report.progress import Curve
 from lehr.resolve import resolver
 from tests.support.inputs import write_jsonl
+from tests.support.matrix import in_full_matrix
 from tests.support.models import TINY
 from tests.support.processes import NO_COMPILER
 
@@ -161,7 +162,8 @@ def test_the_disk_estimate_covers_what_a_run_leaves(space):
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs getrusage")
 @pytest.mark.parametrize(
-    ("model", "seq_len"), [("5m", 256), ("40m", 1024), ("hermes/hybrid-tiny", 512), ("moe-20m", 256)]
+    ("model", "seq_len"),
+    [("5m", 256), in_full_matrix("40m", 1024), ("hermes/hybrid-tiny", 512), ("moe-20m", 256)],
 )
 def test_the_memory_estimate_is_within_a_quarter(space, model, seq_len):
     sizes = {"base": model, "vocab_size": 16_384}
