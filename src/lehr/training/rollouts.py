@@ -21,7 +21,7 @@ from lehr.generation import Answer, Sampling, generate_batch
 from lehr.model.seeding import seed_of
 from lehr.training.feeds.feed import Launch, SharedRefusal
 from lehr.training.policy import sampling_model
-from lehr.values import micro_batch_rows
+from lehr.values import decided, micro_batch_rows
 
 T = TypeVar("T")
 
@@ -49,18 +49,13 @@ def shared_out(team: Team, count: int, work: Callable[[range], Sequence[T]]) -> 
 
 
 def sample_step(
-    launch: Launch,
-    phase: PlannedPhase,
-    number: int,
-    prompts: Sequence[Ids],
-    *,
-    group: int,
-    max_tokens: int,
-    temperature: float,
+    launch: Launch, phase: PlannedPhase, number: int, prompts: Sequence[Ids]
 ) -> list[list[Answer]]:
-    """`group` answers to each of the whole step's prompts. Every rank gets all of them."""
+    """A group of answers to each of the whole step's prompts. Every rank gets all of them."""
     tokenizer = launch.job.tokenizer
-    sampling = Sampling(max_tokens, temperature, seed=seed_of(f"{launch.job.run.seed}/rollouts/{number}"))
+    settings = launch.job.setup.objectives[phase.name]
+    seed = seed_of(f"{launch.job.run.seed}/rollouts/{number}")
+    sampling = Sampling(decided(settings.max_tokens), decided(settings.temperature), seed=seed)
 
     def answers_to(places: range) -> list[list[Answer]]:
         with sampling_model(launch.engine) as model:
@@ -70,7 +65,7 @@ def sample_step(
                 model,
                 [prompts[place] for place in places],
                 sampling,
-                group=group,
+                group=decided(settings.group),
                 keys=list(places),
                 stop_ids=tokenizer.stop_ids,
                 vocab_size=tokenizer.size,

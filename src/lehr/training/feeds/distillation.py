@@ -50,19 +50,10 @@ class DistillationFeed(Feed):
         if not settings.on_policy:
             return super().fetch(number)
         prompts = self._prompts(number)
-        groups = rollouts.sample_step(
-            self.launch,
-            self.phase,
-            number,
-            prompts,
-            group=decided(settings.group),
-            max_tokens=decided(settings.max_tokens),
-            temperature=decided(settings.temperature),
-        )
+        groups = rollouts.sample_step(self.launch, self.phase, number, prompts)
         repeated = [prompt for prompt, group in zip(prompts, groups, strict=True) for _ in group]
-        given = {
-            "prompt": np.arange(len(prompts)).repeat(decided(settings.group))
-        }  # so they are cut by length
+        # Rows that bring values of their own are cut by length.
+        given = {"prompt": np.arange(len(prompts)).repeat(decided(settings.group))}
         batch = rollouts.own_rows(self.launch, self.phase, repeated, list(chain(*groups)), given)
         return Fed(batch, rollouts.tokens_in(prompts, groups), rollouts.figures_of(groups))
 

@@ -61,15 +61,7 @@ class GrpoFeed(Feed):
         settings = self.settings
         tasks = self._tasks[number]
         prompts = [task.ids for task in tasks]
-        sampled = rollouts.sample_step(
-            self.launch,
-            self.phase,
-            number,
-            prompts,
-            group=decided(settings.group),
-            max_tokens=decided(settings.max_tokens),
-            temperature=decided(settings.temperature),
-        )
+        sampled = rollouts.sample_step(self.launch, self.phase, number, prompts)
         groups = rollouts.shared_out(
             self.launch.team,
             len(tasks),
