@@ -65,13 +65,14 @@ def test_a_stored_run_whose_cache_is_gone_gets_the_same_tokens_again(space, name
 
 
 @needs_ranks
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
         ("checkpoint-2", "shard=2"),
-        pytest.param("checkpoint-2", "shard=3", marks=pytest.mark.slow),
-        pytest.param("hybrid", "shard=2 pipeline=2", marks=pytest.mark.slow),
-        pytest.param("lora-chats", "tensor=2", marks=pytest.mark.slow),
+        ("checkpoint-2", "shard=3"),
+        ("hybrid", "shard=2 pipeline=2"),
+        ("lora-chats", "tensor=2"),
     ],
 )
 def test_a_stored_run_resumes_on_ranks(space, name, layout):

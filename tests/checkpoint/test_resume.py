@@ -31,7 +31,7 @@ def rows(space, steps, run="out"):
     return [(row["source"], tuple(row["input_ids"])) for step_rows in found for row in step_rows]
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("optimizer", ["muon", pytest.param("adamw", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_run_stopped_anywhere_equals_an_unbroken_one(space, bf16_cpu, optimizer, precision):
     write_jsonl("data.jsonl", [f"{n:031}" for n in range(16)])  # an epoch is four steps

@@ -75,7 +75,6 @@ COMBINATIONS = [
 ]
 QUICK = [
     ("muon", "replicate=2"),
-    ("hybrid", "pipeline=2 schedule=interleaved"),
     ("classic", "tensor=2"),
 ]
 LAYOUTS = SINGLE_AXES + COMBINATIONS

@@ -208,7 +208,7 @@ def signal_in(place, name, rank):
     ("place", "name"),
     [
         ((Engine, "accumulate"), "SIGTERM"),
-        ((Scorer, "evaluate"), "SIGUSR1"),
+        pytest.param((Scorer, "evaluate"), "SIGUSR1", marks=pytest.mark.slow),
         pytest.param((Engine, "accumulate"), "SIGINT", marks=pytest.mark.slow),
     ],
 )

@@ -152,7 +152,9 @@ def test_a_target_outside_the_vocabulary_is_never_written_to():
         functions.cross_entropy(torch.zeros(1, 4), torch.tensor([[4]]))
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-4), pytest.param("bf16", 3e-2, marks=pytest.mark.slow)]
+)
 def test_a_run_follows_the_portable_one_and_resumes_exactly(space, bf16_cpu, called, precision, tolerance):
     space.write(model=HYBRID, precision=precision, kernels={"cpu": "native"})
     space.train("output=portable", "kernels.cpu=portable")

@@ -87,7 +87,8 @@ def test_packed_loss_equals_unpacked_loss(kind):
 
 @pytest.mark.parametrize("isolate", [False, True])
 @pytest.mark.parametrize(
-    ("sizes", "kinds"), [({}, 1), (HYBRID | {"dropout": 0.1, "attention_dropout": 0.1}, 2)]
+    ("sizes", "kinds"),
+    [({}, 1), pytest.param(HYBRID | {"dropout": 0.1, "attention_dropout": 0.1}, 2, marks=pytest.mark.slow)],
 )
 def test_equal_blocks_share_one_unbroken_graph(isolate, sizes, kinds):
     def backend(graph, inputs):

@@ -79,7 +79,7 @@ def test_a_compiled_run_follows_the_plain_one_and_resumes_exactly(space, precisi
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_two_lanes_follow_one_and_resume_exactly(space, bf16_cpu, monkeypatch, precision):
     space.write(tokens_per_step=224, micro_batch=2, isolate_documents=True, precision=precision)
     space.train("output=one")

@@ -135,7 +135,8 @@ def test_left_open_a_model_is_sharded_only_where_it_must_be(space):
     assert planned("8b", "H100")["replicate"] < 8
 
 
-@pytest.mark.parametrize("model", ["8b", pytest.param("70b", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["8b", "70b"])
 def test_a_plan_for_a_cluster_allocates_nothing_and_suggests_what_fits(space, model):
     arguments = "plan", "--model", model, "--devices", 512, "--device-type", "h100"
     with largest_tensor() as largest:

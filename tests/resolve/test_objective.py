@@ -54,6 +54,7 @@ def test_a_rate_that_feedback_would_share_with_imitation_is_kept_and_named(space
     assert space.trainer().plan.phases[1].schedule.peak == 3e-3
 
 
+@pytest.mark.slow
 def test_a_phase_of_preferences_can_follow_a_finished_run(space):
     write(space, "chats", eval="off", micro_batch=2)
     space.train()

@@ -142,7 +142,7 @@ def test_frozen_parameters_stay_as_they_were(space, tuning):
     assert "freeze" in space.refusal("freeze=[embedding]")
 
 
-@pytest.mark.parametrize("sizes", [{}, HYBRID], ids=["llama", "hybrid"])
+@pytest.mark.parametrize("sizes", [{}, pytest.param(HYBRID, marks=pytest.mark.slow)], ids=["llama", "hybrid"])
 def test_lora_trains_low_ranks_resumes_exactly_and_exports_merged(space, tuning, sizes):
     base = write_base(template="chatml", **sizes)
     tuning(lora={"rank": 2, "targets": ["*.q", "*.ffn.down", "*.mixer.b|*.mixer.v"]}, lr=0.01)
