@@ -1,10 +1,13 @@
-"""lehr and transformers' Trainer on one model and the same rows, each in a process of its own."""
+"""lehr and a peer on one model and the same rows, each in a process of its own.
+
+The peer is transformers' Trainer, or nanochat where its setting names a `checkout`.
+"""
 
 import json
 import shutil
 import statistics
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -37,19 +40,30 @@ class Measured:
 
 class Contest:
     def __init__(
-        self, run: Path, folder: Path, device: str, peer_rate: float, rows_for_steps: int | None
+        self,
+        run: Path,
+        folder: Path,
+        device: str,
+        peer_rate: float,
+        rows_for_steps: int | None,
+        overrides: Sequence[str] = (),
     ) -> None:
-        self.run, self.folder, self.device, self.peer_rate = run, folder, device, peer_rate
+        self.run = run
+        self.folder = folder
+        self.device = device
+        self.peer_rate = peer_rate
+        self.overrides = overrides
         self.output = folder / "lehr"
         self.job = job = resolve(
-            lehr.load_run(run, f"device={device}", output=str(self.output)), Inputs("read")
+            lehr.load_run(run, *overrides, f"device={device}", output=str(self.output)), Inputs("read")
         )
         (self.phase,) = job.plan.phases
         if rows_for_steps == 0:  # there is no peer
             return
         batches = job.batches()
-        rows = [batches[step].input_ids for step in range(1, (rows_for_steps or job.plan.steps) + 1)]
-        np.save(folder / "rows.npy", np.concatenate(rows))
+        steps = [batches[step] for step in range(1, (rows_for_steps or job.plan.steps) + 1)]
+        np.save(folder / "rows.npy", np.concatenate([batch.input_ids for batch in steps]))
+        np.save(folder / "labels.npy", np.concatenate([batch.labels for batch in steps]))
         spec = job.spec
         config = config_of(spec) if is_general(spec) else to_config(spec, self.phase.seq_len)
         (folder / "config.json").write_text(json.dumps(config))
@@ -57,21 +71,24 @@ class Contest:
     def lehr(self, *arguments: object, env: dict[str, str] | None = None) -> Measured:
         shutil.rmtree(self.output, ignore_errors=True)
         place = f"device={self.device}", f"output={self.output}"
-        done = launch("lehr", "train", self.run, *place, *arguments, env=env)
+        done = launch("lehr", "train", self.run, *self.overrides, *place, *arguments, env=env)
         speeds = [line["tokens_per_second"] for line in read_metrics(self.output)[WARM_STEPS:]]
         own_peak = max(json.loads((self.output / "status.json").read_text())["peak_memory"].values())
         return Measured(
             statistics.median(speeds), done.peak_bytes if self.device == "cpu" else own_peak, done.seconds
         )
 
-    def peer(self, setting: dict[str, int], stop_after: int, steps: int | None = None) -> Measured:
+    def peer(self, setting: dict, stop_after: int, steps: int | None = None) -> Measured:
         options = setting | {
             "steps": steps or self.phase.steps,
             "stop-after": stop_after,
             "rows": self.phase.rows_per_step,
         }
-        options |= {"rate": self.peer_rate, "device": self.device}
-        done = launch("peer", self.folder, *(f"--{name}={value}" for name, value in options.items()))
+        options["device"] = self.device
+        module = "nanochat_peer" if "checkout" in setting else "peer"
+        if module == "peer":
+            options.setdefault("rate", self.peer_rate)
+        done = launch(module, self.folder, *(f"--{name}={value}" for name, value in options.items()))
         result = json.loads(done.output.splitlines()[-1])
         speed = self.phase.tokens_per_step / statistics.median(result["step_seconds"][WARM_STEPS - 1 :])
         return Measured(speed, result["device_peak"] or done.peak_bytes, done.seconds)
@@ -82,7 +99,8 @@ class Contest:
         compilations: tuple[int, ...] = (0, 1),
         may_narrow: bool = True,
         sizes: list[int] | None = None,
-    ) -> dict[str, int]:
+        shared: dict | None = None,
+    ) -> dict:
         """Emulated bf16, a hundred times slower, is not tried; nor is fp32 where bf16 clearly wins."""
         rows, has_bf16 = self.phase.rows_per_step, self.job.hardware.has_bf16 and may_narrow
         on_cpu = self.device == "cpu"
@@ -90,7 +108,7 @@ class Contest:
         sizes = sizes or [size for size in (8, 16, 32) if rows % size == 0 and not on_cpu] or [rows]
         speeds = []
         for compiled, bf16, size in product(compilations, precisions, sizes):
-            setting = {"compile": compiled, "bf16": bf16, "micro-batch": size}
+            setting = {"compile": compiled, "bf16": bf16, "micro-batch": size} | (shared or {})
             try:
                 speeds.append((self.peer(setting, steps).tokens_per_second, setting))
                 print(f"peer {setting}: {speeds[-1][0]:,.0f} tokens/s", flush=True)
@@ -98,20 +116,22 @@ class Contest:
                 print(f"peer {setting} failed: {str(error).strip().splitlines()[-1]}", flush=True)
         return max(speeds, key=lambda pair: pair[0])[1]
 
-    @torch.no_grad()
     def held_out_loss(self, model_folder: Path) -> float:
-        """One function for both sides: transformers scores the exported model."""
-        model, seq_len = (
-            AutoModelForCausalLM.from_pretrained(model_folder).to(self.device),
-            self.phase.seq_len,
-        )
+        """Of an exported model, as transformers computes it."""
+        model = AutoModelForCausalLM.from_pretrained(model_folder).to(self.device)
+        return self.score(lambda ids: model(ids).logits)
+
+    @torch.no_grad()
+    def score(self, logits_of: Callable[[torch.Tensor], torch.Tensor]) -> float:
+        """One function for all sides."""
+        seq_len = self.phase.seq_len
         portion = self.job.corpus.held_out(self.job.run, self.job.plan)[0].portion
         nats = targets = 0
         for batch in evaluation_batches(portion, seq_len, SCORED_ROWS * seq_len, 8, isolate=False):
             ids, labels = (
                 torch.from_numpy(array).to(self.device) for array in (batch.input_ids, batch.labels)
             )
-            logits = model(ids).logits.flatten(0, 1)
+            logits = logits_of(ids).flatten(0, 1)
             nats += torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum").item()
             targets += batch.supervised
         return nats / targets
