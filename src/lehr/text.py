@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -17,4 +18,8 @@ def printable(text: str) -> str:
 def shell_word(path: Path) -> str:
     """The path as it can be pasted into a command."""
     short = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return subprocess.list2cmdline([short]) if os.name == "nt" else shlex.quote(short)
+    return shell_command([short])
+
+
+def shell_command(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

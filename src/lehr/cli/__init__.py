@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["FAILED", "REFUSED", "STOPPED", "main"]
 
-TRAINING_COMMANDS = ("train", "anneal", "demo", "hermes")  # what they print is only a log
+TRAINING_COMMANDS = ("train", "sweep", "anneal", "demo", "hermes")  # what they print is only a log
 
 
 class _Notices(logging.Handler):
@@ -93,7 +93,9 @@ def _run(arguments: Namespace) -> int:
         if arguments.json and team.is_first:
             print(json.dumps(result), flush=True)
         team.stop_watching()  # a launcher ends all processes when one leaves with another status than 0
-    return STOPPED if result.get("interrupted_by") else 0
+    if result.get("interrupted_by"):
+        return STOPPED
+    return FAILED if result.get("state") == "failed" else 0
 
 
 def _join(heard: list[int]) -> "Team":

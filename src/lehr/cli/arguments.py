@@ -15,6 +15,7 @@ from lehr.values import MAX_DEVICES, number, whole_number
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face, PEFT or hermes folder, or a hub id"
 RUN_HELP = "a run file or folder, or a config of nanotron or hyper_parallel; then overrides"
+OUTPUT_HELP = "the run folder (default: runs/NAME)"
 NPROC_HELP = "processes to start on this machine (default: one for each GPU, or else one)"
 MAX_LOCAL_PROCESSES = 256
 EXPORT_FORMATS = ["hf", "hermes", "lehr", "peft", "gguf"]
@@ -23,6 +24,7 @@ EXAMPLES = """examples:
   lehr demo
   lehr train --data my-texts/
   lehr train run.yaml phases.0.steps=20
+  lehr sweep run.yaml lr=1e-3,2e-3,4e-3 seed=0,1
   lehr generate runs/my-texts --prompt "Once upon a time"
 
 exit status: 0 done, 1 failed, 2 refused, 75 saved and stopped (run it again)"""
@@ -93,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         add_plugin(subparser)
         return subparser.add_argument
 
-    def run_command(name: str, purpose: str) -> Callable[..., Any]:
+    def run_command(name: str, purpose: str, output: str = OUTPUT_HELP) -> Callable[..., Any]:
         add = command(name, purpose)
         add("settings", nargs="*", metavar="RUN key=value", help=RUN_HELP)
         add("--config-file", "--config_file", metavar="FILE", help="the same as RUN")
@@ -110,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
             help=f"a preset (1m to 70b, hermes/NAME), a .mal file, or weights to start from: {MODEL_HELP}",
         )
         add("--tokenizer", help="a tokenizer.json, a Hugging Face folder or hub id, or `bytes`")
-        add("--output", metavar="FOLDER", help="the run folder (default: runs/NAME)")
+        add("--output", metavar="FOLDER", help=output)
         return add
 
     def model_command(name: str, purpose: str) -> Callable[..., Any]:
@@ -144,6 +146,30 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="print the decoded rows of every Nth step",
     )
+
+    add = run_command(
+        "sweep",
+        "Train every combination of overrides like lr=1e-3,2e-3 seed=0,1, resumably, and rank the runs.",
+        output="the sweep's folder, with one for each run in it (default: the run's, with -sweep)",
+    )
+    add(
+        "--try",
+        dest="alternatives",
+        action="append",
+        default=[],
+        metavar="OVERRIDES",
+        help="an alternative that sets several keys, like 'optimizer=adamw lr=1e-3,3e-3'; '' sets none",
+    )
+    add("--jobs", type=processes, default=1, metavar="N", help="runs at once, which share the cores or GPUs")
+    add(
+        "--nproc",
+        type=processes,
+        metavar="N",
+        help="processes of each run (default: one for each of its GPUs)",
+    )
+    add("--stop-after", type=count, metavar="STEP", help="save and stop each run after this step")
+    add("--check", action="store_true", help="check and list the runs, and train none")
+    add("--inner", dest="is_inner", action="store_true", help=argparse.SUPPRESS)  # checks for another sweep
 
     run_command("convert", "Print the run file for a config of nanotron or hyper_parallel.")
 

@@ -37,6 +37,15 @@ def train(arguments: Namespace) -> Result:
     return _train(run, arguments.stop_after, arguments.show_rows, arguments.profile)
 
 
+def sweep(arguments: Namespace) -> Result:
+    from lehr.sweep.grid import read_grid
+
+    grid = read_grid(arguments.overrides, arguments.alternatives)
+    from lehr.cli.sweep import sweep
+
+    return sweep(grid, arguments)
+
+
 def convert(arguments: Namespace) -> Result:
     if not arguments.file:
         raise Refusal("Name a config file of nanotron or hyper_parallel.")

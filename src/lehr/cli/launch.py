@@ -16,6 +16,8 @@ from lehr.distributed.team import launched_processes, require_distributed
 from lehr.errors import Failure, Refusal
 from lehr.signals import handling_signals
 
+SWEEP_BEGAN = "LEHR_SWEEP_BEGAN"  # so that one `time_limit` spans all of its runs
+
 
 class Launched(Exception):
     """The command has run in other processes, which have said all there is to say."""
@@ -43,9 +45,11 @@ def usual_processes(run: Run) -> int | None:
 
 
 def launch_time() -> float:
-    """When the user's command began: this process or, under torchrun and `--nproc`, its launcher."""
+    """When the user's command began: this process, its launcher (torchrun or `--nproc`), or its sweep."""
     import psutil
 
+    if began := os.environ.get(SWEEP_BEGAN):
+        return float(began)
     process = psutil.Process()
     return ((process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None) or process).create_time()
 

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lehr.history.gaps import describe_gaps
 from lehr.history.past import settings_of
 from lehr.report import answers, events, page, terminal
 from lehr.report.history import History
+from lehr.report.ranking import Summary
 from lehr.report.views import PLAIN, shown, views_of
 from lehr.saved import runs_inside
 
@@ -33,20 +35,44 @@ def write_report(paths: Sequence[str], output: str | None = None) -> Path:
         raise Refusal(f"A report compares up to {MAX_RUNS} runs, and these are {len(folders)}. Name fewer.")
     target = Path(output or paths[0]).absolute()
     target = target / "report.html" if target.is_dir() else target
-    if target.exists() and not _is_report(target):
-        raise Refusal(f"{target} is no report of lehr's, so it is left alone. Choose another --output.")
-    points = page.points_for(len(folders))
-    records = [folder.record() if folder.is_run else None for folder in folders]
-    runs = zip(folders, records, _names(folders), _settings(records), strict=True)
-    described = [_shown(folder, record, name, settings, points) for folder, record, name, settings in runs]
+    check_replaceable(target)
+    described = _described(folders, _names(folders))
     for run in described:
         for finding in run.findings:
             log.warning(f"{run.name}: {finding}")
-    text = page.render(described)
+    _write(target, page.render(described))
+    return target
+
+
+def write_sweep_report(target: Path, summary: Summary, runs: Mapping[str, RunFolder]) -> None:
+    """The summary has all runs. Of `runs`, which are by name from best to worst, the first are drawn."""
+    names = [name for name, folder in runs.items() if folder.is_run]
+    if len(names) > MAX_RUNS:
+        caveat = f"Below the ranking are the best {MAX_RUNS} runs. `lehr report` draws any others."
+        summary = replace(summary, caveats=[*summary.caveats, caveat])
+        names = names[:MAX_RUNS]
+    check_replaceable(target)
+    _write(target, page.render(_described([runs[name] for name in names], names), summary))
+
+
+def check_replaceable(target: Path) -> None:
+    if target.exists() and not _is_report(target):
+        raise Refusal(f"{target} is no report of lehr's, so it is left alone. Choose another --output.")
+
+
+def _described(folders: list[RunFolder], names: list[str]) -> list[page.Shown]:
+    if not folders:
+        return []
+    points = page.points_for(len(folders))
+    records = [folder.record() if folder.is_run else None for folder in folders]
+    runs = zip(folders, records, names, _settings(records), strict=True)
+    return [_shown(folder, record, name, settings, points) for folder, record, name, settings in runs]
+
+
+def _write(target: Path, text: str) -> None:
     with explaining_write(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         write_text(target, text)
-    return target
 
 
 def _run_folder(path: str) -> RunFolder:
@@ -107,14 +133,18 @@ def _shown(
         }
         for phase in phases
     ]
-    findings = _findings(folder, record) if record else []
+    watch = DivergenceWatch.after(folder.metrics, record) if record else None
+    findings = _findings(folder, record, watch) if record and watch else []
     step = max(answers.kept_steps(folder.answers), default=0)
     try:
         groups = answers.read(folder.answers, step) or []
     except Refusal as damage:
         findings.append(str(damage))
         groups = []
-    return page.Shown(name, history, seen, facts, described, settings, findings, groups, step)
+    is_wrecked = status.get("state") == "failed" or bool(watch and watch.ongoing)
+    return page.Shown(
+        name, history, seen, facts, described, settings, findings, groups, step, is_wrecked, folder.path.name
+    )
 
 
 def _last_figures(history: History) -> dict[str, str]:
@@ -128,9 +158,9 @@ def _last_figures(history: History) -> dict[str, str]:
     return facts
 
 
-def _findings(folder: RunFolder, record: Record) -> list[str]:
+def _findings(folder: RunFolder, record: Record, watch: DivergenceWatch) -> list[str]:
     """What a reader must know, and might not see in the curves."""
-    divergence = DivergenceWatch.after(folder.metrics, record).divergence
+    divergence = watch.divergence
     gaps = describe_gaps(
         folder, record.run, max([folder.status().get("step", 0), *folder.checkpoint_steps()])
     )

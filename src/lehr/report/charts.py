@@ -19,6 +19,7 @@ class Curve(NamedTuple):
     name: str
     colour: int
     points: Sequence[tuple[float, float, float, float]]  # x, mean, lowest, highest
+    is_wrecked: bool = False  # so it may leave the chart, in which it would flatten the others
 
 
 class Mark(NamedTuple):
@@ -50,9 +51,10 @@ def chart(
     title: str, curves: list[Curve], marks: list[Mark], span: tuple[float, float], from_zero: bool
 ) -> Chart:
     """`span` is that of the x axis, which all charts of a page share."""
-    points = [point for curve in curves for point in curve.points]
+    sound = [curve for curve in curves if not curve.is_wrecked] or curves
+    points = [point for curve in sound for point in curve.points]
     low = 0.0 if from_zero else min(point[2] for point in points)
-    high = max(point[3] for curve in curves for point in _settled(curve))
+    high = max(point[3] for curve in sound for point in _settled(curve))
     room = 0.04 * ((high - low) or abs(high) or 1)
     if not from_zero:
         low -= room

@@ -11,6 +11,7 @@ from typing import Any
 Metrics = dict[str, Any]
 
 _OF_EVERY_STEP = {"step", "phase", "loss", "lr", "tokens"}
+_TAIL_BYTES = 2**17
 _FIGURE = (int, float, NoneType)
 _TYPES: dict[str, tuple[type, ...]] = {
     "step": (int,),
@@ -82,6 +83,17 @@ def last_evaluation(path: Path, step: int) -> Metrics | None:
         lines = (_parsed(line) for line in file if b'"eval_' in line)
         evaluations = [line for line in lines if line and line["step"] <= step and is_evaluated(line)]
     return evaluations[-1] if evaluations else None
+
+
+def last_line(path: Path) -> Metrics | None:
+    """Of a file that another process may be writing or cutting."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            lines = file.read().splitlines()
+    except OSError:
+        return None
+    return next(filter(None, map(_parsed, reversed(lines))), None)
 
 
 def count_lines(path: Path) -> int:

@@ -15,6 +15,7 @@ from lehr.report.answers import Group
 from lehr.report.charts import Chart, Curve, Mark
 from lehr.report.events import Event
 from lehr.report.history import BY_NAME, History, Measured, Point
+from lehr.report.ranking import Summary
 from lehr.report.views import NO_SIGNAL, PLAIN, View
 from lehr.text import printable
 
@@ -84,6 +85,8 @@ class Shown:
     findings: list[str]
     groups: Sequence[Group] = ()  # of sampled answers, at the last step that has any
     groups_step: int = 0
+    is_wrecked: bool = False  # it has diverged or failed
+    folder: str = ""
 
 
 class Cell(NamedTuple):
@@ -99,7 +102,8 @@ def points_for(runs: int) -> int:
     return max(30, min(POINTS, 3 * POINTS // runs))
 
 
-def render(runs: Sequence[Shown]) -> str:
+def render(runs: Sequence[Shown], sweep: Summary | None = None) -> str:
+    """A sweep may have no run that has begun."""
     ends = [run.history.tokens[-1] for run in runs if run.history.tokens]
     by_tokens = len({tokens // step for step, tokens in ends}) > 1
     sources = list(dict.fromkeys(name for run in runs for phase in run.phases for name in phase["mix"]))
@@ -107,10 +111,12 @@ def render(runs: Sequence[Shown]) -> str:
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.render(
         runs=runs,
+        sweep=sweep,
+        folder_colours={run.folder: number % COLOURS for number, run in enumerate(runs)},
         facts=list(dict.fromkeys(key for run in runs for key in run.facts)),
         axis="tokens" if by_tokens else "steps",
         charts=_charts(runs, sources, by_tokens),
-        stride=max(run.history.stride for run in runs),
+        stride=max((run.history.stride for run in runs), default=1),
         source_colours={name: number % COLOURS for number, name in enumerate(sources)},
         skipped=[sum((reasons for _, reasons in run.history.skipped), Counter()) for run in runs],
         samples=[_samples(run, max(2, SAMPLES // len(runs))) for run in runs],
@@ -118,7 +124,7 @@ def render(runs: Sequence[Shown]) -> str:
         loads=[_load_map(run.history.loads, len(runs)) for run in runs],
         shades=SHADES,
         settings=_settings(runs),
-        limits={"settings": SETTINGS, "sources": COLOURS, "phases": max(4, 60 // len(runs))},
+        limits={"settings": SETTINGS, "sources": COLOURS, "phases": max(4, 60 // (len(runs) or 1))},
         frame=charts,
         colours=COLOURS,
         count=terminal.count,
@@ -145,7 +151,8 @@ def _charts(runs: Sequence[Shown], sources: list[str], by_tokens: bool) -> list[
                     colour = len(curves[figure])
                 placed = [(x_of(step), mean, low, high) for step, mean, low, high in points]
                 if placed:
-                    curves[figure].append(Curve(own + name if name else run.name, colour % COLOURS, placed))
+                    label = own + name if name else run.name
+                    curves[figure].append(Curve(label, colour % COLOURS, placed, run.is_wrecked))
         marks += [
             mark._replace(x=x_of(mark.x), text=own + mark.text) for mark in _marks(run, MARKS // len(runs))
         ]
