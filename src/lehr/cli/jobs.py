@@ -34,6 +34,7 @@ class Running:
 @dataclass
 class Ending:
     stopped_by: str | None = None  # a signal's name, or "time_limit"
+    has_left_some: bool = False  # that it did not start
     failures: dict[str, str] = field(default_factory=dict)  # the reasons, by the runs' names
 
 
@@ -120,6 +121,7 @@ def train_all(
                 release(each.process)
             for each in running:
                 each.process.wait()
+    ending.has_left_some = bool(waiting)
     return ending
 
 

@@ -80,6 +80,10 @@ def _run_folder(path: str) -> RunFolder:
     for folder in (RunFolder(place), *runs_inside(place)):
         if folder.is_run or folder.metrics.is_file():
             return folder
+    if (place / "sweep.json").is_file():
+        raise Refusal(
+            f"{path} is a sweep, which writes its report.html when it ends or stops. Name runs in it."
+        )
     raise Refusal(f"{path} is not a run folder. Name the `output` of a run that has begun, like runs/NAME.")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lehr.checkpoint.folder import RunFolder
 from lehr.cli import jobs
-from lehr.cli.launch import Launched, usual_processes
+from lehr.cli.launch import Launched, launch_time, usual_processes
 from lehr.cli.report import check_replaceable, write_sweep_report
 from lehr.cli.sweep_display import SweepProgress, print_runs, print_summary
 from lehr.compat.run_files import load_run
@@ -29,6 +29,7 @@ from lehr.sweep.ranking import Ranking
 from lehr.sweep.standing import Standing
 from lehr.sweep.summary import caveats_of, describe, summarise
 from lehr.text import printable, shell_word
+from lehr.training.stopping import interrupting
 
 log = logging.getLogger(__name__)
 
@@ -59,36 +60,42 @@ def sweep(grid: Grid, arguments: Namespace) -> Result:
 
 
 def _members(grid: Grid, arguments: Namespace) -> tuple[SweepFolder, list[Member]]:
-    combinations: list[Combination] = []
-    runs: list[Run] = []
+    runs = []
     for combination in grid.combinations:
         with naming(combination.label):
-            run = _load(arguments, *combination.overrides, *filter(None, [grid.output]))
-        twin = next((n for n, other in enumerate(runs) if replace(run, output=other.output) == other), None)
-        if twin is None:
-            combinations.append(combination)
-            runs.append(run)
-        elif not arguments.is_inner:
-            first = combinations[twin].label
-            same = "is there twice" if first == combination.label else f"is the same run as {first}"
-            log.warning(f"{combination.label} {same}, and is trained once.")
+            runs.append(_load(arguments, *combination.overrides, *filter(None, [grid.output])))
     # The run file's own folder stays free for `lehr train`.
     is_named = grid.output or arguments.output
     folder = SweepFolder.open(Path(f"{runs[0].output}{'' if is_named else '-sweep'}"))
-    names = folder.names_for(combinations, runs)
-    members = [
-        Member(combination, replace(run, output=str(folder.path / name)))
-        for combination, run, name in zip(combinations, runs, names, strict=True)
-    ]
+    members = folder.members(_distinct(grid.combinations, runs, is_silent=arguments.is_inner))
     for member in members:
         with naming(member.label):
             check_paths(member.run)
     return folder, members
 
 
+def _distinct(combinations: list[Combination], runs: list[Run], is_silent: bool) -> list[Member]:
+    """Without their folders."""
+    members: list[Member] = []
+    for combination, run in zip(combinations, runs, strict=True):
+        member = Member(combination, replace(run, output=None))
+        twin = next((other.label for other in members if other.run == member.run), None)
+        if twin is None:
+            members.append(member)
+        elif not is_silent:
+            same = "is there twice" if twin == member.label else f"is the same run as {twin}"
+            log.warning(f"{member.label} {same}, and is trained once.")
+    return members
+
+
 def _load(arguments: Namespace, *overrides: str) -> Run:
     names = {key: getattr(arguments, key) for key in ("model", "tokenizer", "output")}
-    return load_run(arguments.file, *overrides, data=arguments.data, plugins=arguments.plugins, **names)
+    try:
+        return load_run(arguments.file, *overrides, data=arguments.data, plugins=arguments.plugins, **names)
+    except Refusal as refusal:
+        is_list = "found a list" in str(refusal) and any("=[" in override for override in overrides)
+        hint = " To try each of its entries, leave out the brackets." if is_list else ""
+        raise Refusal(f"{refusal}{hint}", refusal.key) from None
 
 
 def _train_words(member: Member, arguments: Namespace) -> list[str]:
@@ -113,7 +120,8 @@ def _check(members: list[Member], arguments: Namespace) -> list[Checked]:
             require_distributed()
         return count
 
-    return check_all(members, processes_for)
+    with interrupting(members[0].run.time_limit, launch_time()):
+        return check_all(members, processes_for)
 
 
 def _check_apart(arguments: Namespace, slot: jobs.Slot) -> list[Checked]:
@@ -123,7 +131,7 @@ def _check_apart(arguments: Namespace, slot: jobs.Slot) -> list[Checked]:
         output = process.stdout.read() if process.stdout else b""
         if status := process.wait():
             raise Launched(status if status > 0 else FAILED)
-    rows = (row["checked"] for row in json.loads(output)["runs"])
+    rows = (row["checked"] for row in json.loads(output.splitlines()[-1])["runs"])
     return [Checked(**row | {"measure": Measure(**row["measure"])}) for row in rows]
 
 
@@ -208,12 +216,16 @@ def _train_and_rank(
     print_summary(summary)
     standings = [place.standing for place in ranking.places]
     write_sweep_report(folder.report, summary, {each.member.label: each.member.folder for each in standings})
-    state = _state(standings)
-    is_cut_short = any(_is_short(each, arguments.stop_after) for each in standings)
+    is_cut_short = ending.has_left_some or any(_is_short(each, arguments.stop_after) for each in standings)
     interrupted_by = (ending.stopped_by or "a signal to a run") if is_cut_short else None
     print(printable("\n".join(_closing_lines(ranking, folder, interrupted_by))), flush=True)
     places = {"output": str(folder.path), "report": str(folder.report)}
-    return {"state": state, "interrupted_by": interrupted_by, **places, **describe(ranking)}
+    return {
+        "state": _state(standings, is_cut_short),
+        "interrupted_by": interrupted_by,
+        **places,
+        **describe(ranking),
+    }
 
 
 def _is_due(checked: Checked, stop_after: int | None) -> bool:
@@ -227,12 +239,14 @@ def _is_short(standing: Standing, stop_after: int | None) -> bool:
     return standing.state in ("stopped", "waiting") and not is_far_enough
 
 
-def _state(standings: list[Standing]) -> str:
+def _state(standings: list[Standing], is_cut_short: bool) -> str:
     """That some runs diverge is a finding. That all do, or that one breaks otherwise, is a failure."""
     states = {each.state for each in standings}
+    if is_cut_short:
+        return "stopped"
     if "failed" in states or states == {"diverged"}:
         return "failed"
-    return "stopped" if states & {"stopped", "waiting"} else "finished"
+    return "stopped" if "stopped" in states else "finished"
 
 
 def _closing_lines(ranking: Ranking, folder: SweepFolder, interrupted_by: str | None) -> list[str]:

@@ -39,8 +39,9 @@ def print_runs(members: Sequence[Member], checked: Sequence[Checked]) -> None:
 def print_summary(summary: Summary) -> None:
     for table in summary.tables:
         table.print()
+    console = terminal.console()
     for line in (*summary.reasons, *summary.caveats):
-        print(printable(line), end="\n\n")
+        console.print(printable(line), end="\n\n", soft_wrap=not console.is_terminal)
 
 
 class SweepProgress(Watcher):

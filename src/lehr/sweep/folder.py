@@ -5,7 +5,7 @@ The index lets a combination find its folder again, however its values are spell
 
 import re
 from collections.abc import Container, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -87,27 +87,33 @@ class SweepFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
-    def names_for(self, combinations: Sequence[Combination], runs: Sequence[Run]) -> list[str]:
+    def members(self, asked: Sequence[Member]) -> list[Member]:
+        """The same, each with its folder."""
+        known = self._known_names(asked)
+        taken = {*self.entries, *(entry.name.lower() for entry in self.path.glob("*"))}
+        members = []
+        for index, member in enumerate(asked):
+            name = known.get(index) or _unused(folder_name(member.combination.values), taken)
+            taken.add(name)
+            members.append(replace(member, run=replace(member.run, output=str(self.path / name))))
+        return members
+
+    def _known_names(self, asked: Sequence[Member]) -> dict[int, str]:
         """The folder with a run's settings. Else the one with its values, whose run has then been edited."""
-        hashes = list(map(settings_hash, runs))
+        wanted = [{"settings": settings_hash(each.run), "values": each.combination.values} for each in asked]
+        free = dict(self.entries)
         names: dict[int, str] = {}
-        for needed in ({"settings", "values"}, {"settings"}, {"values"}):
-            for index, combination in enumerate(combinations):
-                wanted = {"settings": hashes[index], "values": combination.values}
+        for needed in (("settings", "values"), ("settings",), ("values",)):
+            for index, own in enumerate(wanted):
                 fitting = (
                     name
-                    for name, entry in self.entries.items()
-                    if all(getattr(entry, key) == wanted[key] for key in needed)
-                    and name not in names.values()
+                    for name, entry in free.items()
+                    if all(getattr(entry, key) == own[key] for key in needed)
                 )
                 if index not in names and (name := next(fitting, None)):
                     names[index] = name
-        taken = {*self.entries, *(entry.name.lower() for entry in self.path.glob("*"))}
-        for index, combination in enumerate(combinations):
-            if index not in names:
-                names[index] = _unused(folder_name(combination.values), taken)
-                taken.add(names[index])
-        return [names[index] for index in range(len(combinations))]
+                    del free[name]
+        return names
 
     def record(self, entries: dict[str, Entry]) -> None:
         """Those of earlier sweeps stay, for a later one may have their values again."""

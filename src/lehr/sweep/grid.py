@@ -82,7 +82,7 @@ def split_words(text: str) -> list[str]:
     def is_whole(word: str) -> bool:
         return _is_whole(split_values(word.partition("=")[2])[-1])
 
-    return _split(text, _BEFORE_KEY, is_whole) if text.strip() else []
+    return _split(text.strip(), _BEFORE_KEY, is_whole) if text.strip() else []
 
 
 def split_values(text: str) -> list[str]:
@@ -119,6 +119,8 @@ def _axes(words: Sequence[str]) -> dict[str, list[str]]:
             raise Refusal(f"`{word}` is no override. Write key=A,B,C, with commas and without spaces.")
         if key in axes:
             raise Refusal(f"is given twice. Name it once with all its values, like {key}=A,B.", key)
+        if undone := [known for known in axes if axes[known][1:] and _replaces(key, known)]:
+            raise Refusal(f"would replace each value of `{undone[0]}`. Put it before that.", key)
         axes[key] = split_values(text)
         if len(axes[key]) > 1 and not all(axes[key]):
             raise Refusal(
@@ -148,4 +150,8 @@ def _overrides(chosen: dict[str, str]) -> tuple[str, ...]:
 
 def _left(chosen: dict[str, str], swept: list[str], tried: dict[str, str]) -> dict[str, str]:
     """The swept values that an alternative does not replace."""
-    return {key: chosen[key] for key in swept if key not in tried}
+    return {key: chosen[key] for key in swept if not any(_replaces(later, key) for later in tried)}
+
+
+def _replaces(later: str, key: str) -> bool:
+    return f"{key}.".startswith(f"{later}.")

@@ -25,7 +25,7 @@ class Mean:
     values: dict[str, str]
     seeds: int
     scored: int  # of the seeds
-    mean: float | None  # only if all have a score, as a lost seed would flatter the rest
+    mean: float | None  # only if all have comparable scores, as a lost seed would flatter the rest
     deviation: float | None
     group: int | None
 
@@ -91,7 +91,7 @@ def _means(places: list[Place], figure: str) -> list[Mean]:
 
 def _mean(values: dict[str, str], places: list[Place], figure: str) -> Mean:
     scores = [place.standing.figures[figure] for place in places if place.rank]
-    is_whole = len(scores) == len(places)
+    is_whole = len(scores) == len(places) and len({place.group for place in places}) == 1
     return Mean(
         values=values,
         seeds=len(places),

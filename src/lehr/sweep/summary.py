@@ -67,9 +67,9 @@ def describe(ranking: Ranking) -> dict[str, Any]:
 
 def value_columns(values: Sequence[dict[str, str]]) -> list[Column]:
     """One for each key of a small grid, or else one for all."""
-    keys = list(values[0])
-    if 0 < len(keys) <= MAX_KEY_COLUMNS and all(list(each) == keys for each in values):
-        return [Column(key, [each[key] for each in values], is_text=True) for key in keys]
+    keys = list(dict.fromkeys(key for each in values for key in each))
+    if 0 < len(keys) <= MAX_KEY_COLUMNS:
+        return [Column(key, [each.get(key, "-") for each in values], is_text=True) for key in keys]
     return [Column("run", list(map(label_of, values)), is_text=True)]
 
 
@@ -117,7 +117,9 @@ def _runs_table(ranking: Ranking) -> Table:
 
 def _means_table(ranking: Ranking) -> Table:
     means = ranking.means
-    seeds = [f"{each.seeds}" if each.mean is not None else f"{each.scored} of {each.seeds}" for each in means]
+    seeds = [
+        f"{each.seeds}" if each.scored == each.seeds else f"{each.scored} of {each.seeds}" for each in means
+    ]
     columns = [
         *(value_columns([each.values for each in means]) if any(each.values for each in means) else ()),
         Column(f"mean {FIGURES[ranking.figure]}", [_number(each.mean) for each in means]),
