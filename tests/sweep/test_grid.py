@@ -39,6 +39,8 @@ def test_a_single_value_is_for_all_and_alternatives_have_values_of_their_own():
     ]
     assert grid.combinations[-1].overrides == ("seed=1", "lr=1e-3", "optimizer=adamw", "lr=2")
     assert [each.label for each in read_grid(["lr=1e-3"]).combinations] == ["lr=1e-3"]
+    alike = read_grid([], ["model=1m", "model=1m lr=1e-3"]).combinations
+    assert [each.label for each in alike] == ["as written", "lr=1e-3"]
 
 
 def test_slips_of_the_hand_are_refused_by_name():

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import yaml
 
@@ -73,7 +73,7 @@ def read_grid(words: Sequence[str], alternatives: Sequence[str] = ()) -> Grid:
             for tried in _product(own)
             for chosen in _product(shared)
         ]
-    return Grid(combinations, f"output={outputs[0]}" if outputs else None)
+    return Grid(_told_apart(combinations), f"output={outputs[0]}" if outputs else None)
 
 
 def split_words(text: str) -> list[str]:
@@ -134,6 +134,18 @@ def _axes(words: Sequence[str]) -> dict[str, list[str]]:
                     key,
                 )
     return axes
+
+
+def _told_apart(combinations: list[Combination]) -> list[Combination]:
+    """Without the values that all alternatives have, unless there are no others."""
+    first = combinations[0].values
+    if all(each.values == first for each in combinations):
+        return combinations
+    common = {key for key in first if all(each.values.get(key) == first[key] for each in combinations)}
+    return [
+        replace(each, values={key: value for key, value in each.values.items() if key not in common})
+        for each in combinations
+    ]
 
 
 def _size(axes: dict[str, list[str]]) -> int:
