@@ -1,10 +1,14 @@
 """Gated DeltaNet as a mixer, in Qwen3.5's form: a short convolution, the delta rule, a norm and a gate."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.kernels.delta_rule import delta_rule
+from lehr.kernels.native import deltanet as native
+from lehr.kernels.native.library import takes
 from lehr.model.layers import Linear, RMSNorm, add_parts
 from lehr.model.recurrence import RecurrentState, convolve
 from lehr.model.sequence import SequenceInfo
@@ -43,7 +47,7 @@ class DeltaNet(nn.Module):
         qkv = [self.q(x), self.k(x), self.v(x)]
         filters = [self.q_conv, self.k_conv, self.v_conv]
         mixed = self.mix(qkv, filters, log_decay, self.b(x).sigmoid(), sequence, cache)
-        return self.out(self.out_norm(mixed).flatten(2) * F.silu(self.z(x)))
+        return self.out(self._gated(mixed, self.z(x)))
 
     def mix(
         self,
@@ -55,16 +59,33 @@ class DeltaNet(nn.Module):
         cache: RecurrentState | None,
     ) -> Tensor:
         """All that looks across positions, for any number of whole heads."""
-        convolved = F.silu(convolve(torch.cat(qkv, -1), torch.cat(filters), None, sequence, cache))
-        q, k, v = convolved.split([part.shape[-1] for part in qkv], -1)
-        q = self._scaled(q, self.key_dim**-0.5)
-        k = self._scaled(k, 1.0)
+        q, k, v = self._convolved(qkv, filters, sequence, cache)
+        q, k = (x.unflatten(-1, (-1, self.key_dim)) for x in (q, k))
         v = v.unflatten(-1, (-1, self.value_dim))
         mixed, state = delta_rule(q, k, v, log_decay, beta, sequence.starts, cache.scan if cache else None)
         if cache:
             cache.scan = state
         return mixed
 
+    def _convolved(
+        self, qkv: list[Tensor], filters: list[Tensor], sequence: SequenceInfo, cache: RecurrentState | None
+    ) -> list[Tensor]:
+        """After SiLU, with each head of q and of k at its fixed length."""
+        query_length = self.key_dim**-0.5
+        if cache is None and takes(*qkv):
+            fused = partial(native.activated_convolution, positions=sequence.positions, eps=UNIT_EPS)
+            q = fused(qkv[0], filters[0], head=self.key_dim, length=query_length)
+            k = fused(qkv[1], filters[1], head=self.key_dim)
+            return [q, k, fused(qkv[2], filters[2])]
+        convolved = F.silu(convolve(torch.cat(qkv, -1), torch.cat(filters), None, sequence, cache))
+        q, k, v = convolved.split([part.shape[-1] for part in qkv], -1)
+        return [self._scaled(q, query_length), self._scaled(k, 1.0), v]
+
     def _scaled(self, x: Tensor, length: float) -> Tensor:
         x = x.float().unflatten(-1, (-1, self.key_dim))
-        return x * (length * (x.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt())
+        return (x * (length * (x.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt())).flatten(2)
+
+    def _gated(self, mixed: Tensor, gate: Tensor) -> Tensor:
+        if takes(mixed, gate):
+            return native.gated_norm(mixed, gate, self.out_norm.gain, self.out_norm.eps)
+        return self.out_norm(mixed).flatten(2) * F.silu(gate)
