@@ -370,6 +370,7 @@ SHOWN_BY = {
     "test_a_failing_flex_attention_costs_one_notice_and_not_the_compiler": ["kernels.masked_attention"],
     "test_a_run_follows_the_portable_one_and_resumes_exactly": ["kernels.cpu"],
     "test_shared_prefixes_change_only_the_rounding": ["kernels.prefixes"],
+    "test_a_run_with_native_deltanet_follows_the_portable_one": ["kernels.deltanet"],
 }
 # Sections whose keys are those of one class.
 SAME_SECTIONS = {

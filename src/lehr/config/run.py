@@ -177,6 +177,8 @@ class Kernels:
     cpu: Literal["portable", "native"] | None = None
     # With `shared`, a CPU's native kernels compute the tokens with which several samples begin only once.
     prefixes: Literal["portable", "shared"] | None = None
+    # Gated DeltaNet's kernels: `native` goes with `cpu: native`; `fla` is flash-linear-attention on a GPU.
+    deltanet: Literal["portable", "native", "fla"] | None = None
 
 
 def _device(text: str) -> str:

@@ -37,6 +37,7 @@ OFF = {
     "optimizer.offload": False,
     "checkpoint.self_contained": False,
     "kernels.prefixes": "portable",
+    "kernels.deltanet": "portable",
 }
 
 

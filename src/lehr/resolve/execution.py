@@ -95,7 +95,7 @@ def _as_before(run: Run, record: Record, devices: int) -> Run:
 
 def _unrecorded(run: Run, key: str) -> str | None:
     """A run with no kernel on record has used the portable one, and keeps it if it must repeat exactly."""
-    return "portable" if run.deterministic or key == "prefixes" else None
+    return "portable" if run.deterministic or key in ("prefixes", "deltanet") else None
 
 
 def shortcomings(
