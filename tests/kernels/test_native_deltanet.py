@@ -4,17 +4,21 @@ import os
 import random
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from torch.testing import assert_close
 
-from lehr.kernels.delta_rule import delta_rule, plain_delta_rule, portable_delta_rule
+from lehr.config.run import Kernels
+from lehr.kernels.delta_rule import delta_rule, plain_delta_rule
 from lehr.kernels.native import deltanet, library
 from lehr.model.sequence import SequenceInfo
 from tests.support.matrix import in_full_matrix
 from tests.support.models import QWEN3_5, random_model
+from tests.support.transformers_oracle import save_theirs
 
 pytestmark = pytest.mark.skipif(
     not (library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")), reason="needs Linux and g++"
@@ -24,6 +28,7 @@ TOLERANCES = {torch.float32: 3e-5, torch.bfloat16: 2e-2}
 each_type = pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
 )
+NATIVE = Kernels(cpu="native", deltanet="native")
 KERNELS = {"delta_rule", "activated_convolution", "gated_norm"}
 KERNELS |= {f"{name}_backward" for name in KERNELS}
 
@@ -76,10 +81,9 @@ def test_the_rule_equals_its_twin(called, dtype, seed):
     if seed % 2:
         inputs.append(torch.randn(rows, key_heads * served, *sizes))
     starts = torch.rand(pick([1, rows]), length) < pick([0.02, 0.3]) if seed % 3 else None
-    with library.using():
-        found = results(with_starts(delta_rule, starts), inputs)
+    found = results(with_starts(deltanet.delta_rule, starts), inputs)
     assert called == {"delta_rule", "delta_rule_backward"} and found[0].dtype == dtype
-    expected = results(with_starts(portable_delta_rule, starts), [x.float() for x in inputs])
+    expected = results(with_starts(delta_rule, starts), [x.float() for x in inputs])
     assert_all_close(found, expected, TOLERANCES[dtype])
 
 
@@ -92,8 +96,7 @@ def test_the_rule_equals_a_loop_in_fp64_at_the_extremes(case):
         k = k[:, :1].expand_as(k)
         g = torch.zeros_like(g)
     inputs = [q, k, v, g, beta, torch.randn(1, 2, 8, 8)]
-    with library.using():
-        found = results(with_starts(delta_rule, None), inputs)
+    found = results(with_starts(deltanet.delta_rule, None), inputs)
     assert_all_close(found, results(with_starts(plain_delta_rule, None), [x.double() for x in inputs]), 3e-5)
 
 
@@ -102,7 +105,7 @@ def layer_results(dtype, length, isolate, **sizes):
     model = random_model(**QWEN3_5 | sizes, norm_eps=1e-2)  # a norm of values near 0 magnifies rounding
     layer = model.blocks[0].mixer
     starts = torch.rand(3, length) < 0.2 if isolate else None
-    sequence = SequenceInfo.of(model.spec, torch.zeros(3, length), starts)
+    sequence = SequenceInfo.of(model.spec, torch.zeros(3, length), starts, kernels=NATIVE)
 
     def outputs(x):
         with torch.autocast("cpu", enabled=dtype == torch.bfloat16 and library.is_in_use()):
@@ -152,22 +155,21 @@ def test_no_bit_depends_on_the_threads():
 @pytest.mark.parametrize("spoilt", range(5))
 def test_a_nan_reaches_the_result_and_no_other_row(spoilt):
     inputs = rule_inputs(2, 21, 1, 1, 5, 3, 1)
-    with library.using():
-        clean = results(delta_rule, inputs)
-        inputs[spoilt][0, 3] = torch.nan
-        found = results(delta_rule, inputs)
+    clean = results(deltanet.delta_rule, inputs)
+    inputs[spoilt][0, 3] = torch.nan
+    found = results(deltanet.delta_rule, inputs)
     assert found[0][0].isnan().any()
     assert_close([x[1] for x in found], [x[1] for x in clean], rtol=0, atol=0)
 
 
 def test_subnormal_numbers_are_flushed_only_within_the_kernel():
-    with library.using():
-        results(delta_rule, rule_inputs(1, 2, 1, 1, 2, 2, 1))
+    results(deltanet.delta_rule, rule_inputs(1, 2, 1, 1, 2, 2, 1))
     assert torch.tensor(1e-30) * 1e-10 > 0
 
 
 def test_documents_stay_apart_and_decoding_equals_a_full_pass(called):
     model = random_model(**QWEN3_5)
+    model.kernels = NATIVE
     ids = torch.randint(300, (2, 150))
     starts = (torch.arange(150) % 50 == 0).expand(2, -1)
     cache = model.new_cache()
@@ -179,3 +181,44 @@ def test_documents_stay_apart_and_decoding_equals_a_full_pass(called):
             edited = model(ids.where(torch.arange(150) >= 50, 7), starts)
             assert torch.equal(model(ids, starts)[:, 50:], edited[:, 50:])
     assert_close(torch.cat(parts, 1), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), in_full_matrix("bf16", 3e-2)])
+def test_a_run_with_native_deltanet_follows_the_portable_one(space, bf16_cpu, called, precision, tolerance):
+    model = QWEN3_5 | {"norm_eps": 1e-2}
+    space.write(model=model, precision=precision, isolate_documents=True, kernels={"cpu": "native"})
+    space.train("output=portable", "kernels.deltanet=portable")
+    assert not called
+    space.train("output=unbroken")
+    assert called == KERNELS
+    assert space.column("loss", "unbroken") == pytest.approx(space.column("loss", "portable"), rel=tolerance)
+    space.train("--stop-after", 3)
+    space.train()
+    space.assert_same_run("out", "unbroken")
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"]["deltanet"] == "native"
+    for how in ("selective", "full"):
+        space.train(f"output={how}", f"recompute={how}")
+        assert space.column("loss", how) == space.column("loss")
+
+
+@pytest.mark.slow
+def test_a_run_that_began_without_them_goes_on_without(space, monkeypatch, called):
+    space.write(model=QWEN3_5, kernels={"cpu": "native"})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("lehr.resolve.kernels._deltanet_kernel", lambda *_: None)
+        space.train("output=unbroken")
+        space.train("--stop-after", 3)
+    assert "Note" not in space.train().err
+    assert not called and space.column("loss") == space.column("loss", "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapters", [in_full_matrix(2), {"rank": 2, "base": "bf16"}])
+def test_adapters_learn_the_same(space, called, adapters):
+    save_theirs("qwen3.5")
+    space.write(model={"base": "hf"}, tokenizer=None, lora=adapters, kernels={"cpu": "native"})
+    space.train("output=portable", "kernels.deltanet=portable", "precision=fp32")
+    space.train("precision=fp32")
+    assert called == KERNELS
+    assert space.column("grad_norm") == pytest.approx(space.column("grad_norm", "portable"), rel=1e-3)

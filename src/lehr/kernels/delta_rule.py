@@ -3,8 +3,8 @@
     S ← exp(g[t]) S,    S ← S + k[t] (beta[t] (v[t] - k[t] S)),    y[t] = q[t] S.
 
 q and k are [rows, length, key heads, key size], v [rows, length, heads, value size], and g and beta
-[rows, length, heads]. A key head serves neighbouring heads. S is cleared where `starts` is true. All
-paths compute in fp32, start from `state` if there is one, and return y with the last S.
+[rows, length, heads]. A key head serves neighbouring heads. S is cleared where `starts` is true. Both
+functions compute in fp32, start from `state` if there is one, and return y with the last S.
 """
 
 from typing import Any
@@ -13,8 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lehr.kernels.native import deltanet as native
-from lehr.kernels.native.library import takes
 from lehr.spec.deltanet import CHUNK
 
 FORGOTTEN = -40.0  # a decay's logarithm below which it counts as 0; a CPU is slow on the tiniest numbers
@@ -43,20 +41,6 @@ def plain_delta_rule(
 
 
 def delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    starts: Tensor | None = None,
-    state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    if takes(q, k, v):
-        return native.delta_rule(q, k, v, g, beta, starts, state)
-    return portable_delta_rule(q, k, v, g, beta, starts, state)
-
-
-def portable_delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,

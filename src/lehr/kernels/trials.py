@@ -9,13 +9,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lehr.kernels.attention import attention
+from lehr.kernels.delta_rule import delta_rule
+from lehr.kernels.fla_delta_rule import fla_delta_rule
 from lehr.kernels.masks import BLOCK, block_mask, dense_mask
-from lehr.kernels.native import library
+from lehr.kernels.native import deltanet, library
 from lehr.kernels.scan import selective_scan
 from lehr.spec.attention import AttentionSpec
+from lehr.spec.deltanet import DeltaNetSpec
 from lehr.spec.mamba import MambaSpec
 
 log = logging.getLogger(__name__)
@@ -54,6 +58,29 @@ def scan_works(mixer: MambaSpec, width: int, isolate: bool, device: str, dtype: 
     fast, portable = (partial(selective_scan, starts=starts, path=path) for path in ("triton", "portable"))
     if fault := _fault(fast, portable, [u, delta, A, B, C], dtype):
         log.warning(f"The Triton scan does not work here, so Mamba layers are slower ({fault})")
+    return not fault
+
+
+def deltanet_works(kernel: str, mixer: DeltaNetSpec, isolate: bool, device: str, dtype: torch.dtype) -> bool:
+    """Whether the delta rule of `native` or of `fla` does, at this mixer's sizes."""
+
+    def fast(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        if kernel == "fla":
+            return fla_delta_rule(q, k, v, g, beta, starts, dtype)
+        return deltanet.delta_rule(q, k, v, g, beta, starts)[0]
+
+    def portable(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        return delta_rule(q, k, v, g, beta, starts)[0]
+
+    random = _Random(device)
+    q, k = F.normalize(random(torch.float32, 2, 2, SCAN_STEPS, mixer.key_heads, mixer.key_dim), dim=-1)
+    v = random(dtype, 2, SCAN_STEPS, mixer.value_heads, mixer.value_dim)
+    g = -random(torch.float32, *v.shape[:3]).abs() / 32  # so that much of a state outlasts a chunk
+    beta = random(torch.float32, *g.shape).sigmoid()
+    starts = random(torch.float32, 2, SCAN_STEPS) > 2.3 if isolate else None
+    if fault := _fault(fast, portable, [q.to(dtype), k.to(dtype), v, g, beta], dtype):
+        name = "flash-linear-attention" if kernel == "fla" else "The native delta rule"
+        log.warning(f"{name} does not work here, so DeltaNet layers are slower ({fault})")
     return not fault
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lehr.kernels.delta_rule import delta_rule
+from lehr.kernels.fla_delta_rule import fla_delta_rule
 from lehr.kernels.native import deltanet as native
 from lehr.kernels.native.library import takes
 from lehr.model.layers import Linear, RMSNorm, add_parts
@@ -47,7 +48,7 @@ class DeltaNet(nn.Module):
         qkv = [self.q(x), self.k(x), self.v(x)]
         filters = [self.q_conv, self.k_conv, self.v_conv]
         mixed = self.mix(qkv, filters, log_decay, self.b(x).sigmoid(), sequence, cache)
-        return self.out(self._gated(mixed, self.z(x)))
+        return self.out(self._gated(mixed, self.z(x), sequence))
 
     def mix(
         self,
@@ -62,7 +63,10 @@ class DeltaNet(nn.Module):
         q, k, v = self._convolved(qkv, filters, sequence, cache)
         q, k = (x.unflatten(-1, (-1, self.key_dim)) for x in (q, k))
         v = v.unflatten(-1, (-1, self.value_dim))
-        mixed, state = delta_rule(q, k, v, log_decay, beta, sequence.starts, cache.scan if cache else None)
+        if sequence.kernels.deltanet == "fla" and cache is None:
+            return fla_delta_rule(q, k, v, log_decay, beta, sequence.starts, qkv[0].dtype)
+        rule = native.delta_rule if _is_native(sequence, q, k, v) else delta_rule
+        mixed, state = rule(q, k, v, log_decay, beta, sequence.starts, cache.scan if cache else None)
         if cache:
             cache.scan = state
         return mixed
@@ -72,7 +76,7 @@ class DeltaNet(nn.Module):
     ) -> list[Tensor]:
         """After SiLU, with each head of q and of k at its fixed length."""
         query_length = self.key_dim**-0.5
-        if cache is None and takes(*qkv):
+        if cache is None and _is_native(sequence, *qkv):
             fused = partial(native.activated_convolution, positions=sequence.positions, eps=UNIT_EPS)
             q = fused(qkv[0], filters[0], head=self.key_dim, length=query_length)
             k = fused(qkv[1], filters[1], head=self.key_dim)
@@ -85,7 +89,11 @@ class DeltaNet(nn.Module):
         x = x.float().unflatten(-1, (-1, self.key_dim))
         return (x * (length * (x.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt())).flatten(2)
 
-    def _gated(self, mixed: Tensor, gate: Tensor) -> Tensor:
-        if takes(mixed, gate):
+    def _gated(self, mixed: Tensor, gate: Tensor, sequence: SequenceInfo) -> Tensor:
+        if _is_native(sequence, mixed, gate):
             return native.gated_norm(mixed, gate, self.out_norm.gain, self.out_norm.eps)
         return self.out_norm(mixed).flatten(2) * F.silu(gate)
+
+
+def _is_native(sequence: SequenceInfo, *tensors: Tensor) -> bool:
+    return sequence.kernels.deltanet == "native" and takes(*tensors)

@@ -1,6 +1,7 @@
 """Which kernels a run uses. Like its precision, they are chosen once for a device and then recorded."""
 
 import logging
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
 from lehr.model.network import DTYPES
 from lehr.model.prefixes import can_share_prefixes
+from lehr.spec.deltanet import DeltaNetSpec
 from lehr.values import decided
 
 log = logging.getLogger(__name__)
@@ -66,8 +68,28 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
     has_repeats = run.has_samples or asked.prefixes == "shared"
     if chosen.get("cpu") == "native" and is_alone and has_repeats and can_share_prefixes(spec, max(lengths)):
         chosen["prefixes"] = asked.prefixes or "shared"
+    if deltanet := _deltanet_kernel(run, spec, hardware, chosen.get("cpu")):
+        chosen["deltanet"] = deltanet
 
     for key, value in vars(asked).items():
         if key not in chosen and value not in (None, "portable"):
             log.warning(f"`kernels.{key}: {value}` has no effect on this model, device and precision.")
     return Kernels(**chosen)
+
+
+def _deltanet_kernel(run: Run, spec: ModelSpec, hardware: Hardware, cpu: str | None) -> str | None:
+    mixers = dict.fromkeys(block.mixer for block in spec.blocks if isinstance(block.mixer, DeltaNetSpec))
+    wanted = run.kernels.deltanet
+    if not mixers or (wanted == "native" and cpu != "native"):
+        return None
+    # fla's products round to TF32 in fp32, and it tunes its kernels by the clock.
+    suits_fla = hardware.kind == "cuda" and run.precision != "fp32" and not run.deterministic
+    if not wanted and cpu == "native":
+        wanted = "native"
+    if not wanted and suits_fla and find_spec("fla"):
+        wanted = "fla"
+    if wanted is None or wanted == "portable":
+        return wanted
+    dtype = DTYPES[decided(run.precision)]
+    works = all(trials.deltanet_works(wanted, m, run.isolates, hardware.device, dtype) for m in mixers)
+    return wanted if works else "portable"

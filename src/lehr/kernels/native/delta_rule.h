@@ -10,18 +10,40 @@
 
 #include <deque>
 
+#define APART __attribute__((noinline))  // one copy, which builds sooner
+
 const Size CHUNK = 16;  // the work within a chunk grows with its square, and the rest does not shrink
 const Size SPAN = 8 * CHUNK;
 const int CHUNK_VECTORS = CHUNK > LANES ? 2 : 1;  // in a tile of a product with CHUNK columns
 
+typedef float Four __attribute__((vector_size(16), may_alias));
+
 static inline Size filled(Size count, Size multiple) { return (count + multiple - 1) / multiple * multiple; }
 static inline Vector& vector(float* x) { return *(Vector*)x; }
 
+// By halves: the compiler's own reduction adds the lanes one after another.
+static inline float sum_of(Vector x) {
+    Four parts[LANES / 4];
+    memcpy(parts, &x, sizeof x);
+    UNROLL for (int half = LANES / 8; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) parts[i] += parts[i + half];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
 static inline float dot(Size count, const float* a, const float* b) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (Size i = 0; i < count; i++) sum += a[i] * b[i];
+    Vector sums = {};
+    Size i = 0;
+    for (; i + LANES <= count; i += LANES) sums += *(const Vector*)(a + i) * *(const Vector*)(b + i);
+    float sum = sum_of(sums);
+    for (; i < count; i++) sum += a[i] * b[i];
     return sum;
+}
+
+// A head's rows lie apart, where the processor does not foresee them. These may lie outside the tensor.
+template <class Number>
+static inline void prefetch(const Number* x, Size first, Size count) {
+    for (Size i = first; i < first + count; i += 64 / sizeof(Number))
+        __builtin_prefetch((const void*)(uintptr_t(x) + i * sizeof(Number)), 0, 2);
 }
 
 // Decays lead to subnormal numbers, on which x86 can be a hundred times slower. In this scope they are 0.
@@ -50,11 +72,12 @@ struct Matrix {
     Left transposed() const { return {values, 1, columns}; }
 
     // Of `count` rows of `width` numbers that lie `stride` apart. The rest become zeros, so that one
-    // task's NaN never reaches the next.
+    // task's NaN never reaches the next. The rows that lie `ahead` of these are fetched meanwhile.
     template <class Number>
-    void read(const Number* x, Size count, Size width, Size stride) {
+    APART void read(const Number* x, Size count, Size width, Size stride, Size ahead = 0) {
         for (Size i = 0; i < count; i++) {
             float* row = (*this)[i];
+            if (ahead) prefetch(x, (i + ahead) * stride, width);
             SIMD for (Size j = 0; j < width; j++) row[j] = wide(x[i * stride + j]);
             if (width < columns) memset(row + width, 0, (columns - width) * sizeof(float));
         }
@@ -62,19 +85,19 @@ struct Matrix {
     }
     void clear_from(Size row) { memset((*this)[row], 0, (rows - row) * columns * sizeof(float)); }
     template <class Number>
-    void write(Number* x, Size count, Size width, Size stride) const {
+    APART void write(Number* x, Size count, Size width, Size stride, Size ahead = 0) const {
         for (Size i = 0; i < count; i++) {
             const float* row = (*this)[i];
+            if (ahead) prefetch(x, (i + ahead) * stride, width);
             SIMD for (Size j = 0; j < width; j++) x[i * stride + j] =
                 sizeof(Number) == sizeof(float) ? Number(row[j]) : Number(narrow(row[j]));
         }
     }
-    void scale(const Matrix& x, const float* factors) {
+    APART void scale(const Matrix& x, const float* factors) {
         for (Size i = 0; i < rows; i++)
             for (Size j = 0; j < columns; j += LANES) vector((*this)[i] + j) = vector(x[i] + j) * factors[i];
     }
-    void transpose(const Matrix& x) {
-        typedef float Four __attribute__((vector_size(16), may_alias));
+    APART void transpose(const Matrix& x) {
         const Size height = rows, width = columns;
         const float* from = x[0];
         float* to = values;
@@ -96,8 +119,8 @@ struct Matrix {
 
 // c = a b + kept onto, in c's first `rows` rows and over b's first `depth`. `onto` may be null, or c.
 template <int VECTORS = 2>
-__attribute__((noinline)) static void multiply(Size rows, Size depth, Left a, const Matrix& b, Matrix& c,
-                                               const Matrix* onto = nullptr, float kept = 1) {
+APART static void multiply(Size rows, Size depth, Left a, const Matrix& b, Matrix& c,
+                           const Matrix* onto = nullptr, float kept = 1) {
     const Size width = c.columns;
     float *right = b[0], *out = c[0], *start = onto ? (*onto)[0] : nullptr;
     for (Size i = 0; i < rows; i += ROWS)
@@ -134,7 +157,8 @@ struct Chunk : Rule {
     Matrix D{CHUNK, CHUNK}, A{CHUNK, CHUNK}, P{CHUNK, CHUNK};
     float a[CHUNK], betas[CHUNK];
     const float* const e = D[CHUNK - 1];
-    Size count;                              // of its positions; the rest change no state
+    Size ahead = CHUNK;                        // from this chunk's positions to those that are read next
+    Size count;                                // of its positions; the rest change no state
     Size gate_at, key_at, value_at, error_at;  // where it begins in each kind of tensor
 
     Chunk(const Rule& rule) : Rule(rule) {}
@@ -147,7 +171,7 @@ struct Chunk : Rule {
         key_at = position * key_stride + head / (heads / key_heads) * key_size;
         value_at = gate_at * value_size;
         error_at = (task * length + first) * value_size;
-        K.read(k + key_at, count, key_size, key_stride);
+        K.read(k + key_at, count, key_size, key_stride, ahead);
 
         float decays[CHUNK], kept[CHUNK] = {}, of_state = 1;
         for (Size t = 0; t < CHUNK; t++) {
@@ -164,7 +188,7 @@ struct Chunk : Rule {
 
     // Reads the queries, and forms A and P. Nothing reads A's diagonal.
     void score() {
-        Q.read(q + key_at, count, key_size, key_stride);
+        Q.read(q + key_at, count, key_size, key_stride, ahead);
         K_t.transpose(K);
         multiply<CHUNK_VECTORS>(count, key_size, K, K_t, A);
         multiply<CHUNK_VECTORS>(count, key_size, Q, K_t, P);
@@ -177,7 +201,7 @@ struct Chunk : Rule {
         scores.clear_from(count);
     }
 
-    // Solves x[t] = right[t] - sum of A[t, s] beta[s] x[s] over the earlier s, or with A' over the later ones.
+    // Solves x[t] = right[t] - sum of A[t, s] beta[s] x[s] over earlier s, or with A' over later ones.
     // `x` holds the right side at first, and `scaled` gets beta x.
     template <bool IS_TRANSPOSED>
     void substitute(Matrix& x, Matrix& scaled) const {
@@ -210,8 +234,8 @@ struct Forward : Chunk {
             }
             move_to(task, first);
             step();
-            Y.write(y + value_at, count, value_size, value_stride);
-            if (states) W.write(errors + error_at, count, value_size, value_size);
+            Y.write(y + value_at, count, value_size, value_stride, ahead);
+            if (states) W.write(errors + error_at, count, value_size, value_size, ahead);
         }
         S.write(last_state + task * area, key_size, value_size, value_size);
     }
@@ -220,7 +244,7 @@ struct Forward : Chunk {
         float minus_a[CHUNK];
         for (Size t = 0; t < CHUNK; t++) minus_a[t] = -a[t];
         score();
-        W.read(v + value_at, count, value_size, value_stride);
+        W.read(v + value_at, count, value_size, value_stride, ahead);
         scaled.scale(K, minus_a);
         multiply(count, key_size, scaled, S, W, &W);
         substitute<false>(W, U);
@@ -256,17 +280,19 @@ struct Backward : Chunk {
             const Size first = span * SPAN, chunks = filled(least(SPAN, length - first), CHUNK) / CHUNK;
             while (Size(S_t.size()) < chunks) S_t.emplace_back(value_width, key_width);
             S_t[0].read(states + (task * spans + span) * area, value_size, key_size, key_size);
+            ahead = CHUNK;
             for (Size n = 0; n + 1 < chunks; n++) {
                 recall(task, first + n * CHUNK);
                 multiply(value_size, CHUNK, eU.transposed(), K, S_t[n + 1], &S_t[n], a[CHUNK - 1]);
             }
+            ahead = -CHUNK;
             for (Size n = chunks - 1; n >= 0; n--) {
                 recall(task, first + n * CHUNK);
-                dY.read(by.y + value_at, count, value_size, value_stride);
+                dY.read(by.y + value_at, count, value_size, value_stride, ahead);
                 step(S_t[n]);
-                dQ.write(by.q + gate_at * key_size, count, key_size, heads * key_size);
-                dK.write(by.k + gate_at * key_size, count, key_size, heads * key_size);
-                dW.write(by.v + value_at, count, value_size, value_stride);
+                dQ.write(by.q + gate_at * key_size, count, key_size, heads * key_size, ahead);
+                dK.write(by.k + gate_at * key_size, count, key_size, heads * key_size, ahead);
+                dW.write(by.v + value_at, count, value_size, value_stride, ahead);
                 for (Size t = 0; t < count; t++) {
                     by.g[gate_at + t * heads] = dg[t];
                     by.beta[gate_at + t * heads] = dot(value_width, dU[t], W[t]);
@@ -278,7 +304,7 @@ struct Backward : Chunk {
 
     void recall(Size task, Size first) {
         move_to(task, first);
-        W.read(errors + error_at, count, value_size, value_size);
+        W.read(errors + error_at, count, value_size, value_size, ahead);
         U.scale(W, betas);
         eU.scale(U, e);
     }

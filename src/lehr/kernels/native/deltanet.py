@@ -1,4 +1,4 @@
-"""Gated DeltaNet's kernels as functions with gradients. Their callers say what each computes."""
+"""Gated DeltaNet's kernels as functions with gradients. Any sizes will do."""
 
 from functools import reduce
 from typing import Any
@@ -13,8 +13,15 @@ SPAN = 128  # as in delta_rule.h
 
 
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, starts: Tensor | None, state: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    starts: Tensor | None = None,
+    state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """As in `lehr.kernels.delta_rule`, for q, k and v of one type."""
     inputs = [x.contiguous() for x in (q, k, v, g.float(), beta.float())]
     starts = None if starts is None else starts.expand(v.shape[:2]).contiguous()
     state = None if state is None else state.float().contiguous()
@@ -64,7 +71,7 @@ def activated_convolution(
 ) -> Tensor:
     """`convolve` and SiLU. Then each `head` channels are scaled to `length`, unless `head` is 0."""
     taps = weight[:, 0].T.flip(0).float().contiguous()
-    # A row that goes on from elsewhere has nothing before it here.
+    # Whatever the positions say, nothing before a row is read.
     places = torch.minimum(positions, torch.arange(x.shape[1])).expand(x.shape[:2]).contiguous()
     return _ActivatedConvolution.apply(x.contiguous(), taps, places, head, float(length), float(eps))
 
