@@ -25,6 +25,7 @@ _COSTLY = (
     "attention",
     "scan",
     "delta_carry",
+    "fla_delta_rule",
     "flex_attention",
     "reduce_scatter_tensor",
     "all_to_all_single",
