@@ -154,6 +154,14 @@ def test_a_layout_trains_what_one_process_trains(space, reference, work, layout)
     assert_trained_alike(space, "out", reference(work), layout)
 
 
+@pytest.mark.parametrize("layout", [slow("context=2"), in_full_matrix("shard=2 tensor=2")])
+def test_native_deltanet_trains_what_one_portable_process_trains(space, reference, layout):
+    settings = brief("deltanet", layout)
+    write(space, "deltanet", **settings, kernels={"cpu": "native"}, recompute="selective")
+    ranks.train(layout)
+    assert_trained_alike(space, "out", reference("deltanet", **settings), layout)
+
+
 @pytest.mark.slow
 def test_initial_weights_are_those_of_one_process(space, reference):
     write(space, "untrained")
