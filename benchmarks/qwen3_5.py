@@ -3,12 +3,14 @@
     python benchmarks/qwen3_5.py
 
 Both models have three DeltaNet layers to one of attention and 8,192 tokens, and train on made-up text.
+Without bf16 in the CPU, both sides compute in fp32.
 """
 
 import argparse
 from pathlib import Path
 
 import torch
+import yaml
 from contest import Contest, compare_speed
 from harness import scratch, synthetic_run
 
@@ -27,8 +29,10 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8, help="in each round")
+    parser.add_argument("--eager-peer", action="store_true", help="do not also try the peer compiled")
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     options = parser.parse_args()
+    compilations = (0,) if options.eager_peer else (0, 1)
     for sizes, rows, length in (CASES[name] for name in options.cases):
         with scratch() as name:
             work = {"tokens_per_step": rows * length, "phases": [{"steps": 300, "seq_len": length}]}
@@ -39,7 +43,9 @@ def main() -> None:
                 f"{job.spec.parameter_count:,} parameters on {job.hardware.name}, torch {torch.__version__}"
             )
             print(f"lehr: {job.run.precision}, compile {job.run.compile}, micro-batch {job.run.micro_batch}")
-            compare_speed(contest, contest.fastest_peer(options.steps), options.steps, options.rounds)
+            setting = contest.fastest_peer(options.steps, compilations)
+            compare_speed(contest, setting, options.steps, options.rounds)
+            print("lehr's kernels:", yaml.safe_load((contest.output / "run.yaml").read_text())["kernels"])
 
 
 if __name__ == "__main__":
