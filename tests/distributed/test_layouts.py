@@ -154,7 +154,7 @@ def test_a_layout_trains_what_one_process_trains(space, reference, work, layout)
     assert_trained_alike(space, "out", reference(work), layout)
 
 
-@pytest.mark.parametrize("layout", [slow("context=2"), in_full_matrix("shard=2 tensor=2")])
+@pytest.mark.parametrize("layout", [in_full_matrix("tensor=2 context=2"), in_full_matrix("shard=2 tensor=2")])
 def test_native_deltanet_trains_what_one_portable_process_trains(space, reference, layout):
     settings = brief("deltanet", layout)
     write(space, "deltanet", **settings, kernels={"cpu": "native"}, recompute="selective")

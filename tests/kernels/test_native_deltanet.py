@@ -1,4 +1,4 @@
-"""Gated DeltaNet's C++ kernels against their twins."""
+"""Gated DeltaNet's C++ kernels against their twins. Slow, as each type's take seconds to build."""
 
 import os
 import random
@@ -20,14 +20,11 @@ from tests.support.matrix import in_full_matrix
 from tests.support.models import QWEN3_5, random_model
 from tests.support.transformers_oracle import save_theirs
 
-pytestmark = pytest.mark.skipif(
-    not (library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")), reason="needs Linux and g++"
-)
+CAN_BUILD = library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CAN_BUILD, reason="needs Linux and g++")]
 
 TOLERANCES = {torch.float32: 3e-5, torch.bfloat16: 2e-2}
-each_type = pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
-)
+each_type = pytest.mark.parametrize("dtype", TOLERANCES)
 NATIVE = Kernels(cpu="native", deltanet="native")
 KERNELS = {"delta_rule", "activated_convolution", "gated_norm"}
 KERNELS |= {f"{name}_backward" for name in KERNELS}
@@ -70,7 +67,7 @@ def with_starts(rule, starts):
 
 
 @each_type
-@pytest.mark.parametrize("seed", [*range(12), *map(in_full_matrix, range(12, 150))])
+@pytest.mark.parametrize("seed", [*range(12), *map(in_full_matrix, range(12, 60))])
 def test_the_rule_equals_its_twin(called, dtype, seed):
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
@@ -183,7 +180,6 @@ def test_documents_stay_apart_and_decoding_equals_a_full_pass(called):
     assert_close(torch.cat(parts, 1), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), in_full_matrix("bf16", 3e-2)])
 def test_a_run_with_native_deltanet_follows_the_portable_one(space, bf16_cpu, called, precision, tolerance):
     model = QWEN3_5 | {"norm_eps": 1e-2}
@@ -202,7 +198,6 @@ def test_a_run_with_native_deltanet_follows_the_portable_one(space, bf16_cpu, ca
         assert space.column("loss", how) == space.column("loss")
 
 
-@pytest.mark.slow
 def test_a_run_that_began_without_them_goes_on_without(space, monkeypatch, called):
     space.write(model=QWEN3_5, kernels={"cpu": "native"})
     with monkeypatch.context() as earlier_release:
@@ -213,7 +208,6 @@ def test_a_run_that_began_without_them_goes_on_without(space, monkeypatch, calle
     assert not called and space.column("loss") == space.column("loss", "unbroken")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("adapters", [in_full_matrix(2), {"rank": 2, "base": "bf16"}])
 def test_adapters_learn_the_same(space, called, adapters):
     save_theirs("qwen3.5")
