@@ -43,6 +43,7 @@ class InTurnWithFsdp(InTurn):
         stage.set_requires_gradient_sync(reduces)
         stage.set_requires_all_reduce(is_last)
         stage.set_reshard_after_backward(reduces)
+        stage.set_reshard_after_backward(is_last, recurse=False)  # the next one begins with the tables
         stage.set_is_last_backward(reduces)
 
     def score(self, rows: Rows, finish: Finish[Tensor]) -> Tensor | None:
