@@ -29,6 +29,8 @@ FIXED = (
     "padding_id",
 )
 FREE_KEYS = (*(f"model.{label}" for label in LABELS), "optimizer.offload")  # in sections that are fixed
+# A run that began without one of these has used the portable kernel, and keeps it.
+KERNELS_THAT_STAY = ("prefixes", "head", "shapes", "fp32_products", "projections", "residual")
 # The words that say the same as a key which is left out of a resolved run.
 OFF = {
     "lora.base": "fp32",
@@ -36,7 +38,7 @@ OFF = {
     "optimizer.state": "fp32",
     "optimizer.offload": False,
     "checkpoint.self_contained": False,
-    "kernels.prefixes": "portable",
+    **{f"kernels.{key}": "portable" for key in KERNELS_THAT_STAY},
 }
 
 
