@@ -27,7 +27,9 @@ class Scorer:
     @classmethod
     def of(cls, model: Network, precision: str, micro_batch: int | TokenCount) -> "Scorer":
         """For a whole model on one device."""
-        return cls(OneDevice(model, HeadKernels.of(model.device.type, DTYPES[precision])), micro_batch)
+        kind = model.device.type
+        head_kernels = HeadKernels.of(kind, DTYPES[precision], is_aligned=kind == "cuda")
+        return cls(OneDevice(model, head_kernels), micro_batch)
 
     def micro_batch_rows(self, seq_len: int) -> int:
         """Of all ranks together."""

@@ -24,6 +24,10 @@ from lehr.values import IGNORED
 CPU_CHUNK = 2**22
 GPU_CHUNK = 2**27
 MIN_CHUNK_ROWS = 128
+GPU_TABLE_ROWS = 4096  # beside the products of so many, a trip through the table's gradient is short
+# cuBLAS has its fast kernels for sizes that the first divides. Others are padded to a multiple of the second.
+ALIGNMENT = 8
+PADDED_MULTIPLE = 64
 FEW_CHUNKS = 4  # the table's gradient of up to so many is summed in the products' own type
 
 # (logits, targets, supervised) → each row's loss, and the gradient of their sum by the logits.
@@ -101,16 +105,35 @@ def chunk_loss_with_cap(
     return losses, gradient.addcmul_(gradient, squashed.square_(), value=-1)
 
 
+def chunk_loss_with_padding(
+    loss_of: ChunkLoss, vocab_size: int, logits: Tensor, targets: Tensor, supervised: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Any chunk's loss, which never sees the logits past the vocabulary."""
+    losses, gradient = loss_of(logits[:, :vocab_size], targets, supervised)
+    return losses, F.pad(gradient, (0, logits.shape[1] - vocab_size))
+
+
 def z_terms(z_loss: ZLoss, total: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
     """From the logits' log-sum-exp: what the loss gains, and the factor on the gradient's probabilities."""
     z = total - largest if z_loss.shifted else total
     return z_loss.weight * z.square(), 1 + 2 * z_loss.weight * z
 
 
-def chunk_rows(vocab_size: int, device_type: str, width: int = 0) -> int:
-    """Each chunk goes over the whole table, so on a CPU its logits may be as many as the table's weights."""
-    rows = max(CPU_CHUNK // vocab_size, width) if device_type == "cpu" else GPU_CHUNK // vocab_size
+def chunk_rows(vocab_size: int, device_type: str, width: int = 0, by_table: bool = False) -> int:
+    """Each chunk goes over the whole table, so on a CPU its logits may be as many as the table's weights.
+
+    With `by_table` a GPU's may be twice as many, which pays where each chunk adds to the table's gradient.
+    """
+    if device_type == "cpu":
+        rows = max(CPU_CHUNK // vocab_size, width)
+    else:
+        rows = max(GPU_CHUNK // vocab_size, min(2 * width, GPU_TABLE_ROWS) if by_table else 0)
     return max(MIN_CHUNK_ROWS, rows // 64 * 64)
+
+
+def padding_rows(vocab_size: int) -> int:
+    """Those that an aligned head adds to the table."""
+    return -vocab_size % PADDED_MULTIPLE if vocab_size % ALIGNMENT else 0
 
 
 class SharedGradient:
@@ -136,6 +159,8 @@ class HeadKernel:
     always_sums_in_fp32: bool = False  # the table's gradient, however few the chunks
     shared_gradient: SharedGradient | None = None
     with_cap: Callable[..., tuple[Tensor, Tensor]] = chunk_loss_with_cap  # or that, compiled
+    is_aligned: bool = False  # for a GPU: the vocabulary is padded, and chunks are sized by the table
+    with_padding: Callable[..., tuple[Tensor, Tensor]] = chunk_loss_with_padding  # or that, compiled
 
 
 def head_loss(
@@ -180,31 +205,38 @@ class _HeadLoss(torch.autograd.Function):
         cap: float,
         wants_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        rows = kernel.rows_per_chunk or chunk_rows(len(table), hidden.device.type, table.shape[1])
+        vocab_size, width = table.shape
+        wants_table = wants_gradient and ctx.needs_input_grad[1]
+        by_table = kernel.is_aligned and wants_table
+        rows = kernel.rows_per_chunk or chunk_rows(vocab_size, hidden.device.type, width, by_table)
         loss_of = kernel.loss_of
         exact_loss_of: ChunkLoss = chunk_loss
         if cap:
             rows //= 2 if hidden.is_cpu else 1  # a CPU's loss works in place, and now has its logits twice
             loss_of = partial(kernel.with_cap, loss_of, cap)
             exact_loss_of = partial(chunk_loss_with_cap, chunk_loss, cap)
+        # A frozen table in 16 bits is widened a slice at a time, if the products have another type.
+        table = table.to(kernel.dtype) if table.itemsize > 2 else table
+        if kernel.is_aligned and (padding := padding_rows(vocab_size)):
+            table = F.pad(table, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
+            loss_of = partial(kernel.with_padding, loss_of, vocab_size)
+        held = Frozen.of(table)
         rows = max(1, min(rows, len(hidden)))
         supervised = (labels != IGNORED)[:, None]
         targets = labels.clamp(min=0)[:, None]
         # Rows are zeroed and weighted here and in the result, which is cheaper than in their logits.
         inputs = (hidden * supervised).to(kernel.dtype)
         weighted_inputs = inputs if weights is None else (hidden * weights).to(kernel.dtype)
-        # A frozen table in 16 bits is widened a slice at a time, if the products have another type.
-        held = Frozen.of(table.to(kernel.dtype) if table.itemsize > 2 else table)
         buffer = inputs.new_empty(rows, len(table))
         losses = inputs.new_empty(len(inputs), 1, dtype=torch.float32)
         input_gradient = torch.empty_like(inputs)
 
-        wants_table = wants_gradient and ctx.needs_input_grad[1]
         shared = kernel.shared_gradient if wants_table else None
         table_gradient = shared.take() if shared else None
         sums_in_fp32 = kernel.always_sums_in_fp32 or shared or len(inputs) > FEW_CHUNKS * rows
         if wants_table and table_gradient is None and sums_in_fp32:
-            table_gradient = torch.zeros_like(table)
+            table_gradient = torch.zeros_like(table, dtype=torch.promote_types(table.dtype, torch.float32))
         factors = supervised if weights is None else weights
         wants_bias = wants_gradient and ctx.needs_input_grad[2]
         bias_gradient = losses.new_zeros(len(table)) if wants_bias else None
@@ -228,6 +260,7 @@ class _HeadLoss(torch.autograd.Function):
             if bias_gradient is not None:
                 bias_gradient += (factors[chunk].T.to(gradient.dtype) @ gradient)[0]
 
+        ctx.vocab_size = vocab_size
         ctx.shared = shared
         if shared:
             shared.total = table_gradient
@@ -246,7 +279,7 @@ class _HeadLoss(torch.autograd.Function):
         if ctx.shared:
             table_gradient = ctx.shared.take()
         if table_gradient is not None:
-            table_gradient = table_gradient * scale
+            table_gradient = table_gradient[: ctx.vocab_size] * scale
         if bias_gradient is not None:
-            bias_gradient = bias_gradient * scale
+            bias_gradient = bias_gradient[: ctx.vocab_size] * scale
         return input_gradient * scale, table_gradient, bias_gradient, None, None, None, None, None

@@ -16,6 +16,7 @@ from lehr.kernels.head_loss import (
     chunk_loss,
     chunk_loss_in_place,
     chunk_loss_with_cap,
+    chunk_loss_with_padding,
     chunk_rows,
 )
 from lehr.kernels.native.library import takes
@@ -96,10 +97,15 @@ class Distillation(Objective):
         training = head.kernels.training
         # Only a table's gradient makes a CPU's small chunks costly.
         width = head.table.shape[1] if head.table.requires_grad else 2 * MIN_CHUNK_ROWS
-        rows = training.rows_per_chunk or chunk_rows(len(head.table), labels.device.type, width)
+        by_table = training.is_aligned and head.table.requires_grad
+        rows = training.rows_per_chunk or chunk_rows(len(head.table), labels.device.type, width, by_table)
         # A chunk has both models' logits. A compiler gets only the arithmetic on them, and not this class.
         training = replace(
-            training, loss_of=loss_of, rows_per_chunk=-(-rows // 2), with_cap=chunk_loss_with_cap
+            training,
+            loss_of=loss_of,
+            rows_per_chunk=-(-rows // 2),
+            with_cap=chunk_loss_with_cap,
+            with_padding=chunk_loss_with_padding,
         )
         kernels = replace(head.kernels, training=training, with_factor=chunk_loss_with_factor)
         places = (

@@ -64,10 +64,12 @@ class HeadKernels:
     row_parts: RowParts = field(default_factory=WholeRows)
 
     @classmethod
-    def of(cls, device_type: str, dtype: torch.dtype, z_loss: ZLoss | None = None) -> "HeadKernels":
+    def of(
+        cls, device_type: str, dtype: torch.dtype, z_loss: ZLoss | None = None, is_aligned: bool = False
+    ) -> "HeadKernels":
         on_cpu = device_type == "cpu"
         in_place = on_cpu and dtype != torch.float16  # which is too narrow for probabilities
-        scoring = HeadKernel(dtype, chunk_loss_in_place if in_place else chunk_loss)
+        scoring = HeadKernel(dtype, chunk_loss_in_place if in_place else chunk_loss, is_aligned=is_aligned)
         training = replace(scoring, loss_of=partial(chunk_loss_with_z, z_loss)) if z_loss else scoring
         return cls(scoring, training, z_loss, skips_ignored=on_cpu)
 
@@ -75,6 +77,7 @@ class HeadKernels:
         compiled = torch.compile(dynamic=False, fullgraph=True)
         plain = self.training
         training = replace(plain, loss_of=compiled(plain.loss_of), with_cap=compiled(plain.with_cap))
+        training = replace(training, with_padding=compiled(plain.with_padding))
         kernels = replace(self, training=training, with_factor=compiled(self.with_factor))
         return replace(kernels, divergence_of=compiled(self.divergence_of))
 
@@ -118,7 +121,7 @@ class Head:
         if self.table is None:
             return hidden.float()
         dtype = self.kernels.scoring.dtype
-        if self.table.itemsize == 2:
+        if self.table.itemsize == 2 and not self.table.requires_grad:
             logits = frozen_product(hidden.to(dtype), Frozen.of(self.table), transposed=True).float()
         else:
             logits = F.linear(hidden.to(dtype), self.table.to(dtype)).float()
