@@ -1,6 +1,7 @@
-"""Matrix products on a CPU. In fp32 torch leaves them to MKL, which does not use AVX-512 on AMD's processors.
+"""Matrix products, and the joined weight of several.
 
-oneDNN, which torch also ships, does, and is twice as fast there.
+On a CPU in fp32 torch leaves them to MKL, which does not use AVX-512 on AMD's processors. oneDNN, which torch
+also ships, does, and is twice as fast there.
 """
 
 from typing import Any
@@ -49,6 +50,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def joined_weight(weights: list[Tensor], dtype: torch.dtype, made: Tensor | None = None) -> Tensor:
+    """One below the other in that type, with their gradients. `made` may have those values already."""
+    if made is not None and made.dtype == dtype:
+        return _Made.apply(made, *weights)
+    narrow = [weight.to(dtype) for weight in weights]
+    return torch.cat(narrow) if len(narrow) > 1 else narrow[0]
+
+
 def row_multiple(dtype: torch.dtype) -> int:
     """To which rows of any number are best filled up: oneDNN builds and keeps a kernel for each shape."""
     return 32 if USES_ONEDNN or dtype != torch.float32 else 1
@@ -80,3 +89,15 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         by_input = product(gradient, weight) if ctx.needs_input_grad[0] else None
         return by_input, None if x is None else product(gradient.T, x)
+
+
+class _Made(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, made: Tensor, *weights: Tensor) -> Tensor:
+        ctx.lengths = [len(weight) for weight in weights]
+        ctx.dtype = weights[0].dtype
+        return made.view_as(made)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(part.to(ctx.dtype) for part in gradient.split(ctx.lengths))

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from lehr.kernels.attention import attention, plain_attention
 from lehr.kernels.masks import TreeMask
 from lehr.kernels.pointwise import rotate
-from lehr.model.layers import Dropout, Linear, add_parts
+from lehr.model.layers import Dropout, Linear, Projecting, add_parts
 from lehr.model.sequence import SequenceInfo
 from lehr.spec.attention import AttentionSpec
 from lehr.spec.layer import Surroundings
@@ -40,7 +40,7 @@ class KeyValueCache:
         self._buffers = [buffer[rows] for buffer in self._buffers]
 
 
-class Attention(nn.Module):
+class Attention(Projecting):
     q: Linear
     k: Linear
     v: Linear
@@ -58,11 +58,16 @@ class Attention(nn.Module):
         self.gate: Linear | None = None
         add_parts(self, spec.parts(around))
 
+    @property
+    def projections(self) -> list[Linear]:
+        return [self.q, self.k, self.v]
+
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache()
 
     def forward(self, x: Tensor, sequence: SequenceInfo, cache: KeyValueCache | None) -> Tensor:
-        q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q, self.k, self.v))
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.project(x))
+        v = v.contiguous()  # as a view of a joined product, it would keep all of that for the backward pass
         q, k = self.normalise(q, k)
         if self.query_scale:
             q = q * self.query_scale

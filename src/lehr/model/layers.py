@@ -1,7 +1,8 @@
 """The parts that layers are made of. Weights are left empty, for `initialise` or a load to fill."""
 
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from lehr.kernels.dropout import dropout
 from lehr.kernels.native.library import takes
 from lehr.kernels.pointwise import rms_norm
-from lehr.kernels.products import linear
+from lehr.kernels.products import joined_weight, linear
 from lehr.kernels.recipe import made_by
 from lehr.spec.layer import LinearPart, NormPart, Parts
 from lehr.spec.norm import NormSpec
@@ -44,8 +45,24 @@ def _extended(mixin: type, base: type) -> type:
     return mixin if issubclass(mixin, base) else type(mixin.__name__ + base.__name__, (mixin, base), {})
 
 
+class Product(NamedTuple):
+    """How a step multiplies by a layer's matrix, or by those of several layers that have one input."""
+
+    multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = linear
+    made: Tensor | None = None  # the matrices, joined and cast for all of the step's micro-batches
+
+    def of(self, x: Tensor, layers: Sequence["Linear"]) -> Tensor:
+        weight = joined_weight([layer.weight for layer in layers], _product_type(x), self.made)
+        biases = [layer.bias for layer in layers if layer.bias is not None and layer.adds_bias]
+        return self.multiply(x, weight, torch.cat(biases) if biases else None)
+
+    def of_each(self, x: Tensor, layers: Sequence["Linear"]) -> tuple[Tensor, ...]:
+        return self.of(x, layers).split([len(layer.weight) for layer in layers], -1)
+
+
 class Linear(nn.Linear):
     adds_bias = True  # else the caller does, after a sum over ranks
+    in_step: Product | None = None  # the engine sets it for the time of a step
 
     def reset_parameters(self) -> None:
         """torch's would draw numbers that are never used."""
@@ -56,7 +73,24 @@ class Linear(nn.Linear):
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.in_step is not None:
+            return self.in_step.of(x, [self])
         return linear(x, self.weight, self.bias if self.adds_bias else None)
+
+
+class Projecting(nn.Module):
+    """A layer that begins with several products of its input."""
+
+    joined: Product | None = None  # the engine sets it for the time of a step
+
+    @property
+    def projections(self) -> list[Linear]:
+        raise NotImplementedError
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        if self.joined is None:
+            return [layer(x) for layer in self.projections]
+        return self.joined.of_each(x, self.projections)
 
 
 class Embedding(nn.Embedding):

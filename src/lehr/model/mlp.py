@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lehr.kernels.pointwise import swiglu
-from lehr.model.layers import Dropout, Linear, add_parts
+from lehr.model.layers import Dropout, Linear, Projecting, add_parts
 from lehr.spec.layer import Surroundings
 from lehr.spec.mlp import Activation, FeedForwardSpec
 
@@ -19,7 +19,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class FeedForward(nn.Module):
+class FeedForward(Projecting):
     up: Linear
     down: Linear
 
@@ -30,9 +30,14 @@ class FeedForward(nn.Module):
         self.gate: Linear | None = None
         add_parts(self, spec.parts(around))
 
+    @property
+    def projections(self) -> list[Linear]:
+        return [self.up] if self.gate is None else [self.gate, self.up]
+
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
-        gate = None if self.gate is None else self.gate(x)
-        return self.down(self.dropout(activated(self.activation, gate, self.up(x)), keys))
+        projected = self.project(x)
+        gate = None if self.gate is None else projected[0]
+        return self.down(self.dropout(activated(self.activation, gate, projected[-1]), keys))
 
 
 def activated(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
