@@ -7,6 +7,8 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +28,7 @@ class DataSheet(NamedTuple):
     link_gb_per_second: int  # to a neighbour
     reported: str  # a pattern for the driver's whole name after the maker's
     has_bf16: bool = True
+    has_fp8: bool = True
 
 
 # As the makers give them. A laptop's chip, a slice and any other variant has other figures, and is unknown.
@@ -37,13 +40,13 @@ GPUS = {
     "H100 NVL": DataSheet(835, 93, 64, "H100 NVL"),
     "H200": DataSheet(989, 140, 450, r"H200|GH200 \d+GB?( HBM3e)?"),
     "H200 NVL": DataSheet(835, 140, 64, "H200 NVL"),
-    "A100": DataSheet(312, 79, 300, r"A100-SXM4-\d+GB"),
-    "A100 PCIe": DataSheet(312, 79, 32, r"A100( \d+GB PCIe|-PCIE-\d+GB)"),
+    "A100": DataSheet(312, 79, 300, r"A100-SXM4-\d+GB", has_fp8=False),
+    "A100 PCIe": DataSheet(312, 79, 32, r"A100( \d+GB PCIe|-PCIE-\d+GB)", has_fp8=False),
     "L40S": DataSheet(362, 45, 32, "L40S"),
     "MI300X": DataSheet(1307, 191, 448, "Instinct MI300X( OAM| VF)?"),
     "RTX 5090": DataSheet(209, 31, 64, "GeForce RTX 5090"),
     "RTX 4090": DataSheet(165, 23, 32, "GeForce RTX 4090"),
-    "RTX 3090": DataSheet(71, 23, 32, "GeForce RTX 3090"),
+    "RTX 3090": DataSheet(71, 23, 32, "GeForce RTX 3090", has_fp8=False),
     "RTX 5080": DataSheet(113, 15, 64, "GeForce RTX 5080"),
     "RTX 5070": DataSheet(62, 11, 64, "GeForce RTX 5070"),
     "RTX 5060 Ti": DataSheet(47, 15, 32, "GeForce RTX 5060 Ti"),
@@ -51,10 +54,10 @@ GPUS = {
     "RTX 4070": DataSheet(58, 11, 32, "GeForce RTX 4070"),
     "RTX 4060 Ti": DataSheet(44, 15, 16, "GeForce RTX 4060 Ti"),
     "RTX 4060": DataSheet(30, 7, 16, "GeForce RTX 4060"),
-    "RTX 3080": DataSheet(60, 9, 32, "GeForce RTX 3080"),
-    "RTX 3060": DataSheet(25, 11, 32, "GeForce RTX 3060"),
+    "RTX 3080": DataSheet(60, 9, 32, "GeForce RTX 3080", has_fp8=False),
+    "RTX 3060": DataSheet(25, 11, 32, "GeForce RTX 3060", has_fp8=False),
     "L4": DataSheet(121, 22, 32, "L4"),
-    "T4": DataSheet(65, 14, 16, "(Tesla )?T4", has_bf16=False),
+    "T4": DataSheet(65, 14, 16, "(Tesla )?T4", has_bf16=False, has_fp8=False),
 }
 GPUS_PER_NODE = 8
 _USUAL_LINK = 16e9
@@ -64,6 +67,8 @@ _GPU_UTILISATION = 0.3
 _GFLOPS_PER_CORE = 45  # in a whole fp32 training step with AVX2
 _CORE_SCALING = 0.85  # small models use many cores less well
 _MPS_FLOPS = 1e12
+_ROCM_WITH_FP8 = ((9, 4), (9, 5))  # the MI300 and the MI350
+_LARGE_BLOCK = 2**25  # bytes that the allocator cannot serve from what the trials have left
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,7 @@ class Hardware:
     alone: float = 1.0  # how much faster one would be with the node to itself
     compiler_lack: str | None = None  # why torch.compile cannot work on it, where that is plain to see
     prefers_fp16: bool = False  # it has tensor cores for that, and none for bf16
+    has_fp8: bool = False
     is_here: bool = True  # else it is only planned for
 
     @property
@@ -91,6 +97,7 @@ class Hardware:
     def flops(self, precision: str | None = None) -> float:
         has_fast_fp16 = self.prefers_fp16 or (self.kind == "cuda" and self.prefers_bf16)
         is_fast = {None: self.prefers_bf16 or self.prefers_fp16, "bf16": True, "fp16": has_fast_fp16}
+        is_fast["fp8"] = self.has_fp8  # what it gains beyond bf16 depends on the model
         return self.bf16_flops if is_fast.get(precision) else self.fp32_flops
 
 
@@ -186,7 +193,8 @@ def named_gpus(name: str, count: int) -> Hardware:
     sheet = GPUS[found]
     gpu = _described("cuda", found, sheet.memory_gib << 30, sheet.has_bf16, sheet)
     per_node = min(count, GPUS_PER_NODE)
-    return replace(gpu, count=count, per_node=per_node, prefers_fp16=not sheet.has_bf16, is_here=False)
+    gpu = replace(gpu, prefers_fp16=not sheet.has_bf16, has_fp8=sheet.has_fp8)
+    return replace(gpu, count=count, per_node=per_node, is_here=False)
 
 
 def cpu_has_bf16() -> bool:
@@ -206,7 +214,9 @@ def _gpu(device: str) -> Hardware:
     gpu = _described(device, properties.name, properties.total_memory, bf16, sheet)
     has_tensor_cores = properties.major >= 7 and not re.search(r"GTX|MX\d|\bT\d{3}", model)  # small Turings
     fp16 = has_tensor_cores and not bf16
-    return replace(gpu, compiler_lack=_compiler_lack(properties.major), prefers_fp16=fp16)
+    capability = (properties.major, properties.minor)
+    fp8 = capability in _ROCM_WITH_FP8 if torch.version.hip else capability >= (8, 9)
+    return replace(gpu, compiler_lack=_compiler_lack(properties.major), prefers_fp16=fp16, has_fp8=fp8)
 
 
 def _compiler_lack(generation: int) -> str | None:
@@ -225,6 +235,34 @@ def _described(device: str, name: str, memory: int, bf16: bool, sheet: DataSheet
     link = sheet.link_gb_per_second * 1e9 if sheet else _USUAL_LINK
     flops = _GPU_UTILISATION * (peak or _USUAL_GPU_PEAK * 1e12)
     return Hardware(device, name, memory, bf16, bf16, flops / 5, flops, peak, link=link)
+
+
+@contextmanager
+def using_tf32(is_on: bool = True) -> Iterator[None]:
+    """For a GPU's products in fp32. torch fails if its two switches disagree; the older sets both."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if (before == "tf32") == is_on:
+        yield
+        return
+    matmul.allow_tf32 = is_on
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = not is_on
+        matmul.fp32_precision = before
+
+
+def expand_segments(device: torch.device) -> None:
+    """Lets CUDA's allocator grow its blocks, so that tensors of changing sizes leave no gaps between them."""
+    is_set = any(name in os.environ for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if is_set or not torch.version.cuda or sys.platform != "linux" or "microsoft" in platform.release():
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.ones(_LARGE_BLOCK, dtype=torch.uint8, device=device)
+    except RuntimeError:  # a virtual GPU may have no way to map memory
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def keep_freed_memory(largest_block: int = 2**25) -> None:

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 import lehr
 from lehr.cli.outline import outlined
 from lehr.config import Run
+from lehr.config.schema import filled
 from lehr.data.batch import Batch
 from lehr.engine.engine import Engine
 from lehr.engine.placement import OneDevice
@@ -27,6 +28,7 @@ from lehr.kernels import attention
 from lehr.model import layers
 from lehr.planning import estimates
 from lehr.planning.footprint import Memory
+from lehr.planning.kernels import untried_kernels
 from lehr.plugins import NO_PLUGINS
 
 aten = torch.ops.aten
@@ -194,7 +196,10 @@ def planned(*overrides, kind="cuda", card="h100"):
     """Within `meta_gpu`: a run without data, as it is planned for that card. `kind` is for the estimate."""
     asked = lehr.load_run(None, "compile=false", "kernels.attention=flash", *overrides, data=".")
     run, spec, plan, hardware = outlined(asked, 1, card)
-    memory = estimates.peak_memory(run, spec, plan, replace(hardware, device=kind))
+    hardware = replace(hardware, device=kind)
+    untried = untried_kernels(run, spec, hardware, run.mesh)
+    run = replace(run, kernels=filled(run.kernels, **vars(untried)))
+    memory = estimates.peak_memory(run, spec, plan, hardware)
     setup = Setup.of(replace(run, device="meta"), spec)
     (phase,) = plan.phases
     ids = np.zeros((phase.rows_per_step, phase.seq_len), np.int64)

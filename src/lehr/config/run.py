@@ -40,6 +40,8 @@ from lehr.values import (
 
 SeqLen = Annotated[int, whole_number(1, 2**24)]
 Recompute = Literal["none", "selective", "full"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
+ProductType = Literal["fp32", "bf16", "fp16"]
 HOLDOUT_BUCKETS = 10_000
 USUAL_HOLDOUT = 0.01
 MAX_ENTRIES = 10_000  # phases, or sources
@@ -177,6 +179,23 @@ class Kernels:
     cpu: Literal["portable", "native"] | None = None
     # With `shared`, a CPU's native kernels compute the tokens with which several samples begin only once.
     prefixes: Literal["portable", "shared"] | None = None
+    # With `aligned`, a GPU's head pads an odd vocabulary, and a large table gets larger chunks of logits.
+    head: Literal["portable", "aligned"] | None = None
+    # With `bucketed`, a compiled step of `samples_per_step` is filled up to one of few numbers of rows.
+    shapes: Literal["portable", "bucketed"] | None = None
+    # With `tf32`, a GPU's tensor cores take a step's products in fp32, such as those of DeltaNet.
+    fp32_products: Literal["portable", "tf32"] | None = None
+    # With `joined`, a step has one product for q, k and v, and one for gate and up.
+    projections: Literal["portable", "joined"] | None = None
+    # The type of the residual stream in a step in bf16, and of the tables that FSDP gathers; else fp32.
+    residual: Literal["portable", "bf16"] | None = None
+    # With `once`, the blocks' matrices are cast to 16 bits once a step, and not in each micro-batch.
+    casts: Literal["portable", "once"] | None = None
+
+
+def product_type(precision: Precision) -> ProductType:
+    """That of the products' results, and of all operands but those that `fp8` narrows further."""
+    return "bf16" if precision == "fp8" else precision
 
 
 def _device(text: str) -> str:
@@ -225,7 +244,8 @@ class Run:
     device: Annotated[str, _device] | None = None  # the device to train on; by default the fastest
     parallel: Parallel | None = None  # the layout over devices: DDP, FSDP, tensor, pipeline and context
     # `bf16` and `fp16` are mixed precision: trained weights stay in fp32. `fp16` has dynamic loss scaling.
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    # `fp8` is `bf16` with the products of wide matrices in 8 bits, and needs torchao.
+    precision: Precision | None = None
     compile: bool | None = None  # whether blocks go through `torch.compile`; by default where it pays
     # The size of a micro-batch on one device; gradient accumulation makes up the batch.
     micro_batch: MicroBatch | None = None
@@ -331,6 +351,10 @@ class Run:
         for phase in self.phases:
             names[bool(self.samples_in(phase))].update(phase.source_names or self.sources)
         return {by_sample: frozenset(found) for by_sample, found in names.items()}
+
+    @property
+    def product_type(self) -> ProductType:
+        return product_type(self.precision or "fp32")
 
     @property
     def mesh(self) -> Mesh:

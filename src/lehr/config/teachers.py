@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lehr.config.frozen import types_for
 from lehr.config.objective import Objective
 from lehr.config.optimizer import FrozenType
-from lehr.config.run import Run
+from lehr.config.run import Precision, Run, product_type
 from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameters
 from lehr.values import decided
@@ -63,8 +63,7 @@ def _changed(run: Run, change: Callable[[str | None, Objective], Objective]) -> 
     return replace(run, objective=changed(None, run.objective), phases=phases)
 
 
-def teacher_types(
-    parameters: Parameters, settings: Objective, precision: FrozenType
-) -> dict[str, FrozenType]:
+def teacher_types(parameters: Parameters, settings: Objective, precision: Precision) -> dict[str, FrozenType]:
     """Of those that are not held in fp32."""
-    return types_for(parameters, settings.teacher_base or precision, precision, frozenset())
+    usual = product_type(precision)
+    return types_for(parameters, settings.teacher_base or usual, usual, frozenset())

@@ -24,6 +24,10 @@ def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
     return matched
 
 
+def trains_head(parameters: Parameters, trained: Iterable[str]) -> bool:
+    return any(parameters[name].role == "head" for name in trained)
+
+
 def condensed(chosen: Set[str], names: Iterable[str]) -> list[str]:
     """Globs for exactly the chosen of these names: one for all layers, where all have it."""
     alike: dict[str, list[str]] = defaultdict(list)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from lehr.config.frozen import CODES, stored_parameters
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, cut, extent
+from lehr.config.trainable import trains_head
 from lehr.data.batch import DataRank
 from lehr.distributed.axes import Groups, sum_in_place
 from lehr.distributed.moments import copied_along, state_shards
@@ -112,14 +113,16 @@ class MeshPlacement:
     def _head_kernels(self) -> HeadKernels:
         setup = self._setup
         tensor = self._axes.tensor
-        kernels = HeadKernels.of(self.device.type, setup.execution.dtype, setup.z_loss)
+        is_aligned = setup.execution.kernels.head == "aligned"
+        kernels = HeadKernels.of(self.device.type, setup.execution.dtype, setup.z_loss, is_aligned)
         widest = -(-setup.spec.vocab_size // tensor.size)  # all ranks must cut the same chunks
-        rows = chunk_rows(widest, self.device.type, setup.spec.hidden_size)
+        rows = partial(chunk_rows, widest, self.device.type, setup.spec.hidden_size)
+        training_rows = rows(by_table=is_aligned and trains_head(setup.parameters, setup.groups))
         # In a pipeline, each waiting micro-batch would hold a gradient of the whole table.
         shared = SharedGradient() if self._mesh.pipeline > 1 else None
-        scoring = replace(kernels.scoring, rows_per_chunk=rows)
+        scoring = replace(kernels.scoring, rows_per_chunk=rows())
         training = replace(
-            kernels.training, rows_per_chunk=rows, always_sums_in_fp32=True, shared_gradient=shared
+            kernels.training, rows_per_chunk=training_rows, always_sums_in_fp32=True, shared_gradient=shared
         )
         if tensor.size > 1:
             first = cut(setup.spec.vocab_size, tensor.index, tensor.size).start
@@ -133,6 +136,7 @@ class MeshPlacement:
     def _shard(self, stage: Stage) -> None:
         """lehr's blocks' matrices travel in the type that autocast would give them, so no result changes.
 
+        So do the tables, where the residual stream would round them anyway.
         Beside narrow frozen weights all travel as they are held, since FSDP would cast those too.
         """
         model = stage.model
@@ -148,12 +152,16 @@ class MeshPlacement:
             ignored_params=left_alone,
         )
 
+        def policy_for(weights: set[nn.Parameter], dtype: torch.dtype | None) -> MixedPrecisionPolicy:
+            has_narrow = any(names.get(x) in self._narrow for x in weights - left_alone)
+            return MixedPrecisionPolicy(
+                None if has_narrow else dtype, torch.float32, cast_forward_inputs=False
+            )
+
         def shard_each(units: Iterable[nn.Module], devices: DeviceMesh) -> None:
             lets_go = mesh.pipeline == 1 and devices.size(devices.ndim - 1) > 1  # a pipeline gathers once
             for unit in units:
-                has_narrow = any(names.get(x) in self._narrow for x in set(unit.parameters()) - left_alone)
-                travels_as = None if has_narrow else dtype
-                policy = MixedPrecisionPolicy(travels_as, torch.float32, cast_forward_inputs=False)
+                policy = policy_for(set(unit.parameters()), dtype)
                 shard(unit, mesh=devices, reshard_after_forward=lets_go, mp_policy=policy)
 
         if sharding.has_experts_apart:
@@ -164,7 +172,10 @@ class MeshPlacement:
                 left_alone.update(x for module in experts for x in module.parameters())
         devices = self._groups.for_sharding("replicate", SHARDING)
         shard_each(model.own_blocks(), devices)
-        shard(stage, mesh=devices, reshard_after_forward=False)
+        tables = {x for x in stage.parameters() if not isinstance(x, DTensor)}
+        has_narrow_tables = self._setup.execution.kernels.residual == "bf16" and not self._setup.has_user_code
+        policy = policy_for(tables, dtype if has_narrow_tables else None)
+        shard(stage, mesh=devices, reshard_after_forward=False, mp_policy=policy)
         for module in stage.modules():
             if isinstance(module, FSDPModule):  # the loss is divided by the step's count already
                 module.set_gradient_divide_factor(1.0)

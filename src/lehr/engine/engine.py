@@ -21,8 +21,10 @@ from lehr.engine.micro_batches import parts_of
 from lehr.engine.placement import Placement, State
 from lehr.engine.scorer import Scorer
 from lehr.engine.setup import Execution, Setup
+from lehr.engine.shortcuts import shortcuts
 from lehr.engine.stage import Rows
 from lehr.engine.totals import QueuedStep, Totals, now
+from lehr.hardware import using_tf32
 from lehr.kernels.native import library
 from lehr.model.seeding import seeded
 from lehr.objectives.custom import checked
@@ -113,9 +115,10 @@ class Engine:
     def row_losses(self, batch: Batch, rows_together: int = 1) -> Tensor:
         """As the scorer's, but by a step's kernels and micro-batches: so as fast, and rounded alike."""
         losses = torch.zeros(len(batch.labels), device=self.device)
-        with self._computing("scores"):
+        with self._computing("scores"), self._shortcuts():
             for part in parts_of(replace(batch, keys=None), self.execution, rows_together):
-                losses[part.rows] = Scorer(self.placement, part.micro_batch_rows).row_losses(part.batch)
+                scorer = Scorer(self.placement, part.micro_batch_rows)
+                losses[part.rows] = scorer.row_losses(part.batch)[: len(part.rows)]
         return losses
 
     def _totals(
@@ -135,7 +138,8 @@ class Engine:
         by_source = Totals.nothing(rows.sources, self.device).by_source
         if rows.sources is not None and loss.token_losses is not None:
             by_row = [loss.token_losses.detach().sum(1), (rows.labels != IGNORED).sum(1)]
-            by_source = rows.sources.T @ torch.stack(by_row, 1)
+            with using_tf32(False):  # which would round the counts
+                by_source = rows.sources.T @ torch.stack(by_row, 1)
         mean = loss.total.float() / count
         return Totals(self.loss_scale.scaled(mean) if self.loss_scale else mean, metrics, by_source)
 
@@ -182,6 +186,7 @@ class Engine:
     def _training(self, key: str, uses_dropout: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._computing(key))
+            stack.enter_context(self._shortcuts())
             for stage in self.placement.stages:
                 stage.use_compiler(self.execution.compile)
                 if not self.execution.compile:
@@ -191,10 +196,19 @@ class Engine:
             yield
 
     @contextmanager
+    def _shortcuts(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for stage in self.placement.stages:
+                stack.enter_context(shortcuts(stage.model, self.execution, self._setup.in_fp8))
+            yield
+
+    @contextmanager
     def _computing(self, key: str) -> Iterator[None]:
         """`key` seeds what a user's code draws, so that a resumed run draws the same."""
         with ExitStack() as stack:
             stack.enter_context(library.using(self.execution.kernels.cpu == "native"))
+            if self.execution.kernels.fp32_products == "tf32":
+                stack.enter_context(using_tf32())
             if self.execution.deterministic:
                 stack.callback(
                     torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled()

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     """Some rows of a step, of one width."""
 
     rows: list[int]
-    batch: Batch
+    batch: Batch  # those, and perhaps empty ones after them
     micro_batch_rows: int
 
 
@@ -29,6 +29,9 @@ def parts_of(batch: Batch, execution: Execution, together: int) -> list[Part]:
     """`together` neighbouring rows stay so. Ranks and a compiler need the step's own shape."""
     count, width = batch.input_ids.shape
     whole = Part(list(range(count)), batch, _rows_at_once(execution.micro_batch, width, together))
+    if execution.compile and execution.kernels.shapes == "bucketed" and not batch.given:
+        rows = _bucketed(count, whole.micro_batch_rows, together)
+        return [whole._replace(batch=batch.padded(rows))]
     has_answer_rows = batch.given and batch.starts is None and batch.real is not None
     if not has_answer_rows or execution.compile or execution.mesh.size > 1 or count % together:
         return [whole]
@@ -43,6 +46,13 @@ def parts_of(batch: Batch, execution: Execution, together: int) -> list[Part]:
 
 def _rows_at_once(micro_batch: int | TokenCount, width: int, together: int) -> int:
     return max(1, micro_batch_rows(micro_batch, width) // together) * together
+
+
+def _bucketed(count: int, at_once: int, together: int) -> int:
+    """The last micro-batch grows to 1, 2, 3, 4, 6, 8, 12, ... rows, so less than a third of it is empty."""
+    left = -(-(count % at_once) // together)
+    step = 2 ** max(0, (left - 1).bit_length() - 2)
+    return count - count % at_once + min(at_once, -(-left // step) * step * together)
 
 
 def _by_length(batch: Batch, lengths: np.ndarray, micro_batch: int | TokenCount, together: int) -> list[Part]:

@@ -15,7 +15,13 @@ from lehr.engine.schedules import InTurn, Lanes, Schedule, lane_count
 from lehr.engine.setup import Setup
 from lehr.engine.stage import Stage
 from lehr.errors import Refusal
-from lehr.hardware import keep_few_cpu_kernels, keep_freed_memory, lack_of_kernels, release_freed_memory
+from lehr.hardware import (
+    expand_segments,
+    keep_few_cpu_kernels,
+    keep_freed_memory,
+    lack_of_kernels,
+    release_freed_memory,
+)
 from lehr.model.build import build_network, materialise
 from lehr.model.frozen import decoded
 from lehr.model.lora import add_adapters
@@ -97,7 +103,8 @@ class OneDevice:
         device = prepared_device(execution.device, execution.deterministic)
         model = trainable_network(setup, plugins)
         materialise(model, device)
-        placement = cls(model, HeadKernels.of(device.type, execution.dtype, setup.z_loss))
+        is_aligned = execution.kernels.head == "aligned"
+        placement = cls(model, HeadKernels.of(device.type, execution.dtype, setup.z_loss, is_aligned))
         placement._setup = setup
         placement.data_rank = DataRank(together=rows_together)
         if lane_count(setup.spec, device.type, execution.recompute, setup.has_user_code) > 1:
@@ -177,6 +184,7 @@ def prepared_device(name: str, deterministic: bool) -> torch.device:
     torch.cuda.set_device(device.index or 0)
     if lack := lack_of_kernels(device):  # only the first rank's has been tried
         raise Refusal(f"{lack} Or leave it out of CUDA_VISIBLE_DEVICES.", "device")
+    expand_segments(device)
     if not torch.cuda.get_device_properties(device).is_integrated:  # there, cached files count as taken
         # Windows would spill into main memory and crawl, where an error leads to a smaller micro-batch.
         free, total = torch.cuda.mem_get_info()

@@ -21,6 +21,7 @@ _COSTLY = (
     "adapted_linear",
     "sort",
     "addmm",
+    "_scaled_mm",
     "_linear_pointwise",
     "attention",
     "scan",

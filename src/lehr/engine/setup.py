@@ -1,18 +1,18 @@
 """What the engine needs of a resolved run, as types that have no open field."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from lehr.config import Plan, Run
 from lehr.config.balance import balanced_layers
+from lehr.config.fp8 import fp8_layers
 from lehr.config.frozen import frozen_types
 from lehr.config.mesh import TIMEOUT, Mesh
 from lehr.config.objective import Objective
 from lehr.config.optimizer import FrozenType, Lora, ZLoss
 from lehr.config.parameter_groups import Groups, parameter_groups
-from lehr.config.run import Kernels, Recompute
+from lehr.config.run import Kernels, Precision, Recompute, product_type
 from lehr.config.trainable import all_parameters
 from lehr.engine.user_code import user_code
 from lehr.model.network import DTYPES
@@ -27,7 +27,7 @@ class Execution:
     """How a step is computed. It changes the speed, and the losses only by rounding."""
 
     device: str
-    precision: Literal["bf16", "fp16", "fp32"]
+    precision: Precision
     compile: bool
     micro_batch: int | TokenCount
     recompute: Recompute
@@ -52,7 +52,7 @@ class Execution:
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.precision]
+        return DTYPES[product_type(self.precision)]
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Setup:
     has_user_code: bool
     balanced: frozenset[int]  # the layers whose experts' load is evened out
     frozen: dict[str, FrozenType]  # the parameters that are not held in fp32
+    in_fp8: frozenset[str] = frozenset()  # the layers whose products are
 
     @classmethod
     def of(cls, run: Run, spec: ModelSpec) -> "Setup":
@@ -97,4 +98,5 @@ class Setup:
             has_user_code=bool(user_code(run)),
             balanced=balanced_layers(run, spec),
             frozen=frozen_types(run, spec),
+            in_fp8=fp8_layers(run, spec),
         )

@@ -45,6 +45,9 @@ MODULES: dict[type[LayerSpec], Callable[[Any, Surroundings], nn.Module]] = {
 
 
 class Block(nn.Module):
+    # The engine may set it for the time of a step. The stream is only stored so: layers get it in fp32.
+    stream_type: torch.dtype | None = None
+
     def __init__(self, spec: BlockSpec, width: int, plugins: Plugins, seed: str) -> None:
         """`seed` is for layers that draw their own initial weights."""
         super().__init__()
@@ -83,11 +86,12 @@ class Block(nn.Module):
         out_norm: nn.Module,
         keys: Tensor | None,
     ) -> Tensor:
-        change = self.dropout(out_norm(layer(x if self.post_norm else norm(x))), keys)
+        wide = x.float() if self.stream_type else x
+        change = self.dropout(out_norm(layer(wide if self.post_norm else norm(wide))), keys)
         if self.residual_scale != 1:
             change = change * self.residual_scale
-        x = x + change if self.residual else change.to(x.dtype)
-        return norm(x) if self.post_norm else x
+        wide = wide + change if self.residual else change.to(wide.dtype)
+        return (norm(wide) if self.post_norm else wide).to(x.dtype)
 
 
 def _layer(spec: LayerSpec, around: Surroundings, plugins: Plugins, seed: str) -> nn.Module:
@@ -100,6 +104,7 @@ def _layer(spec: LayerSpec, around: Surroundings, plugins: Plugins, seed: str) -
 class Transformer(Network):
     embedding: Embedding
     norm: nn.Module
+    stream_type: torch.dtype | None = None  # as its blocks'
 
     def __init__(
         self, spec: ModelSpec, layers: range | None = None, plugins: Plugins = NO_PLUGINS, seed: int = 0
@@ -167,8 +172,10 @@ class Transformer(Network):
                 for layer, sequence in zip(self.layers, sequences, strict=True)
             ]
         x = self.embed(ids, sequences[0].positions, keys) if hidden is None else hidden
+        x = x.to(self.stream_type or x.dtype)
         for layer, sequence in zip(self.layers, sequences, strict=True):
             x = self.blocks[layer](x, sequence, cache.mixers[layer] if cache else None)
+        x = x.float() if self.stream_type else x
         if cache:
             cache.length += ids.shape[1]
         return self.normalise(x) if self.is_last else x
@@ -177,9 +184,10 @@ class Transformer(Network):
         """The same hidden states at the targets' positions, for a whole model that `can_share_prefixes`."""
         sequences = {mixer: SequenceInfo.of_tree(mixer, tree) for mixer in set(self.spec.attentions)}
         x = self.embed(tree.ids, tree.positions, None)
+        x = x.to(self.stream_type or x.dtype)
         for block, mixer in zip(self.blocks, self.spec.attentions, strict=True):
             x = block(x, sequences[mixer])
-        return tree.in_rows(self.normalise(x))
+        return tree.in_rows(self.normalise(x.float() if self.stream_type else x))
 
     def _read_again(self, ids: Tensor, cache: Cache) -> Tensor:
         """Past LongRoPE's switch, nothing that the cache holds is right any more."""
@@ -209,6 +217,8 @@ class Transformer(Network):
 
     def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
         x = self.embedding(ids)
+        if self.kernels.residual == "bf16":  # then FSDP gathers the tables in that type
+            x = x.float()
         if self.spec.embedding_scale != 1:
             x = x * self.spec.embedding_scale
         if self.position_table:

@@ -1,6 +1,7 @@
 """What one device holds and sends under a layout, by arithmetic on what the layers say of themselves."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass
 from functools import cache
@@ -11,16 +12,17 @@ from lehr.config import ModelSpec, Run
 from lehr.config.frozen import frozen_types, stored_as
 from lehr.config.mesh import Mesh, MicroBatches
 from lehr.config.parameter_groups import parameter_groups
-from lehr.config.run import Recompute
+from lehr.config.run import Kernels, Recompute
 from lehr.config.sharding import SHARDING, Sharding, balanced_stages, expert_axes
-from lehr.config.trainable import all_parameters
+from lehr.config.trainable import all_parameters, trains_head
 from lehr.engine.schedules import lane_count
 from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
 from lehr.kernels.frozen_products import CPU_SLICE, GPU_SLICE
-from lehr.kernels.head_loss import chunk_rows
+from lehr.kernels.head_loss import chunk_rows, padding_rows
 from lehr.optim.moments import Storage
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, slice_bytes, stack_elements
+from lehr.planning.kernels import untried_kernels
 from lehr.planning.parameter_bytes import parameter_bytes
 from lehr.planning.sampling import WholeModel, sampling_bytes, starting_model_bytes
 from lehr.planning.teachers import teacher_memory
@@ -34,6 +36,7 @@ WEIGHT_BYTES = 4  # weights and their gradients are in fp32
 PROCESS_BYTES = 330e6  # Python with torch and the other libraries
 COMPILER_BYTES = 180e6
 HEAP_SLACK = 1.15  # freed blocks that the allocator keeps
+JOINED = re.compile(r"\.(mixer\.[qkv]|ffn\.(shared\.)?(gate|up))\.weight$")  # with `projections: joined`
 
 
 class Memory(NamedTuple):
@@ -59,6 +62,7 @@ class _Weights:
     elements: float = 0
     trained: float = 0
     muon: float = 0
+    joinable: float = 0
     narrow: float = 0  # frozen in 16 bits or in NF4
     narrow_bytes: float = 0
     state_bytes: float = 0
@@ -96,7 +100,7 @@ class Footprint:
         self._run = run
         self._spec = spec
         self._hardware = hardware
-        self._itemsize = 2 if run.precision in ("bf16", "fp16") else 4
+        self._itemsize = 4 if run.product_type == "fp32" else 2
         self._parameters = all_parameters(run, spec)
         self._groups = parameter_groups(run, spec)
         self._frozen = frozen_types(run, spec)
@@ -122,6 +126,8 @@ class Footprint:
             trained_bytes=sum(self._bytes[name].weight for name in self._groups),
         )
         self._sampling = cache(lambda mesh: sampling_bytes(run, spec, mesh, self._whole))
+        self._trains_head = trains_head(self._parameters, self._groups)
+        self._kernels = cache(self._kernels_on)
         self._by_layer = cache(self._weights_by_layer)
         self._by_device = cache(self._weights_by_device)
 
@@ -195,10 +201,10 @@ class Footprint:
 
         # A pipeline gathers its weights once a step, and FSDP alone in each direction of each micro-batch.
         gathers = 2 if mesh.pipeline == 1 else 1
-        sharding = gathers * blocks.gathered_bytes(itemsize) + ends.gathered_bytes(WEIGHT_BYTES)
-        sharding += WEIGHT_BYTES * trained
+        sharding = gathers * blocks.gathered_bytes(itemsize) + WEIGHT_BYTES * trained
         if mesh.pipeline == 1:
             sharding *= cut.number
+        sharding += ends.gathered_bytes(self._table_itemsize(mesh))  # the tables stay for the whole step
         specs = [spec for layer in layers for spec in self._spec.block(layer).layers.values()]
         traffic = [spec.traffic(width, mesh.tensor, mesh.context) for spec in specs]
         directions = 3 if recompute == "full" else 2
@@ -225,6 +231,14 @@ class Footprint:
             sent["expert"] = directions * itemsize * tokens / mesh.tensor * there_and_back
         return {cause: int(size) for cause, size in sent.items()}
 
+    def _kernels_on(self, mesh: Mesh) -> Kernels:
+        return untried_kernels(self._run, self._spec, self._hardware, mesh)
+
+    def _table_itemsize(self, mesh: Mesh) -> int:
+        """As FSDP gathers them."""
+        has_foreign_code = self._has_user_code or self._spec.custom_layers
+        return 2 if self._kernels(mesh).residual == "bf16" and not has_foreign_code else WEIGHT_BYTES
+
     def _experts(self, mesh: Mesh, device: _Device) -> _Share:
         dealt = mesh.count(*expert_axes(mesh, self._spec))
         own = _Weights(*(amount / dealt for amount in vars(device.experts).values()))
@@ -234,24 +248,30 @@ class Footprint:
         """What one block keeps of each of this device's tokens for the backward pass."""
         width = self._spec.hidden_size
         itemsize = self._itemsize
+        stream = 2 if self._kernels(mesh).residual == "bf16" else 4
         if recompute == "full":
-            return 4 * width
+            return stream * width
         gathered = itemsize * width * (mesh.tensor - 1)  # an input at the positions of the axis's other ranks
         if recompute == "selective":
             products = sum(
                 _outputs(part) for part in block.parameters(width).values() if part.role == "hidden"
             )
             mixed = block.mixer.channels(width) * (1 if mesh.context == 1 else 4)
-            return 4 * width + itemsize * (products + mixed) + 2 * gathered
+            return stream * width + itemsize * (products + mixed) + 2 * gathered
         workload = Workload(
             seq_len, itemsize, bool(self._run.compile), self._run.isolates, self._hardware.kind
         )
-        return gathered * len(block.layers) + block.activation_bytes(width, workload)
+        # Uncompiled, a norm keeps its input in fp32 whatever the stream is.
+        spared = (4 - stream) * width if self._run.compile and block.norm_position != "output" else 0
+        return (gathered - spared) * len(block.layers) + block.activation_bytes(width, workload)
 
     def _head(self, mesh: Mesh, tokens: float, device: _Device) -> float:
         """One chunk of logits beside the head's gradient if it has one, or that gradient twice."""
         vocabulary = self._spec.vocab_size // mesh.tensor
-        rows = min(tokens * mesh.tensor, chunk_rows(vocabulary, self._hardware.kind, self._spec.hidden_size))
+        is_aligned = self._kernels(mesh).head == "aligned"
+        by_table = is_aligned and self._trains_head
+        rows = chunk_rows(vocabulary, self._hardware.kind, self._spec.hidden_size, by_table)
+        rows = min(rows, tokens * mesh.tensor)
         if self._hardware.kind == "cpu" and mesh.tensor == 1:
             logit_bytes = self._itemsize
         elif self._run.compile:
@@ -263,7 +283,10 @@ class Footprint:
         if self._teacher.weights:  # half as many rows have both models' logits, and uncompiled three copies
             logit_bytes = max(logit_bytes, 2 * self._itemsize if self._run.compile else self._itemsize + 8)
         table = vocabulary * self._spec.hidden_size
-        cast = 2 * table if self._itemsize == 2 and not self._has_narrow_head else 0
+        has_fsdp = mesh.count("replicate", *SHARDING) > 1
+        is_narrow = self._has_narrow_head or (has_fsdp and self._table_itemsize(mesh) == 2)
+        is_copied = (self._itemsize == 2 and not is_narrow) or (is_aligned and padding_rows(vocabulary))
+        cast = (2 if is_narrow else self._itemsize) * table if is_copied else 0
         gradient = WEIGHT_BYTES * table if device.ends.trained >= table else 0
         return max(rows * vocabulary * logit_bytes + cast + gradient, 2 * gradient)
 
@@ -288,14 +311,20 @@ class Footprint:
         ends = device.ends
         dense = _Share(device.blocks, mesh.count(*SHARDING), mesh.replicate)
         has_fsdp = dense.shards * dense.replicas > 1
-        tables = whole(ends, WEIGHT_BYTES, dense.shards) if has_fsdp else 0
-        return tables + of(dense) + of(self._experts(mesh, device))
+        tables = whole(ends, self._table_itemsize(mesh), dense.shards) if has_fsdp else 0
+        # A joined copy takes the place of autocast's, if there is one.
+        has_copies = self._kernels(mesh).projections == "joined" and (has_fsdp or not casts)
+        joined = itemsize * device.blocks.joinable if has_copies else 0
+        joined /= layers if recompute in ("selective", "full") else 1
+        return tables + joined + of(dense) + of(self._experts(mesh, device))
 
     def _widened_bytes(self) -> float:
         """Of frozen weights in the products' type at once: two slices, or on a GPU a stack."""
         is_cpu = self._hardware.kind == "cpu"
         most = 2 * (CPU_SLICE if is_cpu else GPU_SLICE)
-        parts = (self._parameters[name] for name, kind in self._frozen.items() if kind != self._run.precision)
+        parts = (
+            self._parameters[name] for name, kind in self._frozen.items() if kind != self._run.product_type
+        )
         sizes = (
             part.size if part.is_stack and not is_cpu else min(part.size, most)
             for part in parts
@@ -351,6 +380,7 @@ class Footprint:
                 weights.narrow_bytes += share * held.weight
             if group := self._groups.get(name):
                 weights.trained += size
+                weights.joinable += size if JOINED.search(name) else 0
                 weights.muon += size if group.name == "muon" else 0
         return layers
 

@@ -57,7 +57,7 @@ def rollouts_of(run: Run) -> list[Rollout]:
 
 def sampling_bytes(run: Run, spec: ModelSpec, mesh: Mesh, model: WholeModel) -> float:
     """On each device, between two steps: a whole model if it has none, copies to read faster, the cache."""
-    itemsize = 2 if run.precision in ("bf16", "fp16") else 4
+    itemsize = 4 if run.product_type == "fp32" else 2
     room = DecodingRoom.of(spec, itemsize)
     if has_pool(spec) and copies_all_weights(spec, itemsize):
         copies = itemsize * float(spec.parameter_count)

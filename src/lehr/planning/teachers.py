@@ -27,7 +27,7 @@ def teacher_memory(run: Run, device_kind: str) -> TeacherMemory:
 
 
 def _of(run: Run, settings: Objective, spec: ModelSpec, seq_len: int, device_kind: str) -> TeacherMemory:
-    precision = run.precision or "fp32"
+    precision = run.product_type
     itemsize = int(BYTES_PER_WEIGHT[precision])
     parameters = spec.parameters()
     types = teacher_types(parameters, settings, precision)

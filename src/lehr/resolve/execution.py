@@ -15,11 +15,13 @@ from lehr.errors import Refusal
 from lehr.files import lack_of_disk
 from lehr.hardware import Hardware
 from lehr.history.carry import chosen
+from lehr.history.past import KERNELS_THAT_STAY
 from lehr.kernels.trials import without_compiler_notice
 from lehr.planning import estimates, layouts
 from lehr.planning.advice import Advice
 from lehr.resolve import layout
 from lehr.resolve.advice import room_for_offload
+from lehr.resolve.fp8 import check_fp8, fp8_shortcomings
 from lehr.spec.general import GeneralSpec
 from lehr.values import decided
 
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Compiling takes up to a minute, and pays in a run longer than this. A CPU is faster with its own kernels.
 COMPILE_FROM_SECONDS = {("cuda", "bf16"): 120.0, ("cuda", "fp16"): 120.0, ("cuda", "fp32"): 600.0}
+ROUND_ALIKE = ("casts",)  # kernels that change no result, so that each launch chooses anew
 ESTIMATE_MARGIN = 1.25  # how far the estimate of memory may be too high
 
 
@@ -43,6 +46,7 @@ def fill_execution(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, re
     lack = _compiler_lack(run, hardware)
     if lack and _wants_compiler(replace(run, precision=here.precision), spec, plan, hardware):
         log.warning(without_compiler_notice(lack))
+    check_fp8(here, spec, hardware)
     return layouts.fill(here, spec, plan, hardware)
 
 
@@ -70,6 +74,8 @@ def _compiler_lack(run: Run, hardware: Hardware) -> str | None:
 def _wants_compiler(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) -> bool:
     if run.compile is not None:
         return run.compile
+    if run.precision == "fp8":
+        return hardware.kind == "cuda"
     if isinstance(spec, GeneralSpec) and run.isolates and not spec.packs:
         return False  # every micro-batch has another shape, and would be compiled anew
     seconds = estimates.seconds(spec, plan, hardware, run.precision)
@@ -89,20 +95,20 @@ def _as_before(run: Run, record: Record, devices: int) -> Run:
     if any(getattr(run, key) != getattr(before, key) for key in ("precision", "compile", "deterministic")):
         return run
     kept = chosen(record.asked.kernels, before.kernels)
-    kept = {key: kernel or _unrecorded(run, key) for key, kernel in kept.items()}
+    kept = {key: kernel or _unrecorded(run, key) for key, kernel in kept.items() if key not in ROUND_ALIKE}
     return replace(run, kernels=filled(run.kernels, **kept))
 
 
 def _unrecorded(run: Run, key: str) -> str | None:
     """A run with no kernel on record has used the portable one, and keeps it if it must repeat exactly."""
-    return "portable" if run.deterministic or key == "prefixes" else None
+    return "portable" if run.deterministic or key in KERNELS_THAT_STAY else None
 
 
 def shortcomings(
     run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware, folder: RunFolder, advice: Advice | None = None
 ) -> list[Refusal]:
     """What this machine lacks for the run. `advice` is what would make it fit into memory."""
-    found = []
+    found = fp8_shortcomings(run)
     if run.precision == "bf16" and not hardware.has_bf16:
         found.append(Refusal(f"{hardware.name} cannot compute in bf16. Use `precision=auto`.", "precision"))
     found += memory_shortcomings(run, spec, plan, hardware, advice) or _batch_shortcomings(

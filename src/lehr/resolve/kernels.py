@@ -13,7 +13,7 @@ from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
 from lehr.model.network import DTYPES
 from lehr.model.prefixes import can_share_prefixes
-from lehr.values import decided
+from lehr.planning.kernels import untried_kernels
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,9 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         for m in fusable
         if not (m.cap or run.isolate_documents) and (m.window or min(lengths)) >= min(lengths)
     ]
-    chosen: dict[str, Any] = {}
-    dtype = DTYPES[decided(run.precision)]
+    untried = untried_kernels(run, spec, hardware, run.mesh)
+    chosen: dict[str, Any] = {key: kernel for key, kernel in vars(untried).items() if kernel}
+    dtype = DTYPES[run.product_type]
     if on_gpu:
         torch.cuda.set_device(torch.device(hardware.device).index or 0)  # where Triton launches
 
@@ -46,7 +47,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
             for mixer in dict.fromkeys(spec.mambas)
         )
         chosen["scan"] = "triton" if works else "portable"
-    if unmasked and on_gpu and run.precision == "bf16":
+    if unmasked and on_gpu and run.product_type == "bf16":
         # cuDNN's backward pass does not repeat exactly.
         usual = ["flash"] if run.deterministic else ["cudnn", "flash"]
         candidates = [asked.attention] if asked.attention else usual
