@@ -48,3 +48,18 @@ def space(tmp_path, capsys):
 def bf16_cpu(monkeypatch):
     """Takes the bf16 path on any CPU. Where torch has to emulate it, it is slow and just as right."""
     monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Counts what `torch.compile` traces, and runs it without a code generator."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+    from torch.nn.attention import flex_attention
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *given, **how: compile(*given, **how | {"backend": counter}))
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # it refuses a CPU's gradients
+    torch.compiler.reset()
+    yield counter
+    torch.compiler.reset()

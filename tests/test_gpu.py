@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 
+from lehr.hardware import detect
 from tests.support.chats import write_base
 from tests.support.general_models import save_general
 from tests.support.mixtures import save_mixture
@@ -49,7 +50,7 @@ def test_a_hybrid_with_dropout_follows_the_cpu(space, compiled, isolate, precisi
     space.train("output=cpu", "precision=fp32")
     assert "Note" not in space.train("device=cuda", f"precision={precision}", f"compile={compiled}").err
     kernels = {"scan": "triton"} | ({"masked_attention": "flex"} if compiled else {})
-    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"] == kernels
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"].items() >= kernels.items()
     assert space.column("loss") == pytest.approx(space.column("loss", "cpu"), rel=tolerance)
 
 
@@ -72,8 +73,22 @@ def test_each_attention_kernel_follows_the_portable_one(space, kernel):
     space.write(model=MODEL, device="cuda", precision="bf16")
     space.train("kernels.attention=portable", "output=portable")
     space.train(f"kernels.attention={kernel}")
-    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"] == {"attention": kernel}
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["kernels"]["attention"] == kernel
     assert space.column("loss") == pytest.approx(space.column("loss", "portable"), rel=1e-2)
+
+
+def test_fp8_follows_bf16_with_any_number_of_tokens(space):
+    pytest.importorskip("torchao")
+    if not detect().has_fp8:
+        pytest.skip("this GPU has no fp8")
+    model = {"hidden_size": 2304, "layers": 1, "heads": 18, "ffn_size": 2312}
+    space.write(
+        model=model, device="cuda", tokens_per_step=3 * 37, phases=[{"steps": 8, "seq_len": 37}], lr=1e-4
+    )
+    space.train("precision=bf16", "output=bf16")
+    space.train("precision=fp8")
+    assert yaml.safe_load(Path("out/run.yaml").read_text())["compile"]
+    assert space.column("loss") == pytest.approx(space.column("loss", "bf16"), rel=3e-2)
 
 
 BASES = {
@@ -128,7 +143,7 @@ def test_a_long_masked_row_in_parts_follows_the_cpu(space):
     phases = [{"steps": 2, "seq_len": 4160}]
     space.write(model=MODEL | {"window": 1500}, tokens_per_step=4160, phases=phases, compile=False)
     space.train("output=cpu")
-    space.train("device=cuda")
+    space.train("device=cuda", "kernels.fp32_products=portable")
     assert space.column("grad_norm") == pytest.approx(space.column("grad_norm", "cpu"), rel=1e-3)
 
 

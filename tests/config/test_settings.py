@@ -370,6 +370,14 @@ SHOWN_BY = {
     "test_a_failing_flex_attention_costs_one_notice_and_not_the_compiler": ["kernels.masked_attention"],
     "test_a_run_follows_the_portable_one_and_resumes_exactly": ["kernels.cpu"],
     "test_shared_prefixes_change_only_the_rounding": ["kernels.prefixes"],
+    "test_a_gpus_head_has_only_aligned_products": ["kernels.head"],
+    "test_a_compiled_step_of_samples_has_few_shapes": ["kernels.shapes"],
+    "test_tf32_is_on_for_a_steps_products_and_no_longer": ["kernels.fp32_products"],
+    "test_a_run_with_shortcuts_follows_the_plain_one_and_resumes_exactly": [
+        "kernels.projections",
+        "kernels.residual",
+        "kernels.casts",
+    ],
 }
 # Sections whose keys are those of one class.
 SAME_SECTIONS = {

@@ -5,43 +5,28 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention import flex_attention
-from torch.testing import assert_close
 
 from lehr.config.run import Kernels
-from lehr.engine.engine import NEXT_TOKEN
 from lehr.kernels import attention
 from lehr.objectives.head import HeadKernels
 from tests.support.models import HYBRID, TINY
+from tests.support.steps import assert_close_results, disturb, results
 
 DEEP = {"layers": 4, "hidden_size": 64}
 CAPPED = TINY | {"attention_cap": 0.5, "logit_cap": 0.5, "logit_scale": 2, "norm_position": "sandwich"}
+SHORTCUTS = {"projections": "joined", "residual": "bf16", "casts": "once"}
 ISOLATED = "isolate_documents=true"
 slow = partial(pytest.param, marks=pytest.mark.slow)
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    counter = CompileCounterWithBackend("aot_eager")
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda *given, **how: compile(*given, **how | {"backend": counter}))
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # it refuses a CPU's gradients
-    torch.compiler.reset()
-    yield counter
-    torch.compiler.reset()
-
-
-def results(engine, batch):
-    loss = engine.accumulate(batch, batch.supervised, NEXT_TOKEN, 1).loss
-    return {"loss": loss} | {name: weight.grad for name, weight in engine.optimizer.parameters.items()}
 
 
 @pytest.mark.parametrize(
     ("model", "settings", "kernels", "has_kernel", "kinds_of_block"),
     [
-        pytest.param(TINY, ["precision=bf16"], {"attention": "flash"}, True, 1, id="flash"),
+        pytest.param(TINY, ["precision=bf16"], {"attention": "flash"} | SHORTCUTS, True, 1, id="flash"),
+        slow(TINY, ["precision=bf16"], {"attention": "flash"}, True, 1, id="flash-plain"),
+        slow(
+            TINY, ["precision=bf16", "recompute=selective"], SHORTCUTS | {"casts": None}, True, 1, id="joined"
+        ),
         slow(TINY | {"window": 50}, [ISOLATED], {"masked_attention": "flex"}, True, 1, id="flex"),
         slow(HYBRID | {"dropout": 0.1}, [ISOLATED, "recompute=full"], {}, True, 2, id="mamba"),
         slow(TINY | {"mixer": "deltanet", "heads": None, "kv_heads": None}, [], {}, True, 1, id="deltanet"),
@@ -60,8 +45,7 @@ def test_a_gpus_branches_give_the_cpus_results_from_one_graph_for_each_kind_of_b
         space.train("output=base")
     trainer = space.trainer(*settings)
     engine = trainer.engine
-    for weight in trainer.model.parameters():  # zeros would hide a fault
-        weight.data += 0.05 * torch.randn_like(weight)
+    disturb(trainer.model)
     batches = trainer.job.batches()
     expected = results(engine, batches[1])
 
@@ -69,13 +53,12 @@ def test_a_gpus_branches_give_the_cpus_results_from_one_graph_for_each_kind_of_b
     monkeypatch.setattr(attention, "has_fused_kernel", lambda *_: has_kernel)
     monkeypatch.setattr(attention, "UNFUSED_QUERIES", 96)
     engine.placement.stages[0].head_kernels = HeadKernels.of(
-        "cuda", engine.execution.dtype, trainer.run.z_loss
+        "cuda", engine.execution.dtype, trainer.run.z_loss, is_aligned=True
     ).compiled()
     engine.execute_as(replace(engine.execution, compile=True, kernels=Kernels(**kernels)))
     found = results(engine, batches[1])
     tolerance = 5e-2 if engine.execution.precision == "bf16" else 3e-4
-    for name, value in expected.items():
-        assert_close(found[name], value, rtol=0, atol=tolerance * value.abs().max().item(), msg=name)
+    assert_close_results(found, expected, tolerance)
 
     engine.step(batches[2], 1e-3)
     engine.scorer.evaluate(batches[2])

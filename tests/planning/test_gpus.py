@@ -187,6 +187,45 @@ def test_tensors_may_take_only_the_memory_that_is_free(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("environment", "maps_memory", "settings"),
+    [
+        ({}, True, ["expandable_segments:True"]),
+        ({}, False, ["expandable_segments:True", "expandable_segments:False"]),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, True, []),
+    ],
+)
+def test_segments_expand_unless_the_user_or_the_card_has_a_say(
+    gpu, monkeypatch, environment, maps_memory, settings
+):
+    found = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", found.append)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(hardware, "platform", SimpleNamespace(release=lambda: "6.8.0"))
+    monkeypatch.setattr(hardware, "os", SimpleNamespace(environ=environment))
+    gpu.is_integrated = True
+    gpu.error = None if maps_memory else "CUDA driver error: operation not supported"
+    prepared_device("cuda", False)
+    assert found == settings
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "has_fp8"),
+    [
+        ((8, 6), None, False),
+        ((8, 9), None, True),
+        ((9, 0), None, True),
+        ((9, 0), "7", False),
+        ((9, 4), "7", True),
+    ],
+)
+def test_fp8_goes_by_the_cards_generation(gpu, monkeypatch, capability, hip, has_fp8):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    gpu.major, gpu.minor = capability
+    assert hardware.detect().has_fp8 == has_fp8
+
+
+@pytest.mark.parametrize(
     ("settings", "said"),
     [
         pytest.param(["model=8b"], "optimizer state alone take", marks=pytest.mark.slow),
