@@ -151,6 +151,13 @@ def _fused_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, sc
 
 @contextmanager
 def meta_gpu(has_attention_kernel=True):
+    with as_on_a_gpu(has_attention_kernel), MetaGpu() as gpu:
+        yield gpu
+
+
+@contextmanager
+def as_on_a_gpu(has_attention_kernel=True):
+    """Autocast and attention for the meta device, without the checks and the count."""
     autocast = Autocast()
     attend = _fused_attention if has_attention_kernel else F.scaled_dot_product_attention
     stubs = [
@@ -171,7 +178,7 @@ def meta_gpu(has_attention_kernel=True):
     with ExitStack() as stack:
         for stub in stubs:
             stack.enter_context(mock.patch.object(*stub))
-        yield stack.enter_context(MetaGpu())
+        yield
 
 
 @dataclass
@@ -192,9 +199,11 @@ class Planned:
         return self.engine.scorer.evaluate(replace(self.batch, keys=None))
 
 
-def planned(*overrides, kind="cuda", card="h100"):
+def planned(*overrides, kind="cuda", card="h100", file=None):
     """Within `meta_gpu`: a run without data, as it is planned for that card. `kind` is for the estimate."""
-    asked = lehr.load_run(None, "compile=false", "kernels.attention=flash", *overrides, data=".")
+    asked = lehr.load_run(
+        file, "compile=false", "kernels.attention=flash", *overrides, data=None if file else "."
+    )
     run, spec, plan, hardware = outlined(asked, 1, card)
     hardware = replace(hardware, device=kind)
     untried = untried_kernels(run, spec, hardware, run.mesh)
