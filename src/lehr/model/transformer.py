@@ -90,8 +90,9 @@ class Block(nn.Module):
         change = self.dropout(out_norm(layer(wide if self.post_norm else norm(wide))), keys)
         if self.residual_scale != 1:
             change = change * self.residual_scale
-        wide = wide + change if self.residual else change.to(wide.dtype)
-        return (norm(wide) if self.post_norm else wide).to(x.dtype)
+        if self.post_norm:
+            return norm(wide + change if self.residual else change.to(wide.dtype)).to(x.dtype)
+        return (x + change if self.residual else change).to(x.dtype)
 
 
 def _layer(spec: LayerSpec, around: Surroundings, plugins: Plugins, seed: str) -> nn.Module:
