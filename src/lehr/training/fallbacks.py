@@ -97,4 +97,7 @@ def _after(error: Exception, execution: Execution, batch: Batch, may_shrink: boo
 
 
 def _without_compiler(execution: Execution, reason: str) -> Fallback:
-    return Fallback(replace(execution, compile=False), without_compiler_notice(reason))
+    notice = without_compiler_notice(reason)
+    if execution.precision == "fp8":
+        notice += ". Without it, `precision=bf16` is faster than fp8."
+    return Fallback(replace(execution, compile=False), notice)
