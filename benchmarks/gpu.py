@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [--results FILE] [--minutes 10] [--only 8B]
 
-It needs `pip install ".[test]"`. The file is written anew after each part. Parts come in order of importance,
+It needs `pip install ".[test,fp8]"`. The file is written anew after each part. Parts come in order of importance,
 and one that fails or finds no time left is recorded as such. `--rehearse` runs on a CPU, with tiny models.
 
 `--only` keeps the parts whose names begin with a text. Those of `8B` are LoRA on NF4 and on bf16. They need
@@ -29,9 +29,12 @@ from lehr.errors import Refusal
 STEPS = 10
 REPOSITORY = Path(__file__).parent.parent
 REHEARSED = {"hermes/retriever-100m": "hermes/hybrid-tiny", "moe-500m": "moe-20m"}  # else 1m
+NO_SHORTCUTS = [f"kernels.{key}=portable" for key in ("head", "projections", "residual", "casts")]
 RATIOS = {  # of tokens a second
     "lehr to the fastest compiled Trainer": ("lehr", "Trainer compiled"),
     "lehr to Hanse-LM's setting": ("lehr", "Trainer eager"),
+    "the shortcuts to none": ("lehr", "without shortcuts"),
+    "fp8 to bf16, 1B": ("fp8, 1B Llama", "1B Llama"),
     "a mixture to the dense model of its arithmetic": ("mixture", "lehr"),
     "isolated documents to plain rows": ("isolated", "lehr"),
     "lehr to TRL, 8B on NF4": ("8B on NF4, lehr", "8B on NF4, TRL"),
@@ -84,6 +87,7 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
         "isolated": partial(ours, "100m", "isolate_documents=true"),
         "Trainer eager, 2 rows a micro-batch": partial(peer, False, 2),
         "checks": checks,
+        "without shortcuts": partial(ours, "100m", *NO_SHORTCUTS),
         "8B on NF4, lehr": partial(large.lehr, "nf4"),
         "8B on NF4, TRL": partial(large.peer, "nf4"),
         "8B on bf16, lehr": partial(large.lehr, "bf16"),
@@ -91,6 +95,8 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Callable[[], dict]]:
         "mixture": partial(ours, "moe-500m"),
         "Trainer compiled, 16 rows a micro-batch": partial(peer, True, 16),
         "1B Llama": partial(ours, "1b"),
+        # A rehearsal's model has no matrix that is wide enough.
+        "fp8, 1B Llama": partial(ours, "1b", "precision=fp32" if rehearses else "precision=fp8"),
         "retriever-100m": partial(ours, "hermes/retriever-100m"),
     }
 

@@ -56,7 +56,7 @@ def test_the_tables_are_gathered_once_a_step_in_the_streams_type(space, bf16_cpu
 @pytest.mark.parametrize(
     ("layout", "model"),
     [
-        ("shard=2 tensor=2", UNTIED),
+        in_full_matrix("shard=2 tensor=2", UNTIED),
         in_full_matrix("replicate=2 pipeline=2", TINY),
         in_full_matrix("pipeline=2 context=2", UNTIED),
         in_full_matrix("replicate=2", TINY),

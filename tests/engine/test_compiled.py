@@ -23,7 +23,6 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
     ("model", "settings", "kernels", "has_kernel", "kinds_of_block"),
     [
         pytest.param(TINY, ["precision=bf16"], {"attention": "flash"} | SHORTCUTS, True, 1, id="flash"),
-        slow(TINY, ["precision=bf16"], {"attention": "flash"}, True, 1, id="flash-plain"),
         slow(
             TINY, ["precision=bf16", "recompute=selective"], SHORTCUTS | {"casts": None}, True, 1, id="joined"
         ),

@@ -151,7 +151,7 @@ def test_a_run_follows_bf16_resumes_exactly_and_saves_the_same_forms(space, smal
     ("settings", "kernels", "kinds_of_block"),
     [
         slow([], {"projections": "joined", "residual": "bf16", "casts": "once"}, 1),
-        slow(["recompute=selective"], {}, 1),
+        in_full_matrix(["recompute=selective"], {}, 1),
         in_full_matrix(["model=base/final", "lora={rank: 2}"], {}, 2),
     ],
     ids=["shortcuts", "selective", "lora"],
