@@ -97,7 +97,7 @@ def test_the_schema_takes_what_lehr_takes_and_marks_mistakes(space):
         "sed: 1",
         "seed: many",
         "phases: [{stepz: 1}]",
-        "precision: fp8",
+        "precision: fp4",
         "optimizer: [adamw]",  # any name may be a plugin's
         "sources: {a: {shuffle: 3}}",
     ):

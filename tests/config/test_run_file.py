@@ -67,7 +67,7 @@ def test_a_count_parses_exactly_or_is_refused():
         ("\nseed: many", "run.yaml:3: seed: expected a whole number"),
         ("phases:\n- steps: 0", "run.yaml:3: phases.0.steps: expected a whole number of 1 or more"),
         ("phases: {steps: 3}", "expected a list"),
-        ("precision: fp8", "expected one of fp32, bf16, fp16, found `fp8`"),
+        ("precision: fp4", "expected one of fp32, bf16, fp16, fp8, found `fp4`"),
         ("optimizer: {clip: [1]}", "optimizer.clip: expected a number of 0 or more, found a list"),
         ("checkpoint: {every: 30m}", "or a time (90s, 30min, 2h)"),
         ("checkpoint: 5", "expected a mapping"),
