@@ -2,8 +2,9 @@
 
     python benchmarks/gpu.py [--results FILE] [--minutes 10] [--only 8B]
 
-It needs `pip install ".[test,fp8]"`. The file is written anew after each part. Parts come in order of importance,
-and one that fails or finds no time left is recorded as such. `--rehearse` runs on a CPU, with tiny models.
+It needs `pip install ".[test,fp8]"`. The file is written anew after each part. Parts come in order of
+importance, and one that fails or finds no time left is recorded as such. `--rehearse` runs on a CPU, with
+tiny models.
 
 `--only` keeps the parts whose names begin with a text. Those of `8B` are LoRA on NF4 and on bf16. They need
 50 GB of free disk, and their peer needs `pip install trl peft bitsandbytes`.

@@ -20,7 +20,9 @@ from lehr.engine.micro_batches import parts_of
 from lehr.engine.setup import Execution
 from lehr.kernels import head_loss
 from lehr.objectives.head import Head, HeadKernels
+from lehr.planning import estimates
 from lehr.planning.kernels import untried_kernels
+from lehr.planning.layouts import option_of
 from lehr.resolve.execution import fill_execution
 from lehr.values import IGNORED
 from tests.support.inputs import sentences, write_jsonl
@@ -176,3 +178,18 @@ def test_a_begun_run_keeps_the_kernels_that_round_otherwise(recorded, expected):
     run, spec, plan, hardware = outline()
     record = SimpleNamespace(hardware=hardware.name, asked=run, run=replace(run, kernels=Kernels(**recorded)))
     assert chosen(fill_execution(run, spec, plan, hardware, record), spec, plan, hardware) == expected
+
+
+def test_a_plan_counts_narrow_tables_once_a_step():
+    def figures(residual):
+        settings = ("model.vocab_size=4096", "parallel.shard=2", "micro_batch=1")
+        phase = ("phases.0={steps: 9, seq_len: 64}", "tokens_per_step=512")
+        run, spec, plan, hardware = outline(*settings, *phase, f"kernels.residual={residual}", devices=2)
+        option = option_of(run, spec, plan, hardware)
+        return spec, option.sent["shard"], estimates.peak_memory(run, spec, plan, hardware)
+
+    spec, wide_sent, wide = figures("portable")
+    _, narrow_sent, narrow = figures("bf16")
+    ends = sum(part.size for name, part in spec.parameters().items() if not name.startswith("blocks."))
+    assert wide.gathered - narrow.gathered == 2 * ends
+    assert wide_sent - narrow_sent == ends  # of two bytes, half come from the other rank

@@ -112,8 +112,9 @@ def test_without_an_attention_kernel_a_step_never_holds_all_scores():
         ({"base": "8b", "vocab_size": 128_256}, 4096, 1, ["lora={rank: 8}", "recompute=full"], "cuda"),
         ({"base": "100m", "layers": 4} | CAPPED, 2048, 8, ["optimizer=adamw"], "cuda"),
         ({"base": "moe-500m", "layers": 4}, 2048, 8, [], "cuda"),
+        ({"base": "1b", "layers": 1, "vocab_size": 128_257}, 2048, 4, ["optimizer=adamw"], "cuda"),
     ],
-    ids=["100m", "isolated", "recurrent", "apple", "8b-lora", "capped", "mixture"],
+    ids=["100m", "isolated", "recurrent", "apple", "8b-lora", "capped", "mixture", "odd-table"],
 )
 def test_the_memory_estimate_holds_at_full_size(model, seq_len, rows, settings, kind):
     sizes = sized({"vocab_size": 32_000} | model, seq_len, 2 * rows, micro_batch=rows)

@@ -53,7 +53,7 @@ class Product(NamedTuple):
 
     def of(self, x: Tensor, layers: Sequence["Linear"]) -> Tensor:
         weight = joined_weight([layer.weight for layer in layers], _product_type(x), self.made)
-        biases = [layer.bias for layer in layers if layer.bias is not None and layer.adds_bias]
+        biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None and layer.adds_bias]
         return self.multiply(x, weight, torch.cat(biases) if biases else None)
 
     def of_each(self, x: Tensor, layers: Sequence["Linear"]) -> tuple[Tensor, ...]:

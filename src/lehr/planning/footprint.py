@@ -270,8 +270,8 @@ class Footprint:
         vocabulary = self._spec.vocab_size // mesh.tensor
         is_aligned = self._kernels(mesh).head == "aligned"
         by_table = is_aligned and self._trains_head
-        rows = chunk_rows(vocabulary, self._hardware.kind, self._spec.hidden_size, by_table)
-        rows = min(rows, tokens * mesh.tensor)
+        most_rows = chunk_rows(vocabulary, self._hardware.kind, self._spec.hidden_size, by_table)
+        rows = min(most_rows, tokens * mesh.tensor)
         if self._hardware.kind == "cpu" and mesh.tensor == 1:
             logit_bytes = self._itemsize
         elif self._run.compile:
