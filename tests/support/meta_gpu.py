@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 import lehr
 from lehr.cli.outline import outlined
 from lehr.config import Run
+from lehr.config.schema import filled
 from lehr.data.batch import Batch
 from lehr.engine.engine import Engine
 from lehr.engine.placement import OneDevice
@@ -27,6 +28,7 @@ from lehr.kernels import attention
 from lehr.model import layers
 from lehr.planning import estimates
 from lehr.planning.footprint import Memory
+from lehr.planning.kernels import untried_kernels
 from lehr.plugins import NO_PLUGINS
 
 aten = torch.ops.aten
@@ -149,6 +151,13 @@ def _fused_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, sc
 
 @contextmanager
 def meta_gpu(has_attention_kernel=True):
+    with as_on_a_gpu(has_attention_kernel), MetaGpu() as gpu:
+        yield gpu
+
+
+@contextmanager
+def as_on_a_gpu(has_attention_kernel=True):
+    """Autocast and attention for the meta device, without the checks and the count."""
     autocast = Autocast()
     attend = _fused_attention if has_attention_kernel else F.scaled_dot_product_attention
     stubs = [
@@ -169,7 +178,7 @@ def meta_gpu(has_attention_kernel=True):
     with ExitStack() as stack:
         for stub in stubs:
             stack.enter_context(mock.patch.object(*stub))
-        yield stack.enter_context(MetaGpu())
+        yield
 
 
 @dataclass
@@ -190,11 +199,16 @@ class Planned:
         return self.engine.scorer.evaluate(replace(self.batch, keys=None))
 
 
-def planned(*overrides, kind="cuda", card="h100"):
+def planned(*overrides, kind="cuda", card="h100", file=None):
     """Within `meta_gpu`: a run without data, as it is planned for that card. `kind` is for the estimate."""
-    asked = lehr.load_run(None, "compile=false", "kernels.attention=flash", *overrides, data=".")
+    asked = lehr.load_run(
+        file, "compile=false", "kernels.attention=flash", *overrides, data=None if file else "."
+    )
     run, spec, plan, hardware = outlined(asked, 1, card)
-    memory = estimates.peak_memory(run, spec, plan, replace(hardware, device=kind))
+    hardware = replace(hardware, device=kind)
+    untried = untried_kernels(run, spec, hardware, run.mesh)
+    run = replace(run, kernels=filled(run.kernels, **vars(untried)))
+    memory = estimates.peak_memory(run, spec, plan, hardware)
     setup = Setup.of(replace(run, device="meta"), spec)
     (phase,) = plan.phases
     ids = np.zeros((phase.rows_per_step, phase.seq_len), np.int64)
