@@ -5,7 +5,6 @@ matrix and sends the shards back. The owner's replica then shares the result wit
 `expert_muon.py` does the like for stacks of experts.
 """
 
-import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from torch import Tensor
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, extent
 from lehr.distributed.axes import Groups, sum_in_place
+from lehr.distributed.dealing import deal_by_cost
 from lehr.distributed.expert_muon import ExpertExchange
 from lehr.distributed.moments import places
 from lehr.engine.setup import Setup
@@ -45,14 +45,7 @@ class Matrix:
 
 
 def deal(matrices: Iterable[Matrix], owners: int) -> list[list[Matrix]]:
-    """The costliest first, each to the owner who has the least so far."""
-    dealt: list[list[Matrix]] = [[] for _ in range(owners)]
-    loads = [(0, owner) for owner in range(owners)]
-    for matrix in sorted(matrices, key=lambda matrix: (-matrix.cost, matrix.shape)):
-        load, owner = loads[0]
-        heapq.heapreplace(loads, (load + matrix.cost, owner))
-        dealt[owner].append(matrix)
-    return dealt
+    return deal_by_cost(sorted(matrices, key=lambda matrix: matrix.shape), owners, lambda matrix: matrix.cost)
 
 
 def in_rounds(matrices: Iterable[Matrix]) -> list[list[Matrix]]:

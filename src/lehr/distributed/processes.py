@@ -7,11 +7,11 @@ import socket
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import psutil
 import torch
@@ -30,6 +30,12 @@ T = TypeVar("T")
 
 ENDLESS = timedelta(days=30)  # the watchdog, and not a timeout, ends a wait for a process that is gone
 VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class _Shares(NamedTuple):
+    """What the others hear from the first process in place of its result, while it wants their help."""
+
+    works: Sequence[Callable[[], Any]]
 
 
 @cache
@@ -118,10 +124,15 @@ class ProcessTeam(Team):
                 outcome: Any = work() if self.is_first else None
             except Refusal as refusal:
                 outcome = refusal
-            outcome = self.broadcast(outcome)
+            while isinstance(outcome := self.broadcast(outcome), _Shares):
+                self.all_gather(outcome.works[self.rank]())
         if isinstance(outcome, Refusal):
             raise outcome
         return outcome
+
+    def share_out(self, works: Sequence[Callable[[], T]]) -> list[T]:
+        self.broadcast(_Shares(works))
+        return self.all_gather(works[0]())
 
     def broadcast(self, value: T) -> T:
         self._meet()
@@ -140,6 +151,22 @@ class ProcessTeam(Team):
 
     def all_reduce_max(self, count: int) -> int:
         return self._reduced(count, dist.ReduceOp.MAX)
+
+    def exchange(self, sent: Mapping[int, Tensor], into: Mapping[int, Tensor]) -> None:
+        """Not as an all-to-all, which would need a copy of everything in one buffer on either side."""
+
+        def travelling(tensors: Mapping[int, Tensor]) -> list[tuple[int, Tensor]]:
+            return [(rank, x) for rank, x in tensors.items() if rank != self.rank and x.numel()]
+
+        outgoing = {rank: x.cpu().contiguous() for rank, x in travelling(sent)}
+        incoming = {rank: _room_for(x) for rank, x in travelling(into)}
+        transfers = [dist.P2POp(dist.irecv, x, rank, self._group) for rank, x in incoming.items()]
+        transfers += [dist.P2POp(dist.isend, x, rank, self._group) for rank, x in outgoing.items()]
+        super().exchange(sent, into)
+        for transfer in dist.batch_isend_irecv(transfers) if transfers else ():
+            transfer.wait()
+        for rank, x in incoming.items():
+            into[rank].copy_(x)
 
     def send(self, tensor: Tensor) -> None:
         dist.send(tensor.cpu().contiguous(), 0, self._group)
@@ -196,3 +223,10 @@ class ProcessTeam(Team):
         options.timeout = self._timeout
         self._group.allreduce([tensor], options).wait()
         return int(tensor)
+
+
+def _room_for(tensor: Tensor) -> Tensor:
+    """Itself, if gloo can write to it."""
+    return (
+        tensor if tensor.is_cpu and tensor.is_contiguous() else torch.empty(tensor.shape, dtype=tensor.dtype)
+    )

@@ -4,8 +4,8 @@ Every process of a team makes the same calls in the same order. The first one de
 """
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 from lehr.aliases import TEAM_METHODS
@@ -30,6 +30,18 @@ class Team:
         """The first process does the work, however long it takes. All get its result or its refusal."""
         return work()
 
+    @contextmanager
+    def entered_by_first(self, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+        """The first process makes, enters and leaves it, each time as in `run_on_first`."""
+        with ExitStack() as stack:
+            self.run_on_first(lambda: stack.enter_context(context()))
+            yield
+            self.run_on_first(stack.close)
+
+    def share_out(self, works: Sequence[Callable[[], T]]) -> list[T]:
+        """Only the first calls this, within `run_on_first`. Each process does the work at its rank."""
+        return [works[0]()]
+
     def broadcast(self, value: T) -> T:
         """The first process's."""
         return value
@@ -43,6 +55,11 @@ class Team:
 
     def all_reduce_max(self, count: int) -> int:
         return count
+
+    def exchange(self, sent: Mapping[int, "Tensor"], into: Mapping[int, "Tensor"]) -> None:
+        """Both by rank, and on any device. Each tensor of `into` gets what that process has for this one."""
+        if self.rank in into:
+            into[self.rank].copy_(sent[self.rank])
 
     def send(self, tensor: "Tensor") -> None:
         """To the first process."""
