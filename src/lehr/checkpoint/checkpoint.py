@@ -54,12 +54,12 @@ class Checkpoint:
     def is_thin(self) -> bool:
         return self._described("base") is not None
 
-    def damage(self) -> str | None:
-        """What is wrong with it, if anything. This reads every byte."""
+    def damage(self, team: Team | None = None) -> str | None:
+        """What is wrong with it, if anything. This reads every byte, with the help of a `team` that waits."""
         if damage := checkpoint_damage(self.path, [DESCRIPTION]):
             return damage
         self.description()  # a newer one may have other files, and must not be taken for damaged
-        return checkpoint_damage(self.path, sorted(self.files - {CHECKSUMS}))
+        return checkpoint_damage(self.path, sorted(self.files - {CHECKSUMS}), team)
 
     def _described(self, key: str) -> object:
         try:

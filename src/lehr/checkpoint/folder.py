@@ -22,6 +22,7 @@ from lehr.config import Plan
 from lehr.config.load import dump_plain
 from lehr.config.paths import RECORD, is_run_folder
 from lehr.data.tokenizer import Tokenizer
+from lehr.distributed.team import Team
 from lehr.errors import Refusal
 from lehr.files import PARTIAL_SUFFIX, move, remove_folder, write_text
 
@@ -270,11 +271,11 @@ class RunFolder:
         """Newest first, whole or not."""
         return [step for step in checkpoint_folders(self.path) if self._entries(step) & FILES]
 
-    def newest_whole_step(self) -> int:
+    def newest_whole_step(self, team: Team | None = None) -> int:
         """0 if there is none."""
         for step in self.checkpoint_steps():
             checkpoint = self.checkpoint(step)
-            damage = checkpoint.damage()
+            damage = checkpoint.damage(team)
             if not damage:
                 return step
             log.warning(f"Passing over the damaged checkpoint {checkpoint.path}: {damage}.")

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128
 
+from lehr.checkpoint.hashing import hash_files
 from lehr.errors import Refusal
 from lehr.files import file_checksum, read_json, tensor_spans, write_json
+
+if TYPE_CHECKING:
+    from lehr.distributed.team import Team
 
 CHECKSUM = "checksum"
 DESCRIPTION = "checkpoint.json"
@@ -44,15 +47,14 @@ def _checksum_of(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
-def checkpoint_damage(folder: Path, names: list[str]) -> str | None:
-    """In these of its files."""
+def checkpoint_damage(folder: Path, names: list[str], team: "Team | None" = None) -> str | None:
+    """In these of its files. Here and below, a `team` helps as in `hash_files`."""
     if missing := [name for name in (*names, CHECKSUMS) if not (folder / name).is_file()]:
         return f"{missing[0]} {MISSING}"
     try:
         checksums = json.loads((folder / CHECKSUMS).read_bytes())
-        with ThreadPoolExecutor() as pool:
-            found = zip(names, pool.map(file_checksum, (folder / name for name in names)), strict=True)
-            changed = [name for name, checksum in found if checksum != checksums[name]]
+        found = hash_files(file_checksum, [folder / name for name in names], team)
+        changed = [name for name, checksum in zip(names, found, strict=True) if checksum != checksums[name]]
     except (ValueError, KeyError, TypeError):
         changed = [CHECKSUMS]
     except OSError as error:
@@ -75,15 +77,15 @@ class SealedFolder:
     is_model: bool = False
 
     @contextmanager
-    def sealing(self) -> Iterator[None]:
+    def sealing(self, team: "Team | None" = None) -> Iterator[None]:
         """Takes the checksums of what is written meanwhile. Files that a user has put there are not ours."""
         self.checksums.unlink(missing_ok=True)  # a kill must not leave the old ones beside new files
         before = self._versions()
         yield
-        self.seal(name for name, version in self._versions().items() if version != before.get(name))
+        self.seal([name for name, version in self._versions().items() if version != before.get(name)], team)
 
-    def seal(self, names: Iterable[str]) -> None:
-        self._write({name: _mark(self.path / name) for name in names})
+    def seal(self, names: Sequence[str], team: "Team | None" = None) -> None:
+        self._write(self._marks(names, team))
 
     def seal_as_twin(self) -> None:
         """For one without checksums, before it stops being that folder's twin."""
@@ -99,10 +101,13 @@ class SealedFolder:
     def damage(self, thorough: bool = True) -> str | None:
         return next((f"{name} {fault}" for name, fault in self.faults(thorough).items()), None)
 
-    def faults(self, thorough: bool = True) -> dict[str, str]:
+    def faults(self, thorough: bool = True, team: "Team | None" = None) -> dict[str, str]:
         """By the names of the files. Unless it is `thorough`, no weights are read."""
         files = self.sealed_files
         found = {name: self._fault(name, files.get(name), thorough) for name in files or self.needs}
+        if thorough:
+            marks = self._marks([name for name in files if not (found[name] or self._is_setting(name))], team)
+            found |= {name: CHANGED for name, mark in marks.items() if mark != files[name]}
         return {name: fault for name, fault in found.items() if fault}
 
     def edits(self) -> list[str]:
@@ -112,6 +117,9 @@ class SealedFolder:
         templates = (file.relative_to(self.path).as_posix() for file in self.path.rglob("*.jinja"))
         sound = (name for name in sorted({*written, *templates}) if not self._fault_of_setting(name))
         return [name for name in sound if _mark(self.path / name) != written.get(name)]
+
+    def _marks(self, names: Sequence[str], team: "Team | None") -> dict[str, list]:
+        return dict(zip(names, hash_files(_mark, [self.path / name for name in names], team), strict=True))
 
     def _write(self, files: dict[str, list]) -> None:
         self.checksums.parent.mkdir(parents=True, exist_ok=True)
@@ -129,6 +137,7 @@ class SealedFolder:
         return self.is_model and ".safetensors" not in name and name != "tokenizer.json"
 
     def _fault(self, name: str, mark: list | None, thorough: bool) -> str | None:
+        """Of sealed weights, only the size is looked at."""
         path = self.path / name
         if not path.is_file():
             return None if name == CARD else MISSING
@@ -136,8 +145,7 @@ class SealedFolder:
             return None if _mark(path) == mark else self._fault_of_setting(name)
         if mark is None:
             return _fault_without_seal(path, self.twin if thorough else None)
-        is_same = path.stat().st_size == mark[0] and (not thorough or _mark(path) == mark)
-        return None if is_same else CHANGED
+        return None if path.stat().st_size == mark[0] else CHANGED
 
     def _fault_of_setting(self, name: str) -> str | None:
         path = self.path / name

@@ -66,16 +66,16 @@ def repair_unfinished(job: Job) -> None:
 
 
 @contextmanager
-def rewriting(folder: RunFolder, sealed: SealedFolder) -> Iterator[None]:
+def rewriting(folder: RunFolder, sealed: SealedFolder, team: Team | None = None) -> Iterator[None]:
     """Seals what is written meanwhile. A user's edit stays, unless lehr has something new for that file."""
-    if damaged := [name for name in sealed.faults() if (sealed.path / name).exists()]:
+    if damaged := [name for name in sealed.faults(team=team) if (sealed.path / name).exists()]:
         for name in damaged:
             folder.set_aside(sealed.path / name)
         log.warning(f"{sealed.path} is written again. Its {', '.join(damaged)} is kept in damaged/.")
     sealed.seal_as_twin()
     before = sealed.sealed_files
     edited = {name: folder.keep_edited(sealed.path / name) for name in sealed.edits()}
-    with sealed.sealing():
+    with sealed.sealing(team):
         yield
     after = sealed.sealed_files
     for name, kept in edited.items():
