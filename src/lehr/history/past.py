@@ -10,6 +10,7 @@ from lehr.checkpoint.record import Record
 from lehr.config import Plan, Run, run_to_mapping
 from lehr.config.schema import flattened
 from lehr.config.sources import Source
+from lehr.distributed.team import Team
 from lehr.errors import Refusal
 from lehr.spec.model import LABELS
 
@@ -100,9 +101,9 @@ class Past:
         saved += [phase.last_step for phase in plan.phases if (folder.phases / phase.name).exists()]
         return cls(record, baseline, max(saved), False, recorded_at) if saved else None
 
-    def step_to_resume(self, folder: RunFolder) -> int:
+    def step_to_resume(self, folder: RunFolder, team: Team | None) -> int:
         """If that is before `step`, the steps between are trained again as they were."""
-        step = folder.newest_whole_step()
+        step = folder.newest_whole_step(team)
         if self.finished and not step:
             raise Refusal(
                 f"{folder.path} has no checkpoint left to extend the run from. To train its model further, "

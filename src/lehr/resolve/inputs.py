@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lehr.config import Run
 from lehr.config.schema import locate
+from lehr.distributed.team import Team
 from lehr.errors import Refusal
 
 # To train, everything must be there. To read, the data must. To plan, estimates do.
@@ -27,6 +28,7 @@ class Inputs:
     purpose: Purpose
     devices: Devices = ONE_DEVICE
     sources: Mapping[str, Any] = field(default_factory=dict)  # a program's own data, by name
+    team: Team | None = None  # whose other processes wait for this one, and help to check a checkpoint
 
     def tolerate(self, lacks: Iterable[Refusal], run: Run) -> list[str]:
         """What this machine lacks, as warnings. To train, the first of it is refused."""

@@ -224,7 +224,7 @@ def _find_start(
         if past.has_new_base and inputs.purpose == "train":
             check_base(past.record, spec, run)
         return Start(past.step, finished=True, base=BaseUse(known, is_relied_on=bool(known)))
-    if past and (step := past.step_to_resume(folder)):
+    if past and (step := past.step_to_resume(folder, inputs.team)):
         return Start(step, finished=False, base=on_resume(run, spec, past, folder.checkpoint(step), inputs))
     base = request.base
     if past and known:  # its checkpoints are gone, so it begins again

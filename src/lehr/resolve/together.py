@@ -19,7 +19,7 @@ from lehr.resolve.resolver import resolve
 
 def resolve_in_team(run: Run, team: Team, sources: Mapping[str, Any] | None = None) -> Job:
     """`sources` has a program's own data. Each takes the place of the run's source of that name."""
-    inputs = Inputs("train", Devices(team.size, team.local_size), sources or {})
+    inputs = Inputs("train", Devices(team.size, team.local_size), sources or {}, team)
     if not team.is_first:
         logging.getLogger("lehr").setLevel(logging.ERROR)  # the first gives every notice
     if team.size > 1:
