@@ -30,7 +30,9 @@ def initial_weights(
             continue
         start = _start_of(parameter, init)
         shard = (shards or {}).get(name, ())
-        if parameter.is_stack:
+        if start.kind == "constant":  # of which no more than the shard need be made
+            yield name, torch.tensor(float(start.scale)).expand(parameter.shape)[shard].clone()
+        elif parameter.is_stack:
             yield name, _draw_experts(start, parameter.shape, f"{seed}/{name}", shard or (slice(None),))
         else:
             yield name, _draw(start, parameter.shape, f"{seed}/{name}")[shard]
@@ -40,6 +42,10 @@ def initialise(model: Transformer, seed: int) -> None:
     weights = model.state_dict()
     for name, value in initial_weights(model.spec.parameters(), seed):
         weights[name].copy_(value)
+
+
+def is_random(parameter: Parameter, init: Init) -> bool:
+    return parameter.start != OWN and _start_of(parameter, init).kind != "constant"
 
 
 def _start_of(parameter: Parameter, init: Init) -> Start:
@@ -68,8 +74,6 @@ def _draw(start: Start, shape: tuple[int, ...], seed: str) -> Tensor:
         return torch.empty(shape).uniform_(low, high, generator=generator)
 
     match start.kind:
-        case "constant":
-            return torch.full(shape, start.scale)
         case "signs":
             return torch.where(torch.arange(shape[0]) % 2 == 0, -1.0, 1.0)
         case "normal":
