@@ -1,7 +1,7 @@
 """One rank of a mesh. It stores its own shards, and gathers what a micro-batch needs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -19,13 +19,16 @@ from torch.utils._pytree import tree_leaves
 from lehr.config.frozen import CODES, stored_parameters
 from lehr.config.mesh import AXES
 from lehr.config.sharding import SHARDING, Shard, Sharding, cut, extent
+from lehr.config.start import Init
 from lehr.data.batch import DataRank
 from lehr.distributed.axes import Groups, sum_in_place
+from lehr.distributed.drawing import Drawing
 from lehr.distributed.moments import copied_along, state_shards
 from lehr.distributed.optimizer import REPLICA, ShardedOptimizer
 from lehr.distributed.schedules import InTurnWithFsdp, Pipeline
 from lehr.distributed.splitting import ModelAxes, VocabularyLoss, split_model
 from lehr.distributed.team import Team
+from lehr.distributed.whole_weights import WholeWeights
 from lehr.engine.placement import Fetch, State, decoding, prepared_device, trainable_network
 from lehr.engine.schedules import InTurn, Schedule
 from lehr.engine.setup import Setup
@@ -36,12 +39,13 @@ from lehr.kernels.head_loss import SharedGradient, chunk_rows
 from lehr.model.build import materialise
 from lehr.model.custom import CustomModel
 from lehr.model.experts import Experts
-from lehr.model.network import Network, type_of
+from lehr.model.network import Network
 from lehr.model.transformer import Transformer
 from lehr.objectives.head import HeadKernels
 from lehr.optim import Optimizer
 from lehr.plugins import Plugins
 from lehr.spec.model import EMBEDDING
+from lehr.spec.parameters import Parameters
 from lehr.values import IGNORED
 
 DATA_AXES = ("replicate", "shard")
@@ -203,6 +207,10 @@ class MeshPlacement:
         own = {name: _local(self._parameters.get(name, x)).detach() for name, x in live.items()}
         return {name: x.view(torch.uint8) if x.dtype == CODES_IN_FSDP else x for name, x in own.items()}
 
+    def draw_together(self, parameters: Parameters, init: Init) -> list[str]:
+        drawing = Drawing(self.weights(), self._sharding, self._groups, self._team)
+        return drawing.fill(parameters, self._setup.seed, init)
+
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer:
         optimizer = ShardedOptimizer(self._trained, setup, plugins, self._sharding, self._groups, self.device)
         self.shards = {**self.shards, **state_shards(optimizer.state(), self.shards)}
@@ -278,28 +286,11 @@ class MeshPlacement:
 
         return State(*({key: x for key, x in tensors.items() if is_mine(key)} for tensors in state))
 
-    def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
-        """The first rank does the work, and the others send it their shards of one weight at a time."""
-        team = self._team
-        sharding = self._sharding
-        weights = self.weights()
+    def whole_weights(self) -> Fetch:
+        return decoding(self._setup, WholeWeights(self.weights(), self._sharding, self._team).fetch)
 
-        def fetch(name: str) -> Tensor:
-            team.broadcast(name)
-            whole = torch.empty(sharding.parameters[name].shape, dtype=type_of(sharding.parameters[name]))
-            for rank in sharding.holders(name):
-                shard = sharding.shard(name, rank)
-                if all(extent(shard)):
-                    whole[shard] = team.receive(extent(shard), rank, whole.dtype) if rank else weights[name]
-            return whole
-
-        if team.is_first:
-            work(decoding(self._setup, fetch))
-            team.broadcast(None)
-            return
-        while name := team.broadcast(None):
-            if self._rank in sharding.holders(name) and weights[name].numel():
-                team.send(weights[name])
+    def serve_weights(self) -> None:
+        WholeWeights(self.weights(), self._sharding, self._team).serve()
 
     @contextmanager
     def whole_model(self) -> Iterator[Network]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lehr.config.sharding import Shard
+from lehr.config.start import Init
 from lehr.data.batch import ALL_ROWS, DataRank
 from lehr.engine.recompute import recompute
 from lehr.engine.schedules import InTurn, Lanes, Schedule, lane_count
@@ -24,6 +25,7 @@ from lehr.model.transformer import Transformer
 from lehr.objectives.head import HeadKernels
 from lehr.optim import Optimizer
 from lehr.plugins import Plugins
+from lehr.spec.parameters import Parameters
 from lehr.values import IGNORED
 
 FREE_SHARE = 0.98  # of a GPU's free memory, that tensors may take
@@ -48,6 +50,9 @@ class Placement(Protocol):
     def weights(self) -> dict[str, Tensor]:
         """The live tensors that this rank stores, to be loaded into. For NF4 they are codes and scales."""
 
+    def draw_together(self, parameters: Parameters, init: Init) -> list[str]:
+        """Fills those that several ranks would else each draw whole, and returns their names."""
+
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer: ...
 
     def own_targets(self, labels: Tensor, padding: int = IGNORED) -> Tensor:
@@ -70,8 +75,11 @@ class Placement(Protocol):
     def to_save(self, state: State) -> State:
         """What it is this rank's turn to write."""
 
-    def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
-        """Lets `work`, on the first rank, fetch whole weights by name into main memory, as floats."""
+    def whole_weights(self) -> Fetch:
+        """By name, in main memory and as floats. Any rank may fetch any, until all call `serve_weights`."""
+
+    def serve_weights(self) -> None:
+        """To the ranks that still fetch. Returns when all have come here."""
 
     def whole_model(self) -> AbstractContextManager[Network]:
         """With the current weights, for passes that no other rank joins. All ranks enter together."""
@@ -107,6 +115,9 @@ class OneDevice:
     def weights(self) -> dict[str, Tensor]:
         return {name: weight.detach() for name, weight in self._model.weights().items()}
 
+    def draw_together(self, parameters: Parameters, init: Init) -> list[str]:
+        return []
+
     def build_optimizer(self, setup: Setup, plugins: Plugins) -> Optimizer:
         trained = {name: x for name, x in self._model.weights().items() if name in setup.groups}
         dtype = setup.execution.dtype
@@ -136,14 +147,17 @@ class OneDevice:
     def to_save(self, state: State) -> State:
         return state
 
-    def with_whole_weights(self, work: Callable[[Fetch], None]) -> None:
+    def whole_weights(self) -> Fetch:
         release_freed_memory()
         weights = self.weights()
 
         def stored(name: str) -> Tensor:
             return weights[name].cpu()
 
-        work(decoding(self._setup, stored) if self._setup else stored)
+        return decoding(self._setup, stored) if self._setup else stored
+
+    def serve_weights(self) -> None:
+        pass
 
     def whole_model(self) -> AbstractContextManager[Network]:
         return nullcontext(self._model)
