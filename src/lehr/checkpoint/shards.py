@@ -6,7 +6,7 @@ A file's metadata has, under a tensor's name, where its shard starts. Without th
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,8 +33,12 @@ def write_in_turn(
     outline: Mapping[str, "Tensor"],
     fetch: Callable[[str], "Tensor"],
     metadata: Mapping[str, str] | None = None,
+    share: Sequence[str] | None = None,
 ) -> None:
-    """A file of tensors like the outline's, from any device. The library needs all in main memory at once."""
+    """A file of tensors like the outline's, from any device. The library needs all in main memory at once.
+
+    With a `share` of the keys, other processes write the rest into the same new file, in any order.
+    """
     keys = sorted(outline, key=lambda key: -outline[key].itemsize)  # so each is aligned
     header: dict[str, Any] = {"__metadata__": dict(metadata or {"format": "pt"})}
     start = 0
@@ -45,9 +49,13 @@ def write_in_turn(
         start = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for key in keys:
+    if share is not None:
+        path.touch()
+    with path.open("wb" if share is None else "r+b") as file:
+        if share is None or keys[0] in share:
+            file.write(len(text).to_bytes(8, "little") + text)
+        for key in keys if share is None else share:
+            file.seek(8 + len(text) + header[key]["data_offsets"][0])
             file.writelines(_bytes_of(piece, outline[key].dtype) for piece in pieces(fetch(key)))
 
 

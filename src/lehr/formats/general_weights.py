@@ -183,9 +183,13 @@ class Published:
             self.outline |= converted
             self._names_for |= dict.fromkeys(converted, names)
 
+    def sources(self, key: str) -> list[str]:
+        """The names that are fetched for it."""
+        return self._names_for[key]
+
     def fetch(self, key: str) -> Tensor:
         if key not in self._at_hand:
             self._at_hand = {}
-            weights = {name: self._fetch(name) for name in self._names_for[key]}
+            weights = {name: self._fetch(name) for name in self.sources(key)}
             self._at_hand = library.published(self._model, weights)
         return self._at_hand.pop(key)

@@ -3,7 +3,8 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from lehr.config.sharding import Shard
 from lehr.data.tokenizer import Tokenizer
 from lehr.data.tokenizer_folder import TEMPLATE_FILE, TEMPLATE_FOLDER, write_template_files
 from lehr.errors import Failure, Refusal
-from lehr.files import explaining_write, write_json, write_text, writing_folder
+from lehr.files import aside, explaining_write, sync_file, write_json, write_text, writing_folder
 from lehr.formats.families.mixtures import OWN_KEYS, implementation_for
 from lehr.formats.general import exported_config
 from lehr.formats.general_weights import Published
@@ -30,6 +31,7 @@ from lehr.formats.hf_config import NOTES, family_of, own_config, read_naming
 from lehr.formats.hf_files import EMBEDDINGS, HEAD, HEADS, INDEX, has_own_head, warn_of_adapter, weight_files
 from lehr.formats.names import Naming, matches
 from lehr.formats.tensors import Names, four_bit_keys, misplaced, nf4_keys, shapes_in, tensor_in
+from lehr.formats.writers import ALONE, Writers
 from lehr.model.lazy_weights import LazyWeights
 from lehr.model.network import DTYPES, type_of
 from lehr.spec.general import GeneralSpec
@@ -69,8 +71,12 @@ def export(
     card: str | None = None,
     heritage: Heritage | None = None,
     own_format: bool = False,
+    writers: Writers = ALONE,
 ) -> None:
-    """`packing` is how documents were joined in training, which `lehr eval` does likewise."""
+    """`packing` is how documents were joined in training, which `lehr eval` does likewise.
+
+    Each of the `writers` writes some of the weights. The first makes the folder and the rest, and commits it.
+    """
     family = None if own_format else family_of(spec)
     names = Names(spec, family.naming if family else Naming())
     weights = _KeepingLast(weights)
@@ -103,13 +109,22 @@ def export(
     first_dtype = str(next(iter(outline.values())).dtype).removeprefix("torch.")
     config |= {"dtype": first_dtype, "torch_dtype": first_dtype}  # for transformers 5 and 4
 
+    team = writers.team
     with explaining_write(path):
-        with writing_folder(path) as folder:
-            if general:
-                published = Published(config, outline, fetch)
-                _write_shards(folder, published.outline, published.fetch, shard_bytes)
-            else:
-                _write_shards(folder, outline, fetch, shard_bytes)
+        with writing_folder(path) if team.is_first else nullcontext(aside(path)) as folder:
+            writers.meet()
+            # An error is told before the folder goes, or the others' loss of it might be heard first.
+            with team.reporting(), explaining_write(path):
+                if general:
+                    published = Published(config, outline, fetch)
+                    _write_shards(
+                        folder, published.outline, published.fetch, published.sources, shard_bytes, writers
+                    )
+                else:
+                    _write_shards(folder, outline, fetch, names.parts.__getitem__, shard_bytes, writers)
+                writers.meet()
+            if not team.is_first:
+                return
             if tokenizer:
                 tokenizer.save(folder)
                 write_template_files(folder, tokenizer.chat_templates)
@@ -155,12 +170,24 @@ def _outline(names: Names, weights: Mapping[str, Tensor], dtype: str | None) -> 
 
 
 def _write_shards(
-    folder: Path, outline: dict[str, Tensor], fetch: Callable[[str], Tensor], shard_bytes: int
+    folder: Path,
+    outline: dict[str, Tensor],
+    fetch: Callable[[str], Tensor],
+    sources: Callable[[str], list[str]],
+    shard_bytes: int,
+    writers: Writers,
 ) -> None:
+    """`sources` gives the names of the weights that a key is made of."""
     split = split_torch_state_dict_into_shards(outline, max_shard_size=shard_bytes)
+    sizes = {key: like.nbytes for key, like in outline.items()}
+    own = writers.own_keys(split.filename_to_tensors, sizes, lambda key: tuple(sources(key)))
     for name, keys in split.filename_to_tensors.items():
-        write_in_turn(folder / name, {key: outline[key] for key in keys}, fetch)
-    if split.is_sharded:
+        if share := [key for key in own if split.tensor_to_filename[key] == name]:
+            in_file = {key: outline[key] for key in keys}
+            write_in_turn(folder / name, in_file, fetch, share=share if len(share) < len(keys) else None)
+            if not writers.team.is_first:  # whose own sync may not reach another node's cache
+                sync_file(folder / name)
+    if split.is_sharded and writers.team.is_first:
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
@@ -243,9 +270,13 @@ def _in_parts(weights: Mapping[str, Tensor], name: str, part: Parameter) -> Iter
 
 
 def holds_exactly(
-    stored: Mapping[str, Tensor], weights: Mapping[str, Tensor], spec: ModelSpec, dtype: str
+    stored: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+    names: Sequence[str],
+    spec: ModelSpec,
+    dtype: str,
 ) -> bool:
-    """Whether an export in that type has these weights."""
+    """Whether an export in that type has the named ones of these weights."""
     parameters = spec.parameters()
 
     def holds(name: str) -> bool:
@@ -254,7 +285,8 @@ def holds_exactly(
         parts = _in_parts(stored, name, parameters[name])
         return all(torch.equal(part, exact[shard].to("cpu", stored_as)) for shard, part in parts)
 
-    return all(map(holds, stored))
+    order = names if isinstance(stored, StoredWeights) else stored  # in which others read each layer once
+    return all(holds(name) for name in order if name in stored and name in names)
 
 
 def read_weights(folder: Path, spec: ModelSpec) -> StoredWeights:

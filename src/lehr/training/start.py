@@ -1,6 +1,6 @@
 """An engine in the state that a launch begins in: a checkpoint's, another model's, or a new one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,6 +20,7 @@ from lehr.model.initialise import initial_weights
 from lehr.plugins import Plugins
 from lehr.resolve.adapter import continued_adapters
 from lehr.resolve.job import Job
+from lehr.spec.parameters import Parameters
 from lehr.training.fallbacks import explaining_memory, try_compiler
 from lehr.training.inheritance import Inheritance
 
@@ -86,20 +87,29 @@ def _fill(job: Job, placement: Placement, inheritance: Inheritance | None) -> No
             shard = placement.shards.get(key, ())
             shards[name] = shard if key == name else shard[:1] if part.is_stack else ()
 
-    for name, values in first_values(job, shards, inheritance):
+    drawn = placement.draw_together(_new_parameters(job, inheritance), job.run.init)
+    for name, values in first_values(job, shards, inheritance, drawn):
         for key, tensor in encoded(name, values, frozen.get(name)).items():
             shard = () if key == name else placement.shards.get(key, ())
             weights[key].copy_(tensor[:, *shard[1:]] if shards[name] and shard else tensor[shard])
 
 
 def first_values(
-    job: Job, shards: Mapping[str, Shard], inheritance: Inheritance | None
+    job: Job, shards: Mapping[str, Shard], inheritance: Inheritance | None, drawn: Collection[str] = ()
 ) -> Iterator[tuple[str, Tensor]]:
-    """Of what no checkpoint gives."""
+    """Of what no checkpoint gives. Those that have been `drawn` are not drawn again."""
     if inheritance:
         yield from inheritance.shards(shards)
     if not job.step:
-        inherited = job.spec.parameters() if inheritance else {}
-        new = {name: job.setup.parameters[name] for name in shards if name not in inherited}
-        yield from initial_weights(new, job.run.seed, job.run.init, shards)
+        new = _new_parameters(job, inheritance)
+        own = {name: new[name] for name in shards if name in new and name not in drawn}
+        yield from initial_weights(own, job.run.seed, job.run.init, shards)
         yield from continued_adapters(job.run, job.base, shards)
+
+
+def _new_parameters(job: Job, inheritance: Inheritance | None) -> Parameters:
+    """None of them is held in a narrow type, which only a base's weights are."""
+    if job.step:
+        return {}
+    inherited = job.spec.parameters() if inheritance else {}
+    return {name: part for name, part in job.setup.parameters.items() if name not in inherited}

@@ -62,7 +62,7 @@ class StartingWeights:
         if self.are_current:
             launch.journal.record_reference(self.step, self._present_hash())
         if self.are_current and not self._base:
-            self._placement.with_whole_weights(self._keep)
+            self._on_first(self._keep)
         self.hash = launch.journal.record.references.get(str(self.step), "")
 
     @contextmanager
@@ -129,6 +129,11 @@ class StartingWeights:
     def _shard(self, name: str) -> tuple[slice, ...]:
         return self._placement.shards.get(name, ())
 
+    def _on_first(self, work: Callable[[Fetch], None]) -> None:
+        if self._launch.team.is_first:
+            work(self._placement.whole_weights())
+        self._placement.serve_weights()
+
     def _present_hash(self) -> str:
         """Of whole tensors in fp32, so no layout changes it."""
         digest = xxh3_128()
@@ -139,7 +144,7 @@ class StartingWeights:
                 for piece in pieces(fetch(name)):
                     digest.update(piece.float().contiguous().numpy().data)
 
-        self._placement.with_whole_weights(add_all)
+        self._on_first(add_all)
         return self._launch.team.broadcast(digest.hexdigest())
 
     def _keep(self, fetch: Fetch) -> None:

@@ -6,7 +6,7 @@ Its only state besides the tensors is `step`. A checkpoint is taken after all el
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -305,8 +305,8 @@ class Trainer:
     def _export(self, path: Path, check: bool = False) -> None:
         self._check_weights()
         folder = self.job.folder
-        with rewriting(folder, folder.sealed_model(path)) if self.team.is_first else nullcontext():
-            export(self.job, self.engine, self.step, path, check)
+        with self.team.entered_by_first(lambda: rewriting(folder, folder.sealed_model(path), self.team)):
+            export(self.job, self.engine, self.team, self.step, path, check)
 
     def _save(self, wait: bool) -> None:
         self._check_weights()
