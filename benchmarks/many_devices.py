@@ -2,6 +2,7 @@
 
     python benchmarks/many_devices.py speed [RUN]   two one-thread ranks beside one, in alternating rounds
     python benchmarks/many_devices.py memory        what a rank holds with 4-way sharding, beside one process
+    python benchmarks/many_devices.py shares        the busiest rank's part in starting, resuming, exporting
     python benchmarks/many_devices.py trace         one rank of the 8B model on 512 devices, with fake tensors
     python benchmarks/many_devices.py trace-moe     the same of the 30B mixture on 64
 
@@ -9,11 +10,16 @@ RUN is a run file. Without one, the 5M model trains on made-up text.
 """
 
 import argparse
+import hashlib
 import json
 import os
+import pkgutil
 import shutil
 import statistics
+import threading
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -29,6 +35,7 @@ from lehr.optim import Optimizer
 
 WARM_STEPS = 2
 BENCH_5M = {"model": "5m", "tokens_per_step": 4096, "phases": [{"steps": 300, "seq_len": 256}]}
+SHARED = ["shard=1", "shard=2", "shard=4", "replicate=4"]
 TRACED = [
     "{shard: 512}",
     "{replicate: 8, shard: 8, tensor: 4, context: 2}",
@@ -91,6 +98,74 @@ def rank(path: Path, overrides: list[str]) -> None:
     output = trainer.train().output
     held["peak of the process, with saving and export"] = peak_memory(torch.device("cpu"))
     (output / f"rank-{trainer.team.rank}.json").write_text(json.dumps(held))
+
+
+def shares(folder: Path, model: str, layouts: list[str]) -> None:
+    """No step is trained, so every layout must export the bytes that one process does."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    settings = {"model": model, "tokens_per_step": 512, "phases": [{"steps": 2, "seq_len": 128}]}
+    settings |= {"skip_steps": "1-2", "export": {"shard_bytes": 50_000_000}, "report": {"sample_tokens": 0}}
+    run = synthetic_run(folder, 32_000, **settings, device="cpu", kernels={"cpu": "portable"}, compile=False)
+    for layout in layouts:
+        output = folder / "out"
+        count = layout.partition("=")[2]
+        words = "share", run, f"parallel.{layout}", f"output={output}"
+        launch("torch.distributed.run", "--standalone", f"--nproc-per-node={count}", __file__, *words)
+        ranks = [json.loads(path.read_text()) for path in output.glob("rank-*.json")]
+        files = sorted((output / "final").glob("*.safetensors"))
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+        print(f"{layout}, whose export has the SHA-256 {digest:.12}. The most of any rank:")
+        for part, figures in ranks[0].items():
+            most = {key: max(rank[part][key] for rank in ranks) for key in figures}
+            print(f"  {part}: " + ", ".join(f"{value:,.2f} {key}" for key, value in most.items()))
+        shutil.rmtree(output)
+
+
+def share(path: Path, overrides: list[str]) -> None:
+    """One process of `shares`. Its CPU time includes the transfers, and the polling while it waits."""
+    work: Counter[str] = Counter()
+    parts = {}
+
+    def count(place: str, unit: str, amount: Callable[..., int]) -> None:
+        def counting(*arguments: object) -> object:
+            result = original(*arguments)
+            with lock:
+                work[unit] += amount(result, *arguments) / 1e6
+            return result
+
+        original = replaced(place, counting)
+
+    def measure(place: str, part: str, *units: str) -> None:
+        def measuring(*arguments: object, **keywords: object) -> object:
+            work.clear()
+            started = time.process_time()
+            result = original(*arguments, **keywords)
+            parts[part] = {unit: work[unit] for unit in units} | {"CPU s": time.process_time() - started}
+            return result
+
+        original = replaced(place, measuring)
+
+    lock = threading.Lock()
+    run = lehr.load_run(path, *overrides)
+    count("lehr.model.initialise._draw", "M values drawn", lambda drawn, *_: drawn.numel())
+    count("hashlib.file_digest", "MB hashed", lambda _, file, kind: file.tell())
+    count("lehr.checkpoint.shards._bytes_of", "MB written", lambda written, *_: len(written))
+    measure("lehr.training.start._fill", "initial weights", "M values drawn")
+    lehr.Trainer(run).train(stop_after=1)
+    first_launch = dict(parts)
+    measure("lehr.training.trainer.resolve_in_team", "resolving a resume", "MB hashed")
+    trainer = lehr.Trainer(run)
+    measure("lehr.training.trainer.Trainer._export", "final/, read back", "MB written", "MB hashed")
+    output = trainer.train().output
+    (output / f"rank-{trainer.team.rank}.json").write_text(json.dumps(parts | first_launch))
+
+
+def replaced(place: str, new: Callable) -> Callable:
+    """Returns what was there."""
+    original = pkgutil.resolve_name(place)
+    owner, _, name = place.rpartition(".")
+    setattr(pkgutil.resolve_name(owner), name, new)
+    return original
 
 
 def trace(model: str, devices: int, layout: str) -> None:
@@ -161,11 +236,13 @@ def trace(model: str, devices: int, layout: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory", "trace", "trace-moe", "rank"])
+    parser.add_argument("what", choices=["speed", "memory", "shares", "trace", "trace-moe", "rank", "share"])
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--model", default="100m", help="for `shares`")
+    parser.add_argument("--layouts", nargs="+", default=SHARED, help="for `shares`, each of one axis")
     arguments = parser.parse_args()
     with scratch() as name:
         folder = Path(name)
@@ -178,6 +255,10 @@ def main() -> None:
             )
         elif arguments.what == "memory":
             memory(folder)
+        elif arguments.what == "shares":
+            shares(folder, arguments.model, arguments.layouts)
+        elif arguments.what == "share":
+            share(arguments.run, arguments.overrides)
         elif arguments.what == "rank":
             rank(arguments.run, arguments.overrides)
         elif arguments.what == "trace":
