@@ -104,7 +104,7 @@ def test_a_cache_takes_the_portable_path(fla):
 def test_a_gpu_takes_it_where_it_is_installed_and_passes(space, fla, monkeypatch):
     space.write(model=QWEN3_5, isolate_documents=True)
     job = space.trainer().job
-    gpu = SimpleNamespace(kind="cuda", device="cpu", count=1)
+    gpu = SimpleNamespace(kind="cuda", device="cpu", count=1, has_bf16=True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     notices = []
     monkeypatch.setattr(trials.log, "warning", notices.append)
