@@ -1,5 +1,6 @@
 """The optimizer's settings that a run leaves open."""
 
+import math
 from dataclasses import replace
 
 from lehr.config import ModelSpec, Run
@@ -20,17 +21,28 @@ MUON_MULTIPLES = {
     "adapter": 10.0,
     "router": 0.3,  # a faster one outruns the bias that balances it
 }
-# For a new model. What a block adds starts at 0, and would drown the embedding if it grew like the rest.
-NEW_MODEL_MULTIPLES = {"hidden": 50.0, "output": 3.0, "head": 13.0, "norm": 4.0}
+SHORT_RUN = 300  # steps
+LONG_RUN = 1000
+# For a new model, in a short run and in a long one.
+# What a block adds starts at 0, and would drown the embedding if it grew like the rest.
+NEW_MODEL_MULTIPLES = {
+    "hidden": (50.0, 28.0),
+    "output": (3.0, 1.4),
+    "embedding": (10.0, 18.0),
+    "head": (13.0, 10.0),
+    "norm": (4.0, 5.0),
+}
+NEW_MODEL_BETA1 = (0.6, 0.8)
 BETAS_BESIDE_MUON = (0.6, 0.99)
-SHORT_RUN = 1000  # steps
 
 
 def fill_optimizer(run: Run, spec: ModelSpec, steps: int, peak: float) -> Optimizer:
     optimizer = run.optimizer
-    multiples = _usual_multiples(run, spec)
+    multiples = _usual_multiples(run, spec, steps)
     optimizer = replace(optimizer, multiples=multiples | optimizer.multiples)
-    if _is_new(run, spec) and steps < SHORT_RUN:
+    if _is_new(run, spec):
+        optimizer = filled(optimizer, betas=(_by_length(*NEW_MODEL_BETA1, steps), BETAS_BESIDE_MUON[1]))
+    if _is_new(run, spec) and steps < LONG_RUN:
         optimizer = filled(optimizer, momentum=0.9, momentum_warmup=100)
     if optimizer.name == "muon":
         # Decay forgets within 1 / (rate x decay) steps, which should be no less than a fifth of the run.
@@ -44,7 +56,7 @@ def fill_optimizer(run: Run, spec: ModelSpec, steps: int, peak: float) -> Optimi
     return optimizer
 
 
-def _usual_multiples(run: Run, spec: ModelSpec) -> dict[str, float]:
+def _usual_multiples(run: Run, spec: ModelSpec, steps: int) -> dict[str, float]:
     parameters = all_parameters(run, spec).values()
     roles = list(dict.fromkeys(parameter.role for parameter in parameters if parameter.role != "buffer"))
     known = [*roles, "output"]
@@ -55,8 +67,16 @@ def _usual_multiples(run: Run, spec: ModelSpec) -> dict[str, float]:
         role: MUON_MULTIPLES[role] if run.optimizer.name == "muon" else 1.0 for role in roles
     }
     if _is_new(run, spec):
-        usual |= {role: multiple for role, multiple in NEW_MODEL_MULTIPLES.items() if role in known}
+        usual |= {
+            role: _by_length(*ends, steps) for role, ends in NEW_MODEL_MULTIPLES.items() if role in known
+        }
     return usual
+
+
+def _by_length(short: float, long: float, steps: int) -> float:
+    """Between a short run and a long one, a power of the steps."""
+    share = math.log(min(max(steps, SHORT_RUN), LONG_RUN) / SHORT_RUN, LONG_RUN / SHORT_RUN)
+    return float(f"{short * (long / short) ** share:.2g}")
 
 
 def _is_new(run: Run, spec: ModelSpec) -> bool:
