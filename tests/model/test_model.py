@@ -4,7 +4,9 @@ from torch.testing import assert_close
 
 from lehr.config import PRESETS
 from lehr.config.model import Model
-from lehr.config.presets import HERMES_PRESETS
+from lehr.config.presets import FAST_PRESETS, HERMES_PRESETS
+from lehr.formats.gguf.fit import architecture_for
+from lehr.formats.hf_config import to_config
 from lehr.kernels.head_loss import IGNORED, plain_head_loss
 from lehr.model import Transformer, initialise
 from tests.support.models import HYBRID, MAMBA, TINY, random_model
@@ -21,7 +23,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize(
-    "model", [*map(Model, PRESETS | HERMES_PRESETS), Model(**TINY, qk_norm=True, head_dim=16)]
+    "model", [*map(Model, PRESETS | FAST_PRESETS | HERMES_PRESETS), Model(**TINY, qk_norm=True, head_dim=16)]
 )
 def test_the_spec_lists_what_the_model_has(model):
     spec = model.spec()
@@ -36,6 +38,18 @@ def test_presets_have_their_known_sizes():
     for name, count in counts.items():
         assert count == pytest.approx(float(name[:-1]) * {"m": 1e6, "b": 1e9}[name[-1]], rel=0.15)
     assert round(Model("100m").spec().flops_per_token(2048) / 1e6) == 847
+
+
+@pytest.mark.parametrize("name", FAST_PRESETS)
+def test_a_fast_preset_has_no_more_arithmetic_than_its_namesake_and_a_stock_architecture(name):
+    fast = Model(name).spec()
+    namesake = Model(name.removeprefix("fast-")).spec()
+    assert fast.vocab_size == namesake.vocab_size
+    assert fast.flops_per_token(256) > 0.97 * namesake.flops_per_token(256)
+    for seq_len in (256, 2048, 32_768):
+        assert fast.flops_per_token(seq_len) <= namesake.flops_per_token(seq_len)
+    assert to_config(fast, 2048)["model_type"] == "qwen3_5_text"
+    assert architecture_for(fast, 2048).name == "qwen35"
 
 
 def test_initial_weights_depend_on_seed_and_name_alone():

@@ -33,6 +33,33 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def _fast(namesake: str, layers: int, ffn_size: int, deltanet_heads: int, head_dim: int) -> dict:
+    return PRESETS[namesake] | {
+        "layers": layers,
+        "ffn_size": ffn_size,
+        "pattern": ({"mixer": "deltanet"}, {"mixer": "deltanet"}, {"mixer": "attention"}),
+        "key_heads": deltanet_heads,
+        "value_heads": deltanet_heads,
+        "key_dim": head_dim,
+        "value_dim": head_dim,
+        "qk_norm": True,
+        "attention_gate": True,
+        "norm": "rms_offset",
+        "tie_embeddings": False,  # a second table costs no arithmetic
+    }
+
+
+# Qwen3.5's architecture. `ffn_size` takes what is left of the namesake's arithmetic, at rows of 256.
+FAST_PRESETS: dict[str, dict[str, Any]] = {
+    "fast-5m": _fast("5m", 6, 320, 6, 32),
+    "fast-15m": _fast("15m", 9, 384, 9, 32),
+    "fast-40m": _fast("40m", 12, 960, 6, 64),
+    "fast-100m": _fast("100m", 18, 1408, 8, 64),
+    "fast-300m": _fast("300m", 24, 2432, 12, 64),
+    "fast-1b": _fast("1b", 18, 6144, 12, 128),
+}
+
+
 def _experts(experts: int, active: int, size: int) -> dict:
     return {"experts": experts, "active_experts": active, "expert_size": size}
 
@@ -96,11 +123,12 @@ HERMES_PRESETS: dict[str, dict[str, Any]] = {
     )
 }
 
-ALL_PRESETS = PRESETS | MIXTURE_PRESETS | HERMES_PRESETS
+ALL_PRESETS = PRESETS | FAST_PRESETS | MIXTURE_PRESETS | HERMES_PRESETS
 
 # What the names in each group look like, so that a slip is not taken for a path or a hub id.
 _GROUPS = {
     r"[\d.]+[mb]": PRESETS,
+    r"fast[-_][\d.]+[mb]": FAST_PRESETS,
     r"moe[-_][\d.]+[mb]": MIXTURE_PRESETS,
     r"hermes/[^/\\]{,99}": HERMES_PRESETS,
 }
