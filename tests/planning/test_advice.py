@@ -46,7 +46,7 @@ def slow(*values):
         slow("rtx3060", 32, [LORA, "lora.base=bf16"], "lora.base=nf4"),
         slow("rtx4090", 2, [], "optimizer.state=8bit"),
         slow("rtx4090", 4, [], "optimizer.offload=true"),
-        slow("rtx3060", 36, [LORA, "lora.base=nf4", "phases.0.seq_len=8192"], "phases.0.seq_len=4096"),
+        slow("rtx3060", 40, [LORA, "lora.base=nf4", "phases.0.seq_len=8192"], "phases.0.seq_len=4096"),
         slow("rtx4060", 48, [LORA, "lora.base=nf4"], "--nproc 2"),
     ],
 )
