@@ -54,8 +54,8 @@ def count_matrices(rank):
     shapes = []
     before(
         optimizer,
-        "orthogonalise",
-        lambda _, stack, dtype: (
+        "orthogonalise_in_place",
+        lambda _, stack, *settings: (
             shapes.extend([list(stack.shape[1:])] * len(stack)),
             ranks.note(rank, shapes=shapes),
         ),

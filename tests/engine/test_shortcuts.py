@@ -8,8 +8,9 @@ import torch
 
 import lehr
 from lehr.config.run import Kernels
+from lehr.model.layers import Projecting
 from tests.support.matrix import in_full_matrix
-from tests.support.models import HYBRID, QWEN3_5, TINY
+from tests.support.models import HYBRID, QWEN3_5, TINY, random_model
 from tests.support.steps import Calls, assert_close_results, disturb, results
 from tests.support.tensors import assert_same_tensors
 
@@ -56,6 +57,16 @@ def test_joined_products_are_fewer_and_give_the_same(space, model, settings, spa
     found, joined = step_with(engine, batch, "mm", "addmm", projections="joined")
     assert_close_results(found, expected, 1e-4)
     assert len(separate) - len(joined) == 2 * spared  # in two micro-batches
+
+
+@pytest.mark.parametrize("settings", [BIASED, MIXTURE, QWEN3_5, TINY | {"gated": False}])
+def test_the_estimates_know_which_matrices_are_joined(settings):
+    model = random_model(**settings)
+    layers = [each.projections for each in model.modules() if isinstance(each, Projecting)]
+    joined = {layer.weight for projections in layers if len(projections) > 1 for layer in projections}
+    parameters = model.spec.parameters()
+    expected = {name for name, weight in model.named_parameters() if weight in joined}
+    assert {name for name in parameters if parameters[name].is_joinable} == expected
 
 
 def test_a_programs_hook_on_a_projection_is_still_called(space):

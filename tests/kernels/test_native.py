@@ -1,8 +1,6 @@
 """The C++ kernels against their plain twins, and a run with them against one without."""
 
 import copy
-import os
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +19,7 @@ from tests.support.optimizers import LOSS, build, give_gradients
 from tests.support.processes import NO_COMPILER
 from tests.support.tensors import assert_close_weights, assert_twins
 
-pytestmark = pytest.mark.skipif(
-    not (library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")), reason="needs Linux and g++"
-)
+pytestmark = pytest.mark.skipif(not library.can_build(), reason="needs Linux and g++")
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 each_type = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -180,7 +176,7 @@ def test_they_are_chosen_for_a_real_step_and_a_missing_compiler_costs_one_notice
 
 
 @pytest.mark.parametrize("experts", [None, 4])
-def test_only_a_mixtures_muon_takes_the_native_kernel(called, monkeypatch, experts):
+def test_unasked_only_a_mixtures_muon_takes_the_native_kernel(called, monkeypatch, experts):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     native = random_model(experts=experts)
     portable = copy.deepcopy(native)
@@ -190,3 +186,17 @@ def test_only_a_mixtures_muon_takes_the_native_kernel(called, monkeypatch, exper
         build(native).step(0.02, LOSS)
     assert called == ({"orthogonalise"} if experts else set())
     assert_close_weights(dict(native.named_parameters()), dict(portable.named_parameters()))
+
+
+@pytest.mark.slow
+def test_a_dense_run_takes_the_native_muon_unless_it_began_without(space, called, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    space.write(kernels={"cpu": "native"}, phases=[{"steps": 4, "seq_len": 16}], eval="off")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("lehr.resolve.kernels._has_dense_muon", lambda *_: False)
+        space.train("output=before", "--stop-after", 2)
+    space.train("output=before")
+    assert "orthogonalise" not in called
+    space.train()
+    assert "orthogonalise" in called
+    assert space.column("loss") == pytest.approx(space.column("loss", "before"), rel=1e-4)

@@ -1,8 +1,6 @@
 """Gated DeltaNet's C++ kernels against their twins. Slow, as each type's take seconds to build."""
 
-import os
 import random
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +14,12 @@ from lehr.config.run import Kernels
 from lehr.kernels.delta_rule import delta_rule, plain_delta_rule
 from lehr.kernels.native import deltanet, library
 from lehr.model.sequence import SequenceInfo
+from lehr.spec.layer import Workload
 from tests.support.matrix import in_full_matrix
 from tests.support.models import QWEN3_5, random_model
 from tests.support.transformers_oracle import save_theirs
 
-CAN_BUILD = library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CAN_BUILD, reason="needs Linux and g++")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not library.can_build(), reason="needs Linux and g++")]
 
 TOLERANCES = {torch.float32: 3e-5, torch.bfloat16: 2e-2}
 each_type = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -128,6 +126,31 @@ def test_a_layer_equals_its_twin(called, dtype, length, isolate, sizes):
         found = compute()
     assert called == KERNELS
     assert_all_close(found, compute(), 5 * TOLERANCES[dtype])
+
+
+@each_type
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize(("key_heads", "value_heads", "size"), [(2, 2, 32), (1, 2, 128)])
+def test_the_estimate_is_what_a_layer_keeps(dtype, is_native, key_heads, value_heads, size):
+    sizes = {"key_heads": key_heads, "value_heads": value_heads, "key_dim": size, "value_dim": size}
+    model = random_model(**QWEN3_5 | sizes)
+    width = model.spec.hidden_size
+    sequence = SequenceInfo.of(model.spec, torch.zeros(1, 256), None, kernels=NATIVE)
+    kept = {}
+
+    def note(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with (
+        torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
+        torch.autocast("cpu", enabled=dtype == torch.bfloat16),
+        library.using(is_native),
+    ):
+        model.blocks[0].mixer(torch.randn(1, 256, width, requires_grad=True), sequence, None)
+    workload = Workload(256, dtype.itemsize, False, False, "cpu", is_native)
+    estimate = model.spec.cycle[0].mixer.activation_bytes(width, workload)
+    assert estimate == pytest.approx(sum(kept.values()) / 256, rel=0.12)
 
 
 def test_no_bit_depends_on_the_threads():

@@ -49,6 +49,7 @@ class Optimizer:
     options: dict[str, Option] | None = None  # further arguments for a plugin's optimizer
     state: Literal["fp32", "8bit"] | None = None  # the type of the optimizer's state; by default fp32
     offload: bool | None = None  # whether the optimizer's state is kept in main memory (CPU offload)
+    table_decay: NonNegative | None = None  # the weight decay of the embedding and the head, if it differs
 
     def __post_init__(self) -> None:
         if self.betas is not None and len(self.betas) != 2:

@@ -12,6 +12,7 @@ from lehr.spec.parameters import Parameter, Parameters
 from lehr.values import decided
 
 UNDECAYED = ("norm", "bias", "state")
+TABLES = ("embedding", "head")
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ def _by_role(settings: Optimizer, name: str, parameter: Parameter) -> ParameterG
         decays = parameter.role not in UNDECAYED
     else:
         decays = not any(fnmatchcase(name, pattern) for pattern in settings.no_decay)
-    return ParameterGroup(optimizer, multiple, decided(settings.weight_decay) if decays else 0.0)
+    decay = decided(settings.weight_decay)
+    if parameter.role in TABLES and settings.table_decay is not None:
+        decay = settings.table_decay
+    return ParameterGroup(optimizer, multiple, decay if decays else 0.0)
 
 
 def _by_rule(rule: Rule, key: str, groups: Groups, parameters: Parameters) -> Groups:

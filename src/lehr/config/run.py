@@ -181,6 +181,8 @@ class Kernels:
     prefixes: Literal["portable", "shared"] | None = None
     # Gated DeltaNet's kernels: `native` goes with `cpu: native`; `fla` is flash-linear-attention on a GPU.
     deltanet: Literal["portable", "native", "fla"] | None = None
+    # The kernel of Muon's Newton-Schulz steps in a dense model; `native` goes with `cpu: native`.
+    muon: Literal["portable", "native"] | None = None
     # With `aligned`, a GPU's head pads an odd vocabulary, and a large table gets larger chunks of logits.
     head: Literal["portable", "aligned"] | None = None
     # With `bucketed`, a compiled step of `samples_per_step` is filled up to one of few numbers of rows.

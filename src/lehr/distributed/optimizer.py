@@ -21,7 +21,7 @@ from lehr.distributed.dealing import deal_by_cost
 from lehr.distributed.expert_muon import ExpertExchange
 from lehr.distributed.moments import places
 from lehr.engine.setup import Setup
-from lehr.kernels.newton_schulz import orthogonalise
+from lehr.kernels.newton_schulz import orthogonalise_in_place
 from lehr.optim.expert_muon import ExpertMuon
 from lehr.optim.moments import Place
 from lehr.optim.muon import Muon
@@ -65,8 +65,13 @@ class Round:
     """One exchange within a replica. `owned` has the matrices of each of its ranks."""
 
     def __init__(
-        self, owned: Sequence[Sequence[Matrix]], sharding: Sharding, group: dist.ProcessGroup
+        self,
+        owned: Sequence[Sequence[Matrix]],
+        sharding: Sharding,
+        group: dist.ProcessGroup,
+        may_be_native: bool = False,
     ) -> None:
+        self._may_be_native = may_be_native
         self._group = group
         self._mine = owned[group.rank()]
         self._all = [matrix for matrices in owned for matrix in matrices]
@@ -111,7 +116,7 @@ class Round:
         pieces = [piece.view_as(place) for piece, place in zip(flat_pieces, places, strict=True)]
         torch._foreach_copy_(places, pieces)
         for stack in stacks:
-            stack.copy_(orthogonalise(stack, dtype))
+            orthogonalise_in_place(stack, dtype, self._may_be_native)
         torch._foreach_copy_(pieces, places)
 
     def _exchange(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -150,7 +155,7 @@ class ShardedOptimizer(Optimizer):
         ]
         owned = deal(matrices, mesh.count("replicate", *REPLICA))[self._replicas.rank() :: mesh.replicate]
         rounds = zip_longest(*map(in_rounds, owned), fillvalue=())
-        self._rounds = [Round(each, sharding, replica) for each in rounds]
+        self._rounds = [Round(each, sharding, replica, setup.optimizer.native_muon) for each in rounds]
         has_stacks = any(part.is_stack for part in setup.parameters.values())  # transformers' models too
         self._experts = ExpertExchange(sharding, groups, dtype) if has_stacks else None
 

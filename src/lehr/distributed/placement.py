@@ -32,7 +32,7 @@ from lehr.distributed.team import Team
 from lehr.distributed.whole_weights import WholeWeights
 from lehr.engine.placement import Fetch, State, decoding, prepared_device, trainable_network
 from lehr.engine.schedules import InTurn, Schedule
-from lehr.engine.setup import Setup
+from lehr.engine.setup import Setup, gathers_narrow_tables
 from lehr.engine.stage import Stage
 from lehr.hardware import keep_few_cpu_kernels, keep_freed_memory
 from lehr.kernels.divergence import chunk_divergence
@@ -177,7 +177,9 @@ class MeshPlacement:
         devices = self._groups.for_sharding("replicate", SHARDING)
         shard_each(model.own_blocks(), devices)
         tables = {x for x in stage.parameters() if not isinstance(x, DTensor)}
-        has_narrow_tables = self._setup.execution.kernels.residual == "bf16" and not self._setup.has_user_code
+        has_narrow_tables = gathers_narrow_tables(
+            self._setup.execution.kernels, model.spec, self._setup.has_user_code
+        )
         policy = policy_for(tables, dtype if has_narrow_tables else None)
         shard(stage, mesh=devices, reshard_after_forward=False, mp_policy=policy)
         for module in stage.modules():

@@ -85,7 +85,9 @@ class Setup:
             spec=spec,
             parameters=all_parameters(run, spec),
             groups=parameter_groups(run, spec),
-            optimizer=OptimizerSettings.of(run.optimizer, decided(plan.phases[0].schedule.peak)),
+            optimizer=OptimizerSettings.of(
+                run.optimizer, decided(plan.phases[0].schedule.peak), run.kernels.muon == "native"
+            ),
             objectives={name: run.objective_of(phase) for name, phase in phases.items()},
             methods={name: run.method_of(phase) for name, phase in phases.items()},
             execution=Execution.of(run),
@@ -100,3 +102,8 @@ class Setup:
             frozen=frozen_types(run, spec),
             in_fp8=fp8_layers(run, spec),
         )
+
+
+def gathers_narrow_tables(kernels: Kernels, spec: ModelSpec, has_user_code: bool) -> bool:
+    """Whether FSDP gathers the tables in bf16. Code that is not lehr's may expect them in fp32."""
+    return kernels.residual == "bf16" and not (has_user_code or spec.custom_layers)

@@ -31,7 +31,16 @@ FIXED = (
 )
 FREE_KEYS = (*(f"model.{label}" for label in LABELS), "optimizer.offload")  # in sections that are fixed
 # A run that began without one of these has used the portable kernel, and keeps it.
-KERNELS_THAT_STAY = ("prefixes", "deltanet", "head", "shapes", "fp32_products", "projections", "residual")
+KERNELS_THAT_STAY = (
+    "prefixes",
+    "deltanet",
+    "muon",
+    "head",
+    "shapes",
+    "fp32_products",
+    "projections",
+    "residual",
+)
 # The words that say the same as a key which is left out of a resolved run.
 OFF = {
     "lora.base": "fp32",

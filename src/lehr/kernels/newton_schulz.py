@@ -41,12 +41,12 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
-def orthogonalise_in_place(matrices: Tensor, dtype: torch.dtype) -> None:
+def orthogonalise_in_place(matrices: Tensor, dtype: torch.dtype, may_be_native: bool = True) -> None:
     """The native kernel computes only half of each symmetric product."""
     fits = matrices.is_contiguous() and matrices.shape[1] * matrices.shape[2] <= MOST_NATIVE_ELEMENTS
     has_matrix_units = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()  # only torch uses them
     fills_the_cores = 2 * len(matrices) >= torch.get_num_threads()
-    if takes(matrices) and fits and fills_the_cores and not has_matrix_units:
+    if may_be_native and takes(matrices) and fits and fills_the_cores and not has_matrix_units:
         most_joined = STEPS - STEPS // 2 if dtype == torch.float32 else 1  # as in `orthogonalise`
         native.orthogonalise(matrices, dtype, STEPS, most_joined, A, B, C, EPS)
     else:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lehr.kernels.newton_schulz import orthogonalise, orthogonalise_in_place
+from lehr.kernels.newton_schulz import orthogonalise_in_place
 from lehr.optim.moments import Moment, ResidentMoment, assign
 from lehr.optim.update import Members, OptimizerSettings
 
@@ -48,7 +48,7 @@ class Muon:
         self.weight_decay = members.group.weight_decay
         self.settings = members.settings
         self.dtype = members.dtype
-        self._has_experts = members.has_experts
+        self._may_be_native = members.has_experts or self.settings.native_muon
 
         names = tuple(self.parameters)
         parts = len(members.forms)
@@ -79,10 +79,7 @@ class Muon:
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         directions = self.directions(gradients, accepted)
-        if self._has_experts:
-            orthogonalise_in_place(directions, self.dtype)
-        else:  # the native kernel rounds otherwise, and stored runs of dense models resume to the same bits
-            directions.copy_(orthogonalise(directions, self.dtype))
+        orthogonalise_in_place(directions, self.dtype, self._may_be_native)
         self.apply(directions, rate, accepted)
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:

@@ -24,9 +24,12 @@ class OptimizerSettings:
     muon_scaling: str
     plugin_arguments: dict[str, Any]
     storage: Storage = RESIDENT
+    native_muon: bool = False  # it rounds otherwise, so a dense model's run that began without it goes on so
 
     @classmethod
-    def of(cls, resolved: settings.Optimizer, learning_rate: float = 1e-3) -> "OptimizerSettings":
+    def of(
+        cls, resolved: settings.Optimizer, learning_rate: float = 1e-3, native_muon: bool = False
+    ) -> "OptimizerSettings":
         arguments: dict[str, Any] = {"lr": learning_rate}
         if not {"muon", "adamw"} & resolved.names:  # else these two are AdamW's
             if resolved.betas:
@@ -44,6 +47,7 @@ class OptimizerSettings:
             muon_scaling=resolved.muon_scaling or "none",
             plugin_arguments=arguments | (resolved.options or {}),
             storage=Storage.of(resolved),
+            native_muon=native_muon,
         )
 
 

@@ -1,42 +1,33 @@
-"""What one device holds and sends under a layout, by arithmetic on what the layers say of themselves."""
+"""What one device needs of its memory under a layout, by arithmetic on what the layers say of themselves."""
 
 import math
-import re
-from collections import Counter, defaultdict
-from dataclasses import astuple, dataclass
+from collections import Counter
 from functools import cache
-from itertools import chain
 from typing import NamedTuple
 
 from lehr.config import ModelSpec, Run
-from lehr.config.frozen import frozen_types, stored_as
 from lehr.config.mesh import Mesh, MicroBatches
-from lehr.config.parameter_groups import parameter_groups
-from lehr.config.run import Kernels, Recompute
-from lehr.config.sharding import SHARDING, Sharding, balanced_stages, expert_axes
-from lehr.config.trainable import all_parameters, trains_head
+from lehr.config.run import Recompute
+from lehr.config.sharding import SHARDING
+from lehr.config.trainable import trains_head
 from lehr.engine.schedules import lane_count
-from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
 from lehr.kernels.frozen_products import CPU_SLICE, GPU_SLICE
 from lehr.kernels.head_loss import chunk_rows, padding_rows
 from lehr.optim.moments import Storage
 from lehr.optim.optimizer import MAX_STACK_ELEMENTS, slice_bytes, stack_elements
-from lehr.planning.kernels import untried_kernels
-from lehr.planning.parameter_bytes import parameter_bytes
+from lehr.planning.holdings import WEIGHT_BYTES, Device, Holdings, Share, Weights
+from lehr.planning.kernels import expects_native_deltanet
 from lehr.planning.sampling import WholeModel, sampling_bytes, starting_model_bytes
 from lehr.planning.teachers import teacher_memory
 from lehr.spec.block import BlockSpec
-from lehr.spec.experts import ExpertsSpec
 from lehr.spec.layer import Workload
 from lehr.spec.parameters import Parameter
 from lehr.values import Duration
 
-WEIGHT_BYTES = 4  # weights and their gradients are in fp32
 PROCESS_BYTES = 330e6  # Python with torch and the other libraries
 COMPILER_BYTES = 180e6
 HEAP_SLACK = 1.15  # freed blocks that the allocator keeps
-JOINED = re.compile(r"\.(mixer\.[qkv]|ffn\.(shared\.)?(gate|up))\.weight$")  # with `projections: joined`
 
 
 class Memory(NamedTuple):
@@ -55,61 +46,20 @@ class Memory(NamedTuple):
         return self.total - self.overhead
 
 
-@dataclass
-class _Weights:
-    """Of one layer or end of the model, on one rank of the tensor axis."""
-
-    elements: float = 0
-    trained: float = 0
-    muon: float = 0
-    joinable: float = 0
-    narrow: float = 0  # frozen in 16 bits or in NF4
-    narrow_bytes: float = 0
-    state_bytes: float = 0
-    saved_bytes: float = 0
-
-    @property
-    def wide(self) -> float:
-        return self.elements - self.narrow
-
-    def gathered_bytes(self, itemsize: int) -> float:
-        """Those in fp32 travel with this size, and the others as they are held."""
-        return itemsize * self.wide + self.narrow_bytes
-
-
-class _Device(NamedTuple):
-    """One along the pipeline."""
-
-    index_in_pipeline: int
-    layers: list[int]
-    blocks: _Weights  # without their routed experts
-    ends: _Weights  # the tables and the last norm, as far as they are here
-    experts: _Weights  # all of them
-
-
-class _Share(NamedTuple):
-    """Weights of the blocks that a device computes with, and over how many devices FSDP spreads them."""
-
-    weights: _Weights
-    shards: int
-    replicas: int
-
-
 class Footprint:
     def __init__(self, run: Run, spec: ModelSpec, hardware: Hardware) -> None:
         self._run = run
         self._spec = spec
         self._hardware = hardware
-        self._itemsize = 4 if run.product_type == "fp32" else 2
-        self._parameters = all_parameters(run, spec)
-        self._groups = parameter_groups(run, spec)
-        self._frozen = frozen_types(run, spec)
+        self.holdings = holdings = Holdings(run, spec, hardware)
+        self._itemsize = holdings.itemsize
+        self._parameters = holdings.parameters
+        self._groups = holdings.groups
+        self._frozen = holdings.frozen
         self._has_narrow_head = any(self._parameters[name].role == "head" for name in self._frozen)
-        self._bytes = parameter_bytes(run, spec, hardware.kind)
         self._storage = Storage.of(run.optimizer)
         self._largest_trained = max((self._parameters[name].size for name in self._groups), default=0)
-        self._longest = max(phase.seq_len or 1 for phase in run.phases)
-        self._has_user_code = bool(user_code(run))
+        self._has_native_deltanet = expects_native_deltanet(run, hardware)
         matrices = Counter[tuple[tuple[int, ...], int]]()
         for part in self._parameters.values():
             if part.role == "hidden":
@@ -121,26 +71,18 @@ class Footprint:
         self._widened = self._widened_bytes()
         self._teacher = teacher_memory(run, hardware.kind)
         self._whole = WholeModel(
-            held_bytes=sum(size.weight for size in self._bytes.values()),
+            held_bytes=sum(size.weight for size in holdings.bytes.values()),
             wide=sum(part.size for name, part in self._parameters.items() if name not in self._frozen),
-            trained_bytes=sum(self._bytes[name].weight for name in self._groups),
+            trained_bytes=sum(holdings.bytes[name].weight for name in self._groups),
         )
         self._sampling = cache(lambda mesh: sampling_bytes(run, spec, mesh, self._whole))
         self._trains_head = trains_head(self._parameters, self._groups)
-        self._kernels = cache(self._kernels_on)
-        self._by_layer = cache(self._weights_by_layer)
-        self._by_device = cache(self._weights_by_device)
 
     def lanes(self, mesh: Mesh, recompute: Recompute | None) -> int:
         """Micro-batches that are under way at once."""
         if self._run.compile or mesh.size > 1:
             return 1
-        return lane_count(self._spec, self._hardware.kind, recompute, self._has_user_code)
-
-    def layers_by_device(self, mesh: Mesh) -> list[list[int]]:
-        """Along the pipeline."""
-        stages = balanced_stages(self._spec, self._longest, mesh.stages)
-        return [list(chain(*stages[index :: mesh.pipeline])) for index in range(mesh.pipeline)]
+        return lane_count(self._spec, self._hardware.kind, recompute, self.holdings.has_user_code)
 
     def memory(self, mesh: Mesh, recompute: Recompute | None, seq_len: int, cut: MicroBatches) -> Memory:
         """Of the fullest device."""
@@ -158,14 +100,14 @@ class Footprint:
             passing += int(max(self._kept(block, mesh, None, seq_len) for block in cycle))
         buffers = 8 * cut.number * tokens * width * mesh.stages_per_device if mesh.pipeline > 1 else 0
 
-        def on(device: _Device) -> Memory:
+        def on(device: Device) -> Memory:
             waiting = _waiting(mesh, device.index_in_pipeline, cut.number)
             work = tokens * waiting * sum(kept[layer % len(cycle)] for layer in device.layers)
             has_head = device.index_in_pipeline == mesh.pipeline - 1
             teaching = cut.rows * seq_len * self._teacher.per_token + self._teacher.widened
             head = max(self._head(mesh, tokens, device), teaching) if has_head else 0
             work += max(head, tokens * passing + self._widened / mesh.tensor)
-            experts = self._experts(mesh, device)
+            experts = self.holdings.experts(mesh, device)
             state = (device.blocks.state_bytes + device.ends.state_bytes) / shards
             state += experts.weights.state_bytes / experts.shards
             state += self._teacher.weights if has_head else 0
@@ -180,75 +122,13 @@ class Footprint:
             overhead = self._overhead(mesh, state + gradients + gathered + activations, saved)
             return Memory(int(state), int(gradients), int(gathered), int(activations), int(overhead))
 
-        return max(map(on, self._devices(mesh)), key=sum)
-
-    def sent(
-        self, mesh: Mesh, recompute: Recompute | None, seq_len: int, cut: MicroBatches
-    ) -> dict[str, int]:
-        """Bytes in a step, by cause, from the device of the pipeline that has the most weights."""
-        device = max(
-            self._devices(mesh), key=lambda it: it.blocks.elements + it.ends.elements + it.experts.elements
-        )
-        _, layers, blocks, ends, _ = device
-        width = self._spec.hidden_size
-        itemsize = self._itemsize
-        shards = mesh.count(*SHARDING)
-        tokens = cut.number * cut.rows * seq_len / mesh.context
-        trained = blocks.trained + ends.trained
-
-        def away(devices: int) -> float:
-            return 1 - 1 / devices
-
-        # A pipeline gathers its weights once a step, and FSDP alone in each direction of each micro-batch.
-        gathers = 2 if mesh.pipeline == 1 else 1
-        sharding = gathers * blocks.gathered_bytes(itemsize) + WEIGHT_BYTES * trained
-        if mesh.pipeline == 1:
-            sharding *= cut.number
-        sharding += ends.gathered_bytes(self._table_itemsize(mesh))  # the tables stay for the whole step
-        specs = [spec for layer in layers for spec in self._spec.block(layer).layers.values()]
-        traffic = [spec.traffic(width, mesh.tensor, mesh.context) for spec in specs]
-        directions = 3 if recompute == "full" else 2
-        between_stages = 8 * tokens * width / mesh.tensor * mesh.stages_per_device if mesh.pipeline > 1 else 0
-        sent = {
-            "replicate": 2
-            * away(mesh.replicate)
-            * (WEIGHT_BYTES * trained + itemsize * blocks.muon)
-            / shards,
-            "shard": away(shards) * sharding,
-            "tensor": directions * itemsize * tokens * sum(each.tensor for each in traffic),
-            "context": directions * itemsize * tokens * sum(each.context for each in traffic),
-            "pipeline": between_stages,
-            "muon": (4 + itemsize) * blocks.muon / shards / mesh.replicate * away(shards * mesh.tensor),
-        }
-        if self._spec.mixtures:
-            experts, shards, replicas = self._experts(mesh, device)
-            sharding = gathers * experts.gathered_bytes(itemsize) + WEIGHT_BYTES * experts.trained
-            sent["shard"] += away(shards) * sharding * (cut.number if mesh.pipeline == 1 else 1)
-            summed = WEIGHT_BYTES * experts.trained + itemsize * experts.muon
-            sent["replicate"] += 2 * away(replicas) * summed / shards
-            copies = sum(spec.active for spec in specs if isinstance(spec, ExpertsSpec))
-            there_and_back = 2 * copies * width * away(mesh.count(*expert_axes(mesh, self._spec)))
-            sent["expert"] = directions * itemsize * tokens / mesh.tensor * there_and_back
-        return {cause: int(size) for cause, size in sent.items()}
-
-    def _kernels_on(self, mesh: Mesh) -> Kernels:
-        return untried_kernels(self._run, self._spec, self._hardware, mesh)
-
-    def _table_itemsize(self, mesh: Mesh) -> int:
-        """As FSDP gathers them."""
-        has_foreign_code = self._has_user_code or self._spec.custom_layers
-        return 2 if self._kernels(mesh).residual == "bf16" and not has_foreign_code else WEIGHT_BYTES
-
-    def _experts(self, mesh: Mesh, device: _Device) -> _Share:
-        dealt = mesh.count(*expert_axes(mesh, self._spec))
-        own = _Weights(*(amount / dealt for amount in vars(device.experts).values()))
-        return _Share(own, mesh.stride("expert_replicate") // dealt, mesh.expert_replicate)
+        return max(map(on, self.holdings.devices(mesh)), key=sum)
 
     def _kept(self, block: BlockSpec, mesh: Mesh, recompute: Recompute | None, seq_len: int) -> float:
         """What one block keeps of each of this device's tokens for the backward pass."""
         width = self._spec.hidden_size
         itemsize = self._itemsize
-        stream = 2 if self._kernels(mesh).residual == "bf16" else 4
+        stream = 2 if self.holdings.kernels(mesh).residual == "bf16" else 4
         if recompute == "full":
             return stream * width
         gathered = itemsize * width * (mesh.tensor - 1)  # an input at the positions of the axis's other ranks
@@ -259,16 +139,21 @@ class Footprint:
             mixed = block.mixer.channels(width) * (1 if mesh.context == 1 else 4)
             return stream * width + itemsize * (products + mixed) + 2 * gathered
         workload = Workload(
-            seq_len, itemsize, bool(self._run.compile), self._run.isolates, self._hardware.kind
+            seq_len,
+            itemsize,
+            bool(self._run.compile),
+            self._run.isolates,
+            self._hardware.kind,
+            self._has_native_deltanet,
         )
         # Uncompiled, a norm keeps its input in fp32 whatever the stream is.
         spared = (4 - stream) * width if self._run.compile and block.norm_position != "output" else 0
         return (gathered - spared) * len(block.layers) + block.activation_bytes(width, workload)
 
-    def _head(self, mesh: Mesh, tokens: float, device: _Device) -> float:
+    def _head(self, mesh: Mesh, tokens: float, device: Device) -> float:
         """One chunk of logits beside the head's gradient if it has one, or that gradient twice."""
         vocabulary = self._spec.vocab_size // mesh.tensor
-        is_aligned = self._kernels(mesh).head == "aligned"
+        is_aligned = self.holdings.kernels(mesh).head == "aligned"
         by_table = is_aligned and self._trains_head
         most_rows = chunk_rows(vocabulary, self._hardware.kind, self._spec.hidden_size, by_table)
         rows = min(most_rows, tokens * mesh.tensor)
@@ -284,23 +169,23 @@ class Footprint:
             logit_bytes = max(logit_bytes, 2 * self._itemsize if self._run.compile else self._itemsize + 8)
         table = vocabulary * self._spec.hidden_size
         has_fsdp = mesh.count("replicate", *SHARDING) > 1
-        is_narrow = self._has_narrow_head or (has_fsdp and self._table_itemsize(mesh) == 2)
+        is_narrow = self._has_narrow_head or (has_fsdp and self.holdings.table_itemsize(mesh) == 2)
         is_copied = (self._itemsize == 2 and not is_narrow) or (is_aligned and padding_rows(vocabulary))
         cast = (2 if is_narrow else self._itemsize) * table if is_copied else 0
         gradient = WEIGHT_BYTES * table if device.ends.trained >= table else 0
         return max(rows * vocabulary * logit_bytes + cast + gradient, 2 * gradient)
 
-    def _gathered(self, mesh: Mesh, recompute: Recompute | None, device: _Device) -> float:
+    def _gathered(self, mesh: Mesh, recompute: Recompute | None, device: Device) -> float:
         itemsize = self._itemsize
         layers = len(device.layers)
         casts = 2 if itemsize == 2 else 0
 
-        def whole(weights: _Weights, itemsize: int, shards: int) -> float:
+        def whole(weights: Weights, itemsize: int, shards: int) -> float:
             """Without shards, what is frozen in a narrow type has no second copy."""
             gathered = weights.gathered_bytes(itemsize) if shards > 1 else itemsize * weights.wide
             return gathered + WEIGHT_BYTES * weights.trained
 
-        def of(share: _Share) -> float:
+        def of(share: Share) -> float:
             weights = share.weights
             if share.shards * share.replicas == 1:  # autocast's copies, which recomputation does not keep
                 return casts * weights.wide / (layers if recompute in ("selective", "full") else 1)
@@ -309,14 +194,14 @@ class Footprint:
             return whole(weights, itemsize, share.shards)
 
         ends = device.ends
-        dense = _Share(device.blocks, mesh.count(*SHARDING), mesh.replicate)
+        dense = Share(device.blocks, mesh.count(*SHARDING), mesh.replicate)
         has_fsdp = dense.shards * dense.replicas > 1
-        tables = whole(ends, self._table_itemsize(mesh), dense.shards) if has_fsdp else 0
+        tables = whole(ends, self.holdings.table_itemsize(mesh), dense.shards) if has_fsdp else 0
         # A joined copy takes the place of autocast's, if there is one.
-        has_copies = self._kernels(mesh).projections == "joined" and (has_fsdp or not casts)
+        has_copies = self.holdings.kernels(mesh).projections == "joined" and (has_fsdp or not casts)
         joined = itemsize * device.blocks.joinable if has_copies else 0
         joined /= layers if recompute in ("selective", "full") else 1
-        return tables + joined + of(dense) + of(self._experts(mesh, device))
+        return tables + joined + of(dense) + of(self.holdings.experts(mesh, device))
 
     def _widened_bytes(self) -> float:
         """Of frozen weights in the products' type at once: two slices, or on a GPU a stack."""
@@ -332,12 +217,12 @@ class Footprint:
         )
         return self._itemsize * max(sizes, default=0)
 
-    def _muon(self, mesh: Mesh, device: _Device) -> float:
+    def _muon(self, mesh: Mesh, device: Device) -> float:
         stack = min(self._stack, stack_elements(self._hardware.kind, self._storage))
         in_place = 16 * max(self._largest_matrix, stack)
         if mesh.size == 1:
             return in_place if device.blocks.muon or device.experts.muon else 0
-        experts = self._experts(mesh, device)  # each rank takes its own, a few at a time
+        experts = self.holdings.experts(mesh, device)  # each rank takes its own, a few at a time
         for_experts = min(in_place, 16 * experts.weights.muon / experts.shards)
         elements = device.blocks.muon
         if not elements:
@@ -356,49 +241,6 @@ class Footprint:
         if self._run.compile or mesh.size > 1:
             overhead += COMPILER_BYTES
         return overhead + saved if _saves_midway(self._run) else overhead
-
-    def _devices(self, mesh: Mesh) -> list[_Device]:
-        return self._by_device(
-            Mesh(mesh.pipeline, tensor=mesh.tensor, stages_per_device=mesh.stages_per_device)
-        )
-
-    def _weights_by_layer(self, tensor: int) -> dict[tuple[int, bool], _Weights]:
-        """By layer, and by whether they are routed experts."""
-        sharding = Sharding(Mesh(tensor=tensor), self._spec, self._parameters, self._longest, self._frozen)
-        layers: dict[tuple[int, bool], _Weights] = defaultdict(_Weights)
-        for name, parameter in self._parameters.items():
-            weights = layers[self._spec.layer_of(name), parameter.is_stack]
-            stored_name = next(iter(stored_as(name, parameter, self._frozen.get(name))))
-            share = 1 if sharding.tensor_dim(stored_name) is None else 1 / tensor
-            size = share * parameter.size
-            held = self._bytes[name]
-            weights.elements += size
-            weights.state_bytes += share * (held.weight + held.state)
-            weights.saved_bytes += share * held.saved
-            if name in self._frozen:
-                weights.narrow += size
-                weights.narrow_bytes += share * held.weight
-            if group := self._groups.get(name):
-                weights.trained += size
-                weights.joinable += size if JOINED.search(name) else 0
-                weights.muon += size if group.name == "muon" else 0
-        return layers
-
-    def _weights_by_device(self, mesh: Mesh) -> list[_Device]:
-        def added(layers: list[int], experts: bool = False) -> _Weights:
-            each = (astuple(self._by_layer(mesh.tensor)[layer, experts]) for layer in layers)
-            return _Weights(*map(sum, zip(*each, strict=True)))
-
-        devices = []
-        for index, layers in enumerate(self.layers_by_device(mesh)):
-            is_last = index == mesh.pipeline - 1
-            ends = []
-            if index == 0 or (is_last and self._spec.tie_embeddings):
-                ends.append(-1)
-            if is_last:
-                ends.append(self._spec.layers)
-            devices.append(_Device(index, layers, added(layers), added(ends), added(layers, experts=True)))
-        return devices
 
 
 def _outputs(matrix: Parameter) -> int:

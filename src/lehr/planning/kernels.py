@@ -8,6 +8,7 @@ from lehr.config.run import Kernels
 from lehr.config.sharding import SHARDING
 from lehr.engine.user_code import user_code
 from lehr.hardware import Hardware
+from lehr.kernels.native.library import can_build
 from lehr.spec.deltanet import DeltaNetSpec
 from lehr.spec.module import ModuleSpec
 
@@ -52,3 +53,14 @@ def untried_kernels(run: Run, spec: ModelSpec, hardware: Hardware, mesh: Mesh) -
         if choice.is_possible and (choice.pays or asked == choice.fast):
             chosen[key] = asked or choice.fast
     return Kernels(**chosen)
+
+
+def suits_native(run: Run, hardware: Hardware) -> bool:
+    """Whether the native kernels could take this run's steps. They lack fp16."""
+    return hardware.kind == "cpu" and run.precision != "fp16"
+
+
+def expects_native_deltanet(run: Run, hardware: Hardware) -> bool:
+    """Before its trial. A step that is too small for it takes little memory either way."""
+    is_allowed = "portable" not in (run.kernels.cpu, run.kernels.deltanet)
+    return is_allowed and suits_native(run, hardware) and not run.compile and can_build()

@@ -18,6 +18,7 @@ from lehr.config.sources import PREFERENCE_FIELDS
 from lehr.engine.user_code import closed_axes
 from lehr.errors import Refusal
 from lehr.hardware import Hardware
+from lehr.planning import traffic
 from lehr.planning.estimates import cost, teacher_cost
 from lehr.planning.footprint import Footprint
 from lehr.values import TokenCount, micro_batch_rows
@@ -154,7 +155,7 @@ class _Judge:
             size = self._fastest_micro_batch(mesh, recompute, own_rows)
         cut = self._phase.micro_batches(mesh, size)
         memory = self._footprint.memory(mesh, recompute, seq_len, cut).total
-        sent = self._footprint.sent(mesh, recompute, seq_len, cut)
+        sent = traffic.sent(self._footprint.holdings, mesh, recompute, seq_len, cut)
         computed_rows = own_rows if mesh.pipeline == 1 else cut.number * cut.rows
         seconds = self._seconds(mesh, recompute, computed_rows, cut.number, sent)
         return Option(mesh, recompute, size, memory, memory <= self._room, sent, seconds)
@@ -193,7 +194,7 @@ class _Judge:
         teaching = seconds * self._teacher_share * mesh.count("pipeline", "context", "tensor")  # never split
         seconds *= 1 - self._teacher_share
         seconds *= RECOMPUTING[recompute] * SPLIT_COST ** math.log2(mesh.count("context", "tensor"))
-        layers = [len(own) for own in self._footprint.layers_by_device(mesh)]
+        layers = [len(own) for own in self._footprint.holdings.layers_by_device(mesh)]
         shares = [(1 - self._head_share) * count / sum(layers) for count in layers]
         seconds *= mesh.pipeline * max(*shares, shares[-1] + self._head_share)
         seconds += teaching

@@ -14,7 +14,7 @@ from lehr.kernels import trials
 from lehr.kernels.native.library import IS_SUPPORTED
 from lehr.model.network import DTYPES
 from lehr.model.prefixes import can_share_prefixes
-from lehr.planning.kernels import untried_kernels
+from lehr.planning.kernels import suits_native, untried_kernels
 from lehr.spec.deltanet import DeltaNetSpec
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
             works = all(trials.flex_works(mixer, hardware.device, dtype) for mixer in masked)
         chosen["masked_attention"] = "flex" if works else "portable"
 
-    if hardware.kind == "cpu" and run.precision != "fp16":  # which the native kernels lack
+    if suits_native(run, hardware):
         step_flops = max(phase.tokens_per_step * spec.flops_per_token(phase.seq_len) for phase in plan.phases)
         pays = IS_SUPPORTED and not run.compile and step_flops >= NATIVE_FROM_FLOPS
         if asked.cpu == "native" or pays:
@@ -69,6 +69,8 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
     has_repeats = run.has_samples or asked.prefixes == "shared"
     if chosen.get("cpu") == "native" and is_alone and has_repeats and can_share_prefixes(spec, max(lengths)):
         chosen["prefixes"] = asked.prefixes or "shared"
+    if chosen.get("cpu") == "native" and _has_dense_muon(run, spec):
+        chosen["muon"] = asked.muon or "native"
     if deltanet := _deltanet_kernel(run, spec, hardware, chosen.get("cpu")):
         chosen["deltanet"] = deltanet
 
@@ -76,6 +78,11 @@ def choose_kernels(run: Run, spec: ModelSpec, plan: Plan, hardware: Hardware) ->
         if key not in chosen and value not in (None, "portable"):
             log.warning(f"`kernels.{key}: {value}` has no effect on this model, device and precision.")
     return Kernels(**chosen)
+
+
+def _has_dense_muon(run: Run, spec: ModelSpec) -> bool:
+    """A mixture's follows `kernels.cpu`."""
+    return run.optimizer.uses_muon and not any(part.is_stack for part in spec.parameters().values())
 
 
 def _deltanet_kernel(run: Run, spec: ModelSpec, hardware: Hardware, cpu: str | None) -> str | None:

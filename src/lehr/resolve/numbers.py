@@ -28,7 +28,7 @@ def check_numbers(run: Run) -> None:
 
 def _check_is_not_zero(value: float, key: str) -> None:
     # lehr lowers the decay as the rate rises, and so little of it may as well be none.
-    if 0 < abs(value) < SMALLEST and not key.endswith("weight_decay"):
+    if 0 < abs(value) < SMALLEST and not key.endswith(("weight_decay", "table_decay")):
         raise Refusal(f"{value:g} is too small for fp32, which would make it 0. Raise it.", key)
 
 

@@ -26,13 +26,14 @@ LONG_RUN = 1000
 # For a new model, in a short run and in a long one.
 # What a block adds starts at 0, and would drown the embedding if it grew like the rest.
 NEW_MODEL_MULTIPLES = {
-    "hidden": (50.0, 28.0),
-    "output": (3.0, 1.4),
-    "embedding": (10.0, 18.0),
-    "head": (13.0, 10.0),
-    "norm": (4.0, 5.0),
+    "hidden": (50.0, 22.0),
+    "output": (3.0, 1.2),
+    "embedding": (10.0, 14.0),
+    "head": (13.0, 8.0),
+    "norm": (4.0, 4.0),
 }
 NEW_MODEL_BETA1 = (0.6, 0.8)
+NEW_MODEL_TABLE_DECAY = (1.0, 0.1)  # of the matrices'. A rare token's row would fade before it comes again.
 BETAS_BESIDE_MUON = (0.6, 0.99)
 
 
@@ -48,6 +49,9 @@ def fill_optimizer(run: Run, spec: ModelSpec, steps: int, peak: float) -> Optimi
         # Decay forgets within 1 / (rate x decay) steps, which should be no less than a fifth of the run.
         decay = min(0.1, 5 / (peak * multiples.get("hidden", MUON_MULTIPLES["hidden"]) * steps))
         optimizer = filled(optimizer, betas=BETAS_BESIDE_MUON, weight_decay=float(f"{decay:.2g}"))
+        if _is_new(run, spec) and steps > SHORT_RUN and run.optimizer.weight_decay is None:
+            table_decay = decay * _by_length(*NEW_MODEL_TABLE_DECAY, steps)
+            optimizer = filled(optimizer, table_decay=float(f"{table_decay:.2g}"))
     if optimizer.name in OPTIMIZERS:
         optimizer = filled(optimizer, **OPTIMIZERS[optimizer.name].defaults)
     optimizer = filled(optimizer, weight_decay=0.0)

@@ -111,12 +111,14 @@ class AttentionSpec(MixerSpec):
 
     def parts(self, around: Surroundings) -> Parts:
         width = around.width
-        queries = LinearPart(width, self.channels(width), normal(width), self.bias, BY_OUTPUTS)
+        queries = LinearPart(
+            width, self.channels(width), normal(width), self.bias, BY_OUTPUTS, is_joinable=True
+        )
         keys = replace(queries, outputs=self.kv_heads * self.head_dim, split=Split(0, self.kv_heads))
         out = around.output(queries.outputs, self.out_bias, BY_INPUTS)
         parts: Parts = {"q": queries, "k": keys, "v": keys, "out": out}
         if self.gate:
-            parts["gate"] = queries
+            parts["gate"] = replace(queries, is_joinable=False)
         norm = self.head_norm(around.norm)
         parts["q_norm"] = NormPart(norm, queries.outputs if self.norm_across_heads else self.head_dim)
         parts["k_norm"] = NormPart(norm, keys.outputs if self.norm_across_heads else self.head_dim)

@@ -20,6 +20,8 @@ from lehr.spec.norm import NormSpec
 from lehr.spec.parameters import Parameter, Start, normal, uniform
 
 CHUNK = 64  # positions that the delta rule takes at once
+NATIVE_SPAN = 128  # between the states that the native kernel keeps, as in delta_rule.h
+COMPILED_SHARE = 0.6  # of the activations; a compiler computes the rest again
 
 _KEYS = {key: key for key in ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")}
 
@@ -80,10 +82,14 @@ class DeltaNetSpec(MixerSpec):
         return 6 * self.value_heads * self.key_dim * (3 * self.value_dim + 5 * min(CHUNK, seq_len))
 
     def activation_bytes(self, width: int, workload: Workload) -> float:
-        """Most of it is in fp32, whatever the precision."""
-        within_chunks = 5 * CHUNK + self.key_dim * self.value_dim / CHUNK + 3 * self.key_dim
-        values = self.value_heads * (within_chunks + 9 * self.value_dim)
-        return 4 * (values + 8 * self.key_heads * self.key_dim)
+        keys = self.key_heads * self.key_dim
+        values = self.channels(width)
+        projected = workload.itemsize * (4 * keys + 5 * values)
+        if workload.native_deltanet:  # each position's correction, and a state for each span
+            return projected + 4 * values * (1 + self.key_dim / NATIVE_SPAN)
+        within_chunks = CHUNK * (9.5 * self.value_heads + 2 * self.key_heads)
+        in_fp32 = 2 * keys + values * (13 + self.key_dim / CHUNK) + within_chunks
+        return (projected + 4 * in_fp32) * (COMPILED_SHARE if workload.compiled else 1)
 
     def traffic(self, width: int, tensor: int, context: int) -> Traffic:
         return Traffic(context=4 * self.channels(width) / tensor * (1 - 1 / (context * tensor)))

@@ -111,7 +111,8 @@ class ExpertsSpec(FeedForwardLayerSpec):
         return parts
 
     def _stacked(self, matrix: Parameter) -> Parameter:
-        return replace(matrix, shape=(self.experts, *matrix.shape), split=None, active_experts=self.active)
+        shape = (self.experts, *matrix.shape)
+        return replace(matrix, shape=shape, split=None, active_experts=self.active, is_joinable=False)
 
     def activation_bytes(self, width: int, workload: Workload) -> float:
         routed = self.active * (self.expert.activation_bytes(width, workload) + 2 * workload.itemsize * width)

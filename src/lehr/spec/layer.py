@@ -24,10 +24,19 @@ class LinearPart:
     split: Split | None = None
     is_output: bool = False
     is_narrow: bool = False
+    is_joinable: bool = False
 
     def parameters(self) -> Parameters:
         shape = (self.outputs, self.inputs)
-        weight = Parameter(shape, "hidden", self.start, self.split, self.is_output, self.is_narrow)
+        weight = Parameter(
+            shape,
+            "hidden",
+            self.start,
+            self.split,
+            self.is_output,
+            self.is_narrow,
+            is_joinable=self.is_joinable,
+        )
         if not self.bias:
             return {"weight": weight}
         split = self.split if self.split and self.split.dim == 0 else None
@@ -89,6 +98,7 @@ class Workload:
     compiled: bool
     isolated: bool  # documents in a row do not see each other
     device_type: str
+    native_deltanet: bool = False
 
 
 class Traffic(NamedTuple):

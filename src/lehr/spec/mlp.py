@@ -48,7 +48,7 @@ class FeedForwardSpec(FeedForwardLayerSpec):
 
     def parts(self, around: Surroundings) -> Parts:
         start = normal(around.width, RESIDUAL_SCALE if around.residual else 1)
-        up = LinearPart(around.width, self.size, start, self.bias, BY_OUTPUTS)
+        up = LinearPart(around.width, self.size, start, self.bias, BY_OUTPUTS, is_joinable=self.gated)
         parts: Parts = {"up": up, "down": around.output(self.size, self.bias, BY_INPUTS)}
         return {"gate": up, **parts} if self.gated else parts
 

@@ -55,6 +55,7 @@ class Parameter:
     active_experts: int = 0  # in a stack of [experts, outputs, inputs]: the matrices that one token meets
     takes_adapter: bool = True  # not where another program's code multiplies by it in a way of its own
     stays_fp32: bool = False  # even when frozen, as such code may read it outside of its layer
+    is_joinable: bool = False  # one of the matrices that `projections: joined` takes in one product
 
     @property
     def size(self) -> int:

@@ -19,7 +19,6 @@ from lehr.resolve.inputs import Devices, Inputs
 from lehr.resolve.job import Job
 from lehr.resolve.resolver import resolve
 from lehr.sweep.folder import Member
-from lehr.sweep.logs import gave_up
 from lehr.sweep.measure import Measure
 from lehr.text import shell_word
 from lehr.training.summary import summarise
@@ -77,7 +76,7 @@ def _check(member: Member, processes: int) -> Checked:
             job = resolve(member.run, Inputs("train", Devices(processes, processes)))
         except PastChanged as changed:
             raise _edited(member, changed.setting, changed.change) from None
-        before = member.folder.record() if job.step or gave_up(member) else None
+        before = member.folder.record() if job.step or member.has_given_up else None
         if before and job.step:
             _check_unspliced(member, before, job)
     summary = summarise(job)
@@ -85,7 +84,7 @@ def _check(member: Member, processes: int) -> Checked:
     return Checked(
         step=job.step,
         steps=job.plan.steps,
-        is_over=job.finished or bool(before and gave_up(member) and _is_same(before, job.record)),
+        is_over=job.finished or bool(before and member.has_given_up and _is_same(before, job.record)),
         measure=Measure.of(job),
         parameters=summary["parameters"],
         seconds=START_SECONDS + estimates["seconds"],

@@ -48,6 +48,11 @@ class Member:
     def log(self) -> Path:
         return self.folder.path.parent / "logs" / f"{self.name}.log"
 
+    @property
+    def has_given_up(self) -> bool:
+        """Whether it has failed by diverging."""
+        return bool(self.folder.status().get("diverged"))
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -11,8 +11,6 @@ from lehr.text import printable, shell_command
 PROMPT = "$ lehr "
 ERROR = "lehr: "
 TAIL_BYTES = 2**16
-# How the trainer begins its message where the run itself has gone wrong, and nothing around it.
-_GIVING_UP = ("The run has diverged", "Giving up after")
 
 
 def open_log(member: Member, words: Sequence[str]) -> BinaryIO:
@@ -37,8 +35,3 @@ def last_words(member: Member) -> str:
     lines = [line for line in launch.splitlines()[bool(prompt) :] if line.strip()]
     messages = [line.removeprefix(ERROR) for line in lines if line.startswith(ERROR)]
     return (messages or lines or [""])[-1].strip()
-
-
-def gave_up(member: Member) -> bool:
-    """Whether it has failed by diverging."""
-    return member.folder.status().get("state") == "failed" and last_words(member).startswith(_GIVING_UP)

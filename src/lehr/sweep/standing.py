@@ -50,7 +50,7 @@ class Standing:
 
         reason = watch.divergence.message if watch.divergence else None
         state: State = "finished" if folder.finished_step == steps else "stopped"
-        if logs.gave_up(member):
+        if member.has_given_up:
             state = "diverged"
             reason = reason if watch.ongoing else logs.last_words(member)
         elif failure:

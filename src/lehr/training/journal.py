@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -45,6 +46,7 @@ class Journal:
         self._peak_memory: dict[str, int] = self._status.get("peak_memory", {}) if job.step else {}
         self._status_at = 0.0
         self.is_open = False
+        self.has_given_up = False
         self.record = job.record
         self.watch = DivergenceWatch(job.record)
         self._collapse = CollapseWatch(job.run, job.spec)
@@ -195,9 +197,14 @@ class Journal:
             peak = peak_memory(torch.device(job.hardware.device))
             self._peak_memory[phase] = max(peak, self._peak_memory.get(phase, 0))
             events.append(self._folder.events, "memory", step, bytes=peak)
-        self._folder.write_status(
-            state, step, world_size=job.hardware.count, steps=job.plan.steps, peak_memory=self._peak_memory
-        )
+        details: dict[str, Any] = {
+            "world_size": job.hardware.count,
+            "steps": job.plan.steps,
+            "peak_memory": self._peak_memory,
+        }
+        if self.has_given_up and state == "failed":
+            details["diverged"] = True
+        self._folder.write_status(state, step, **details)
         self._status = self._folder.status()
         self._status_at = time.monotonic()
 

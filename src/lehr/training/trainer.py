@@ -338,6 +338,7 @@ class Trainer:
         self._fail(lambda: giving_up.after_bad_steps(line, saved, self.job, self._watch))
 
     def _fail(self, explain: Callable[[], str]) -> None:
+        self._journal.has_given_up = True
         self._checkpoints.collect(wait=True)  # the advice depends on what has been saved
         raise Failure(self.team.run_on_first(explain))
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lehr.kernels.native.library import call
+from lehr.spec.deltanet import NATIVE_SPAN
 
 UNIT = "deltanet"
-SPAN = 128  # as in delta_rule.h
 
 
 def delta_rule(
@@ -44,7 +44,9 @@ class _DeltaRule(torch.autograd.Function):
         rows, length, heads, value_size = v.shape
         key_heads, key_size = k.shape[2:]
         errors = g.new_empty(rows, heads, length, value_size) if remembers else None
-        states = g.new_empty(rows, heads, -(-length // SPAN), value_size, key_size) if remembers else None
+        states = (
+            g.new_empty(rows, heads, -(-length // NATIVE_SPAN), value_size, key_size) if remembers else None
+        )
         y = torch.empty_like(v)
         last = g.new_empty(rows, heads, key_size, value_size)
         ctx.sizes = (rows, length, key_heads, heads, key_size, value_size)

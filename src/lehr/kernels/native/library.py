@@ -8,6 +8,7 @@ import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,14 @@ def using(is_on: bool = True) -> Iterator[None]:
         yield
     finally:
         _is_on.reset(token)
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "g++")
+
+
+def can_build() -> bool:
+    return IS_SUPPORTED and any(map(shutil.which, _compiler()[:1]))
 
 
 def is_in_use() -> bool:
@@ -71,7 +80,7 @@ def _to_c(value: int | float | Tensor | None) -> object:
 def load(dtype: torch.dtype, unit: str = "kernels") -> ctypes.CDLL:
     """`unit` names a .cpp file. Generation has its own, for which training need not wait."""
     capability = torch.backends.cpu.get_cpu_capability()
-    command = shlex.split(f"{os.environ.get('CXX') or 'g++'} {FLAGS} {PROCESSORS.get(capability, '')}")
+    command = [*_compiler(), *FLAGS.split(), *PROCESSORS.get(capability, "").split()]
     if dtype == torch.bfloat16:
         command.append("-DBF16")
         if capability == "AVX512" and torch.cpu._is_avx512_bf16_supported():
