@@ -20,10 +20,11 @@ from transformers import AutoModelForCausalLM
 
 import lehr
 from lehr.data.batches import evaluation_batches
-from lehr.formats.hf_config import to_config
+from lehr.formats.hf_config import OWN_TYPE, to_config
 from lehr.kernels import products
 from lehr.resolve.inputs import Inputs
 from lehr.resolve.resolver import resolve
+from lehr.saved import SavedModel
 from lehr.spec.general import config_of, is_general
 
 WARM_STEPS = 3  # left out of the speed on both sides
@@ -117,7 +118,10 @@ class Contest:
         return max(speeds, key=lambda pair: pair[0])[1]
 
     def held_out_loss(self, model_folder: Path) -> float:
-        """Of an exported model, as transformers computes it."""
+        """Of an exported model, as transformers computes it if it can."""
+        if json.loads((model_folder / "config.json").read_text())["model_type"] == OWN_TYPE:
+            own = SavedModel.open(str(model_folder)).load(self.device)
+            return self.score(lambda ids: own.logits(own(ids)))
         model = AutoModelForCausalLM.from_pretrained(model_folder).to(self.device)
         return self.score(lambda ids: model(ids).logits)
 

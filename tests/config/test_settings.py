@@ -32,6 +32,7 @@ MODEL_CASES = {
     "model.tie_embeddings": False,
     "model.embedding_scale": 3,
     "model.position_table": 32,
+    "model.bigram_table": 32,
     "model.final_norm": "none",
     "model.final_norm_eps": 0.5,
     "model.head_bias": True,
@@ -85,6 +86,7 @@ DROPOUT_CASES = {
 TRAINING_CASES = {
     "optimizer.name": "adamw",
     "optimizer.weight_decay": 0.9,
+    "optimizer.table_decay": 0.9,
     "optimizer.clip": 0,
     "optimizer.betas": [0.1, 0.5],
     "optimizer.eps": 0.1,
@@ -371,6 +373,7 @@ SHOWN_BY = {
     "test_a_run_follows_the_portable_one_and_resumes_exactly": ["kernels.cpu"],
     "test_shared_prefixes_change_only_the_rounding": ["kernels.prefixes"],
     "test_a_run_with_native_deltanet_follows_the_portable_one": ["kernels.deltanet"],
+    "test_a_dense_run_takes_the_native_muon_unless_it_began_without": ["kernels.muon"],
     "test_a_gpus_head_has_only_aligned_products": ["kernels.head"],
     "test_a_compiled_step_of_samples_has_few_shapes": ["kernels.shapes"],
     "test_tf32_is_on_for_a_steps_products_and_no_longer": ["kernels.fp32_products"],

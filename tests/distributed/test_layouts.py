@@ -24,12 +24,13 @@ QWEN3_5 = AWKWARD | {"pattern": ["deltanet", "attention"], "norm": "rms_offset",
 QWEN3_5 |= {"rope_share": 0.5, "key_heads": 3, "value_heads": 12, "key_dim": 4, "value_dim": 3}
 # A head of three values is often near 0, where its norm doubles rounding at each step, on one process too.
 QWEN3_5 |= {"norm_eps": 1e-2}
-# GPT-2's parts, with every kind of dropout.
+# GPT-2's parts and a bigram table, with every kind of dropout.
 CLASSIC = AWKWARD | {
     "kv_heads": 6,
     "norm": "layer",
     "gated": False,
     "position_table": 23,
+    "bigram_table": 53,
     "positions": "none",
 }
 CLASSIC |= dict.fromkeys(("attention_bias", "ffn_bias", "head_bias"), True) | {"tie_embeddings": False}

@@ -41,6 +41,7 @@ VOCABULARY = 250
 STOPS = range(0, VOCABULARY, 7)
 FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.7], "long_factor": [1.5, 2.0, 5.0, 9.0]}
 KINDS = {
+    "bigrams": {"bigram_table": 101, "head_dim": 32},
     "llama": {},
     "windows and caps": {"pattern": [{"window": 3}, {"attention_cap": 2.0}], "logit_cap": 5.0},
     "learned positions": {"positions": "none", "position_table": 9, "norm": "layer", "head_bias": True},

@@ -133,13 +133,15 @@ def test_a_layer_equals_its_twin(called, dtype, length, isolate, sizes):
 @pytest.mark.parametrize(("key_heads", "value_heads", "size"), [(2, 2, 32), (1, 2, 128)])
 def test_the_estimate_is_what_a_layer_keeps(dtype, is_native, key_heads, value_heads, size):
     sizes = {"key_heads": key_heads, "value_heads": value_heads, "key_dim": size, "value_dim": size}
-    model = random_model(**QWEN3_5 | sizes)
-    width = model.spec.hidden_size
+    width = 24
+    model = random_model(**QWEN3_5 | sizes | {"hidden_size": width, "head_dim": 8})
     sequence = SequenceInfo.of(model.spec, torch.zeros(1, 256), None, kernels=NATIVE)
     kept = {}
 
     def note(x):
-        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        is_input_or_weight = width in x.shape
+        if not is_input_or_weight:
+            kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
         return x
 
     with (

@@ -6,7 +6,7 @@ from lehr.config import PRESETS
 from lehr.config.model import Model
 from lehr.config.presets import FAST_PRESETS, HERMES_PRESETS
 from lehr.formats.gguf.fit import architecture_for
-from lehr.formats.hf_config import to_config
+from lehr.formats.hf_config import mismatch, to_config
 from lehr.kernels.head_loss import IGNORED, plain_head_loss
 from lehr.model import Transformer, initialise
 from tests.support.models import HYBRID, MAMBA, TINY, random_model
@@ -16,6 +16,7 @@ KINDS = {
     "qk_norm": {"qk_norm": True},
     "window": {"window": 5, "rope_scaling": 2, "norm": "layer", "norm_position": "post"},
     "hybrid": HYBRID,
+    "bigrams": {"bigram_table": 101},
     "mamba": MAMBA | {"mamba_norms": True, "conv_size": 1},
     "capped": {"attention_cap": 1.5, "attention_scale": 0.6, "pattern": [{"window": 5}, {"window": 0}]},
     "yarn": {"rope_scaling": {"kind": "yarn", "factor": 4, "original_context": 8, "query_growth": 0.5}},
@@ -45,11 +46,13 @@ def test_a_fast_preset_has_no_more_arithmetic_than_its_namesake_and_a_stock_arch
     fast = Model(name).spec()
     namesake = Model(name.removeprefix("fast-")).spec()
     assert fast.vocab_size == namesake.vocab_size
-    assert fast.flops_per_token(256) > 0.97 * namesake.flops_per_token(256)
     for seq_len in (256, 2048, 32_768):
         assert fast.flops_per_token(seq_len) <= namesake.flops_per_token(seq_len)
-    assert to_config(fast, 2048)["model_type"] == "qwen3_5_text"
-    assert architecture_for(fast, 2048).name == "qwen35"
+    assert bool(fast.bigram_table) == (name == "fast-5m")
+    stock = Model(name, bigram_table=0).spec()
+    assert mismatch(stock) is None
+    assert to_config(stock, 2048)["model_type"] == "qwen3_5_text"
+    assert architecture_for(stock, 2048).name == "qwen35"
 
 
 def test_initial_weights_depend_on_seed_and_name_alone():
@@ -74,7 +77,7 @@ def test_cached_decoding_equals_a_full_pass(kind):
 
 
 @pytest.mark.parametrize(("bf16", "length"), [(False, 30), (True, 30), (True, 270)])  # each attention path
-@pytest.mark.parametrize("kind", ["llama", "window", "hybrid", "capped"])
+@pytest.mark.parametrize("kind", ["llama", "window", "hybrid", "capped", "bigrams"])
 def test_isolated_documents_do_not_see_each_other(bf16, length, kind):
     model, ids = random_model(**KINDS[kind]), torch.randint(300, (1, length))
     starts = torch.zeros(1, length, dtype=torch.bool)

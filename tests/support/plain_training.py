@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +17,7 @@ MODEL_DEFAULTS = {
     "tie_embeddings": True,
     "embedding_scale": 1,
     "position_table": 0,
+    "bigram_table": 0,
     "final_norm": None,
     "final_norm_eps": None,
     "head_bias": False,
@@ -91,6 +93,10 @@ class PlainModel:
         x = F.embedding(ids, table, self.padding_id) * model.embedding_scale
         if model.position_table:
             x = x + self.weight("position_table.weight", model.position_table, model.hidden_size)[: len(ids)]
+        if model.bigram_table:
+            pairs = [(before + 1) * 1_000_003 + token for before, token in pairwise([-1, *ids.tolist()])]
+            rows = [pair * 1_597_334_677 % (2**31 - 1) % model.bigram_table for pair in pairs]
+            x = x + self.weight("bigram_table.weight", model.bigram_table, model.hidden_size)[rows]
         for layer in range(model.layers):
             block = self.block_settings(layer)
             mixer = self.mamba if block.mixer == "mamba" else self.attention
@@ -199,7 +205,10 @@ def group_of(name, weight, optimizer):
     if name.endswith((".out.weight", ".down.weight")):
         group["multiple"] = optimizer["multiples"].get("output", group["multiple"])
     is_spared = any(fnmatchcase(name, glob) for glob in optimizer.get("no_decay", ["*norm*"]))
-    group["weight_decay"] = 0 if is_spared else optimizer["weight_decay"]
+    decay = optimizer["weight_decay"]
+    if role in ("embedding", "head"):
+        decay = optimizer.get("table_decay", decay)
+    group["weight_decay"] = 0 if is_spared else decay
     for rule in optimizer.get("rules", []):
         if any(fnmatchcase(name, glob) for glob in rule["match"].split("|")):
             group |= rule

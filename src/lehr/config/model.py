@@ -71,6 +71,7 @@ class Model(Block, _Outline):
     module_options: dict[str, Option] | None = None  # further arguments for the plugin in `module`
     logit_scale: Positive | None = None  # a factor on the logits
     logit_cap: NonNegative | None = None  # a soft cap (tanh) on the logits, after `logit_scale`; 0 for none
+    bigram_table: SizeOrZero | None = None  # rows of hashed embeddings of each token with the one before it
 
     def __post_init__(self) -> None:
         choices = presets_like(self.pretrained or "")

@@ -42,7 +42,8 @@ class Optimizer:
     momentum_warmup: Natural | None = None  # steps over which Muon's momentum rises from two thirds of it
     # Muon's factor on a matrix's learning rate, by the matrix's shape.
     muon_scaling: Literal["aspect", "match_adamw", "none"] | None = None
-    # Multiples of the base learning rate by role; `output` is for the matrices that end a layer.
+    # Multiples of the base learning rate by role; `output` is for the matrices that end a layer, and
+    # `bigram` for the bigram table.
     multiples: dict[str, NonNegative] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()  # parameter groups: settings by the parameters' names; later ones win
     no_decay: tuple[str, ...] | None = None  # globs of the parameters without weight decay, in place of roles

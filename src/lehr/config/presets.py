@@ -49,9 +49,11 @@ def _fast(namesake: str, layers: int, ffn_size: int, deltanet_heads: int, head_d
     }
 
 
-# Qwen3.5's architecture. `ffn_size` takes what is left of the namesake's arithmetic, at rows of 256.
+# Qwen3.5's architecture. But for the first, `ffn_size` takes what is left of the namesake's arithmetic at
+# rows of 256.
 FAST_PRESETS: dict[str, dict[str, Any]] = {
-    "fast-5m": _fast("5m", 6, 320, 6, 32),
+    # At this size a bigram table gains more than the width does, which is worth the loss of its exports.
+    "fast-5m": _fast("5m", 6, 320, 6, 32) | {"hidden_size": 192, "heads": 6, "bigram_table": 32_768},
     "fast-15m": _fast("15m", 9, 384, 9, 32),
     "fast-40m": _fast("40m", 12, 960, 6, 64),
     "fast-100m": _fast("100m", 18, 1408, 8, 64),

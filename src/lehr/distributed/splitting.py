@@ -72,9 +72,8 @@ class SplitTransformer(Transformer):
     def own_positions(self, x: Tensor) -> Tensor:
         return self.axes.both.own(self.axes.padded(x))
 
-    def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
-        own_ids = self.axes.context.own(self.axes.padded(ids))
-        return super().embed(own_ids, self.own_positions(positions), keys)
+    def own_ids(self, ids: Tensor) -> Tensor:
+        return self.axes.context.own(self.axes.padded(ids))
 
     def normalise(self, x: Tensor) -> Tensor:
         return self.axes.gather(super().normalise(x))

@@ -84,6 +84,7 @@ class Decoder:
         self._pools: dict[int, KeyValuePool] = {}
         self._states: dict[int, RecurrentState] = {}
         self._fused: dict[int, FusedBlock | None] = {}
+        self._last = self._tensor([])  # each row's latest token
         mixers = [block.mixer for block in self._spec.blocks]
         self._first_alike = [mixers.index(mixer) for mixer in mixers]
         for layer, (block, mixer) in enumerate(zip(self._blocks, mixers, strict=True)):
@@ -110,6 +111,7 @@ class Decoder:
             added = RecurrentState.joined(caches[layer].states)
             added.keep(owners)
             self._states[layer] = RecurrentState.joined([state, added])
+        self._last = torch.cat([self._last, self._tensor([prompt.ids[-1] for prompt in prompts])[owners]])
         ends = self._tensor(list(accumulate(lengths)))
         return self._model.normalise(x[0, places[ends - 1]])[owners]
 
@@ -120,7 +122,9 @@ class Decoder:
             layer: SequenceInfo.of_last_tokens(blocks[layer].mixer, spans.lengths)
             for layer in set(self._first_alike)
         }
-        x = self._model.embed(self._tensor(tokens)[:, None], sequences[0].positions, None)
+        ids = self._tensor(tokens)
+        x = self._model.embed(ids[:, None], sequences[0].positions, None, self._last[:, None])
+        self._last = ids
         for layer, block in enumerate(self._blocks):
             sequence = sequences[self._first_alike[layer]]
             if whole := self._fused.get(layer):
@@ -133,6 +137,7 @@ class Decoder:
 
     def keep(self, rows: list[int]) -> None:
         index = self._tensor(rows)
+        self._last = self._last[index]
         for state in self._states.values():
             state.keep(index)
 

@@ -26,6 +26,7 @@ class Cache:
     mixers: list[Any]
     length: int = 0
     ids: Tensor | None = None  # the tokens themselves, for a model that may have to read them again
+    last: Tensor | None = None  # [rows, 1]: the latest of them
 
     @property
     def can_keep_rows(self) -> bool:
@@ -37,6 +38,8 @@ class Cache:
             mixer.keep(rows)
         if self.ids is not None:
             self.ids = self.ids[rows]
+        if self.last is not None:
+            self.last = self.last[rows]
 
 
 def type_of(parameter: Parameter, floating: torch.dtype = torch.float32) -> torch.dtype:

@@ -34,6 +34,8 @@ def can_share_prefixes(spec: ModelSpec, longest_row: int) -> bool:
 
     if type(spec) is not ModelSpec or spec.mixtures or spec.custom_layers or spec.rope_switches:
         return False
+    if spec.bigram_table:  # it takes a token's neighbour in the row for the one before it
+        return False
     return spec == spec.without_dropout() and all(fits(block.mixer) for block in spec.cycle)
 
 

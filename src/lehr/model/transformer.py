@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lehr.kernels.dropout import subkeys
 from lehr.model.attention import Attention
+from lehr.model.bigrams import bigram_rows
 from lehr.model.custom import CustomFeedForward, CustomMixer, build_layer
 from lehr.model.deltanet import DeltaNet
 from lehr.model.experts import Mixture
@@ -117,6 +118,7 @@ class Transformer(Network):
         self.is_first = self.layers.start == 0
         self.is_last = self.layers.stop == spec.layers
         self.position_table: Embedding | None = None
+        self.bigram_table: Embedding | None = None
         self.head: Linear | None = None  # a tied model has none, so no second copy can come apart
         self.head_bias = None
 
@@ -124,6 +126,8 @@ class Transformer(Network):
             self.embedding = Embedding(spec.vocab_size, width)
         if self.is_first and spec.position_table:
             self.position_table = Embedding(spec.position_table, width)
+        if self.is_first and spec.bigram_table:
+            self.bigram_table = Embedding(spec.bigram_table, width)
         self.dropout = Dropout(spec.embedding_dropout)
         self.blocks = nn.ModuleList(nn.Identity() for _ in range(spec.layers))  # keep the others' places
         for layer in self.layers:
@@ -161,6 +165,9 @@ class Transformer(Network):
         tallies: Mapping[int, Tally] | None = None,
     ) -> Tensor:
         """`counted` marks the tokens that are no padding. Routers count them into `tallies`, by layer."""
+        last = cache.last if cache else None
+        if cache:
+            cache.last = ids[:, -1:]
         if cache and self._rope_switches:
             cache.ids = ids if cache.ids is None else torch.cat([cache.ids, ids], 1)
             if any(0 < cache.length <= switch < cache.ids.shape[1] for switch in self._rope_switches):
@@ -172,7 +179,7 @@ class Transformer(Network):
                 replace(sequence, counted=counted, tally=tallies[layer]) if layer in tallies else sequence
                 for layer, sequence in zip(self.layers, sequences, strict=True)
             ]
-        x = self.embed(ids, sequences[0].positions, keys) if hidden is None else hidden
+        x = self.embed(ids, sequences[0].positions, keys, last) if hidden is None else hidden
         x = x.to(self.stream_type or x.dtype)
         for layer, sequence in zip(self.layers, sequences, strict=True):
             x = self.blocks[layer](x, sequence, cache.mixers[layer] if cache else None)
@@ -216,14 +223,24 @@ class Transformer(Network):
         """Those that this rank has between layers."""
         return x
 
-    def embed(self, ids: Tensor, positions: Tensor, keys: Tensor | None) -> Tensor:
-        x = self.embedding(ids)
+    def own_ids(self, ids: Tensor) -> Tensor:
+        """Those that this rank looks up in its part of the embedding."""
+        return ids
+
+    def embed(
+        self, ids: Tensor, positions: Tensor, keys: Tensor | None, last: Tensor | None = None
+    ) -> Tensor:
+        """`last` has each row's token before these."""
+        x = self.embedding(self.own_ids(ids))
         if self.kernels.residual == "bf16":  # then FSDP gathers the tables in that type
             x = x.float()
         if self.spec.embedding_scale != 1:
             x = x * self.spec.embedding_scale
         if self.position_table:
-            x = x + self.position_table(positions)
+            x = x + self.position_table(self.own_positions(positions))
+        if self.bigram_table:
+            rows = bigram_rows(ids, positions, last, self.spec.bigram_table)
+            x = x + self.bigram_table(self.own_positions(rows))
         return self.dropout(x, keys)
 
     def normalise(self, x: Tensor) -> Tensor:

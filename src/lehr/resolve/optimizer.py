@@ -29,6 +29,7 @@ NEW_MODEL_MULTIPLES = {
     "hidden": (50.0, 22.0),
     "output": (3.0, 1.2),
     "embedding": (10.0, 14.0),
+    "bigram": (5.0, 5.0),
     "head": (13.0, 8.0),
     "norm": (4.0, 4.0),
 }
@@ -64,6 +65,8 @@ def _usual_multiples(run: Run, spec: ModelSpec, steps: int) -> dict[str, float]:
     parameters = all_parameters(run, spec).values()
     roles = list(dict.fromkeys(parameter.role for parameter in parameters if parameter.role != "buffer"))
     known = [*roles, "output"]
+    if spec.bigram_table:
+        known.append("bigram")
     for role in run.optimizer.multiples:
         if role not in known:
             raise Refusal(f"this model has no such role. {suggest('', known)}", f"optimizer.multiples.{role}")

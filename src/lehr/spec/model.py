@@ -20,6 +20,7 @@ MODEL_WIDE = (
     "embedding_scale",
     "embedding_dropout",
     "position_table",
+    "bigram_table",
     "head_bias",
     "logit_scale",
     "logit_cap",
@@ -28,6 +29,7 @@ MODEL_WIDE = (
 
 EMBEDDING = "embedding.weight"
 POSITION_TABLE = "position_table.weight"
+BIGRAM_TABLE = "bigram_table.weight"
 TABLE_STD = 0.02
 # Through blocks that start as the identity, a tied table gives each token a logit of width x deviation for
 # itself. Held to this, the first loss is near that of guessing.
@@ -61,6 +63,7 @@ class ModelSpec:
     family: str | None = field(default=None, compare=False)  # transformers' model_type, where several fit
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # the scaled logits become cap x tanh(logit / cap), unless it is 0
+    bigram_table: int = 0  # rows of a table, by a hash of each token and the one before, that is added too
 
     def __post_init__(self) -> None:
         for block in self.cycle:
@@ -168,6 +171,8 @@ class ModelSpec:
         parameters = {EMBEDDING: head if self.tie_embeddings else embedding}
         if self.position_table:
             parameters[POSITION_TABLE] = Parameter((self.position_table, width), "embedding", embedding.start)
+        if self.bigram_table:
+            parameters[BIGRAM_TABLE] = Parameter((self.bigram_table, width), "embedding", ZEROS)
         cycle = [block.parameters(width) for block in self.cycle]
         for layer in range(self.layers):
             parameters |= within(f"blocks.{layer}", cycle[layer % len(cycle)])
@@ -186,7 +191,7 @@ class ModelSpec:
         """A parameter's block: -1 before the first, and `layers` after the last."""
         if name.startswith("blocks."):
             return int(name.split(".")[1])
-        return -1 if name in (EMBEDDING, POSITION_TABLE) else self.layers
+        return -1 if name in (EMBEDDING, POSITION_TABLE, BIGRAM_TABLE) else self.layers
 
     @property
     def parameter_count(self) -> int:

@@ -21,6 +21,7 @@ Scaling = Literal["amplitude", "factors", "longrope", "query_growth"]
 USUAL: Keys = {
     "embedding_scale": 1.0,
     "position_table": 0,
+    "bigram_table": 0,
     "head_bias": False,
     "logit_cap": 0.0,
     "norm": "rms",

@@ -16,7 +16,14 @@ from lehr.spec.rope import RopeScaling
 MOST_LAYERS = 511  # and one for padding
 MOST_EXPERTS = 512
 
-_MODEL_WIDE = ("tie_embeddings", "embedding_scale", "position_table", "head_bias", "logit_cap")
+_MODEL_WIDE = (
+    "tie_embeddings",
+    "embedding_scale",
+    "position_table",
+    "bigram_table",
+    "head_bias",
+    "logit_cap",
+)
 _NEVER_IN_THE_WAY = (*TRAINING_KEYS, "attention_scale")  # the scale can go into the queries' weights
 
 
