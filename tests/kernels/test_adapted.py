@@ -1,7 +1,5 @@
 """A frozen layer and its adapter as one function, against the two apart."""
 
-import os
-import shutil
 import weakref
 from functools import partial
 
@@ -15,9 +13,7 @@ from lehr.kernels.native import functions, library
 from lehr.kernels.recipe import made_by
 from tests.support.tensors import assert_twins
 
-pytestmark = pytest.mark.skipif(
-    not (library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")), reason="needs Linux and g++"
-)
+pytestmark = pytest.mark.skipif(not library.can_build(), reason="needs Linux and g++")
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 each_type = pytest.mark.parametrize("dtype", TOLERANCES)

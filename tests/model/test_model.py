@@ -46,6 +46,8 @@ def test_a_fast_preset_has_no_more_arithmetic_than_its_namesake_and_a_stock_arch
     fast = Model(name).spec()
     namesake = Model(name.removeprefix("fast-")).spec()
     assert fast.vocab_size == namesake.vocab_size
+    least_share = 0.7 if name == "fast-5m" else 0.97
+    assert fast.flops_per_token(256) > least_share * namesake.flops_per_token(256)
     for seq_len in (256, 2048, 32_768):
         assert fast.flops_per_token(seq_len) <= namesake.flops_per_token(seq_len)
     assert bool(fast.bigram_table) == (name == "fast-5m")

@@ -1,8 +1,5 @@
 """Documents as a tree against the same in rows."""
 
-import os
-import shutil
-
 import pytest
 import torch
 
@@ -16,9 +13,7 @@ from tests.support.inputs import write_jsonl
 from tests.support.models import HYBRID, random_model
 from tests.support.tensors import assert_close_gradients, assert_twins
 
-needs_compiler = pytest.mark.skipif(
-    not (library.IS_SUPPORTED and shutil.which(os.environ.get("CXX") or "g++")), reason="needs Linux and g++"
-)
+needs_compiler = pytest.mark.skipif(not library.can_build(), reason="needs Linux and g++")
 SIZES = {"heads": 2, "kv_heads": 1, "head_dim": 32}
 
 
