@@ -7,7 +7,7 @@ from lehr.config.optimizer import Optimizer, Rule
 from lehr.config.run import Run
 from lehr.config.trainable import matching, trainable
 from lehr.errors import Refusal
-from lehr.spec.model import BIGRAM_TABLE, ModelSpec
+from lehr.spec.model import ModelSpec
 from lehr.spec.parameters import Parameter, Parameters
 from lehr.values import decided
 
@@ -57,17 +57,13 @@ def _by_role(settings: Optimizer, name: str, parameter: Parameter) -> ParameterG
     optimizer = settings.name
     if optimizer == "muon" and parameter.role != "hidden":
         optimizer = "adamw"
-    multiple = settings.multiples[parameter.role]
-    if parameter.is_output:
-        multiple = settings.multiples.get("output", multiple)
-    if name == BIGRAM_TABLE:
-        multiple = settings.multiples.get("bigram", multiple)
+    multiple = settings.multiples.get(parameter.rate_key, settings.multiples[parameter.role])
     if settings.no_decay is None:
         decays = parameter.role not in UNDECAYED
     else:
         decays = not any(fnmatchcase(name, pattern) for pattern in settings.no_decay)
     decay = decided(settings.weight_decay)
-    if parameter.role in TABLES and name != BIGRAM_TABLE and settings.table_decay is not None:
+    if parameter.role in TABLES and not parameter.is_hashed and settings.table_decay is not None:
         decay = settings.table_decay
     return ParameterGroup(optimizer, multiple, decay if decays else 0.0)
 

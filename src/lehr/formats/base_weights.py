@@ -18,7 +18,7 @@ from lehr.config.sharding import Shard
 from lehr.errors import Refusal
 from lehr.formats.base_place import changed, unreadable
 from lehr.formats.reader import Reader
-from lehr.spec.model import BIGRAM_TABLE, POSITION_TABLE
+from lehr.spec.model import POSITION_TABLE
 
 PIECE = 1 << 18  # values that are converted at a time, which stay in the processor's cache
 
@@ -32,7 +32,8 @@ def token_tables(spec: ModelSpec) -> list[str]:
         for name, part in spec.parameters().items()
         if part.role in ("embedding", "head")
         and part.shape[0] == spec.vocab_size
-        and name not in (POSITION_TABLE, BIGRAM_TABLE)
+        and name != POSITION_TABLE
+        and not part.is_hashed
     ]
 
 

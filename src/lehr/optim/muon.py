@@ -48,7 +48,6 @@ class Muon:
         self.weight_decay = members.group.weight_decay
         self.settings = members.settings
         self.dtype = members.dtype
-        self._may_be_native = members.has_experts or self.settings.native_muon
 
         names = tuple(self.parameters)
         parts = len(members.forms)
@@ -79,7 +78,7 @@ class Muon:
 
     def step(self, gradients: list[Tensor], rate: float, accepted: Tensor) -> None:
         directions = self.directions(gradients, accepted)
-        orthogonalise_in_place(directions, self.dtype, self._may_be_native)
+        orthogonalise_in_place(directions, self.dtype, self.settings.native_muon)
         self.apply(directions, rate, accepted)
 
     def directions(self, gradients: list[Tensor], accepted: Tensor) -> Tensor:

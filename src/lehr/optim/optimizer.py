@@ -59,11 +59,12 @@ class Optimizer:
         self.groups: list[tuple[float, Update]] = []  # each with its multiple of the learning rate
         most_elements = stack_elements(device.type, settings.storage)
         partition = list(self._partition(treatments, most_elements))
-        has_experts = any(form.is_stack for _, _, forms in partition for form in forms)
+        if any(form.is_stack for _, _, forms in partition for form in forms):
+            settings = replace(settings, native_muon=True)  # a mixture has no `kernels.muon`
         for names, group, forms in partition:
             own = {name: parameters[name] for name in names}
             places = {name: self._place(name) for name in names}
-            members = Members(own, places, group, settings, dtype, forms, most_elements, has_experts)
+            members = Members(own, places, group, settings, dtype, forms, most_elements)
             self.groups.append((group.multiple, OPTIMIZERS[group.name].constructor(members)))
 
         self._largest_multiple = max((treatments[name].multiple for name in parameters), default=1.0)

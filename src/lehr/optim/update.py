@@ -74,7 +74,6 @@ class Members:
     dtype: torch.dtype  # of products
     forms: tuple[Form, ...]  # of the parameters in each matrix, for an optimizer that stacks matrices
     most_elements: int = 2**27  # that such an optimizer works on at once
-    has_experts: bool = False  # of the model
 
     def moment(self, name: str, is_square: bool = False) -> Moment:
         """A new one for this parameter, stored as the run asks."""

@@ -64,9 +64,8 @@ def fill_optimizer(run: Run, spec: ModelSpec, steps: int, peak: float) -> Optimi
 def _usual_multiples(run: Run, spec: ModelSpec, steps: int) -> dict[str, float]:
     parameters = all_parameters(run, spec).values()
     roles = list(dict.fromkeys(parameter.role for parameter in parameters if parameter.role != "buffer"))
-    known = [*roles, "output"]
-    if spec.bigram_table:
-        known.append("bigram")
+    keys = [parameter.rate_key for parameter in parameters if parameter.role != "buffer"]
+    known = list(dict.fromkeys([*roles, "output", *keys]))
     for role in run.optimizer.multiples:
         if role not in known:
             raise Refusal(f"this model has no such role. {suggest('', known)}", f"optimizer.multiples.{role}")

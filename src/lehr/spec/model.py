@@ -172,7 +172,9 @@ class ModelSpec:
         if self.position_table:
             parameters[POSITION_TABLE] = Parameter((self.position_table, width), "embedding", embedding.start)
         if self.bigram_table:
-            parameters[BIGRAM_TABLE] = Parameter((self.bigram_table, width), "embedding", ZEROS)
+            parameters[BIGRAM_TABLE] = Parameter(
+                (self.bigram_table, width), "embedding", ZEROS, is_hashed=True
+            )
         cycle = [block.parameters(width) for block in self.cycle]
         for layer in range(self.layers):
             parameters |= within(f"blocks.{layer}", cycle[layer % len(cycle)])

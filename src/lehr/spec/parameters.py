@@ -56,10 +56,18 @@ class Parameter:
     takes_adapter: bool = True  # not where another program's code multiplies by it in a way of its own
     stays_fp32: bool = False  # even when frozen, as such code may read it outside of its layer
     is_joinable: bool = False  # one of the matrices that `projections: joined` takes in one product
+    is_hashed: bool = False  # the bigram table, whose rows belong to no one token
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def rate_key(self) -> str:
+        """Its key in `optimizer.multiples`. Without that one, its role's counts."""
+        if self.is_hashed:
+            return "bigram"
+        return "output" if self.is_output else self.role
 
     @property
     def is_stack(self) -> bool:
